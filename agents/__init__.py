@@ -1,0 +1,1 @@
+"""Learners, their training, and the comparison of agents."""

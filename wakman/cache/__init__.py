@@ -1,0 +1,1 @@
+"""The block pool: its table, its operations, and their simulation."""

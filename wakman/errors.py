@@ -1,0 +1,29 @@
+"""Errors that the user can put right."""
+
+import math
+from collections.abc import Iterable
+from importlib.util import find_spec
+
+
+class WakmanError(ValueError):
+    """Bad input. The command line prints the message alone, with no traceback."""
+
+
+class PolicyError(WakmanError):
+    """A policy broke its contract."""
+
+
+def unknown(what: str, name: object, choices: Iterable[str]) -> WakmanError:
+    return WakmanError(f"unknown {what} {name!r}; choose from: {', '.join(choices)}")
+
+
+def require_positive(name: str, value: float, *, or_zero: bool = False) -> None:
+    if not math.isfinite(value) or value < 0 or (value == 0 and not or_zero):
+        raise WakmanError(f"{name} must be {'0 or more' if or_zero else 'above 0'}, not {value}")
+
+
+def require_extra(module: str, extra: str, purpose: str) -> None:
+    if find_spec(module) is None:
+        raise WakmanError(
+            f"{purpose} needs {module}; in the wakman checkout, run: uv pip install '.[{extra}]'"
+        )

@@ -1,0 +1,69 @@
+"""How the hot loops are compiled.
+
+Kernels release the GIL and run without numba's reference counting, so they cannot allocate:
+callers hand them their output arrays.
+"""
+
+import hashlib
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import numba
+from numba.core.caching import FunctionCache, IndexDataCacheFile
+from numba.extending import register_jitable
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+OPTIONS = {"nogil": True, "_nrt": False, "error_model": "numpy", "forceinline": True}
+_KERNEL_SOURCES = ("*.py", "cache/*.py", "policies/*.py", "selection/*.py", "traffic/*.py")
+
+
+def kernel(function: Function) -> Function:
+    """Compile a function, whether Python or compiled code calls it."""
+    dispatcher = numba.njit(**OPTIONS)(function)
+    # numba raises RuntimeError where no folder is writable. Then every process compiles anew.
+    with suppress(RuntimeError):
+        dispatcher._cache = _PackageCache(function)
+    return cast(Function, dispatcher)
+
+
+def portable(function: Function) -> Function:
+    """Leave a function as plain Python, and let compiled code call a compiled copy."""
+    return cast(Function, register_jitable(**OPTIONS)(function))
+
+
+@cache
+def source_stamp(package: Path = Path(__file__).parent) -> str:
+    """A digest of every file that a kernel may call into."""
+    digest = hashlib.sha256()
+    for pattern in _KERNEL_SOURCES:
+        for path in sorted(package.glob(pattern)):
+            digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
+class _PackageCache(FunctionCache):
+    """numba's disk cache, with two repairs.
+
+    numba checks only the caller's file, and would run a stale copy of a callee that was edited.
+    It also numbers a function's signatures in one index, where two processes can take the same
+    number and then load each other's code. So we stamp all sources and index each signature apart.
+    """
+
+    def load_overload(self, sig: Any, target_context: Any) -> Any:
+        self._choose_file(sig)
+        return super().load_overload(sig, target_context)
+
+    def save_overload(self, sig: Any, data: Any) -> None:
+        self._choose_file(sig)
+        with suppress(OSError):  # A full disk costs the next start some time, and no more.
+            super().save_overload(sig, data)
+
+    def _choose_file(self, signature: Any) -> None:
+        suffix = hashlib.sha256(str(signature).encode()).hexdigest()[:12]
+        self._cache_file = IndexDataCacheFile(
+            self._cache_path, f"{self._impl.filename_base}.{suffix}", source_stamp()
+        )

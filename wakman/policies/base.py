@@ -1,0 +1,52 @@
+"""The interface of an eviction policy."""
+
+from typing import Any, NamedTuple
+
+from wakman.arrays import NONE, Int32s
+from wakman.cache.table import BlockTable
+
+
+class Request(NamedTuple):
+    """What a live engine knows of a request at this moment."""
+
+    number: int
+    """Counts requests in order of first admission. NONE where no request is concerned."""
+    now: float
+    prompt_tokens: int
+    generated_tokens: int
+
+
+class Policy:
+    """Chooses which cached blocks to evict. A switch builds a new instance and calls `start`.
+
+    Every `blocks` is a non-empty array of block ids that is valid only during the call, and the
+    table is already up to date. Blank blocks never reach a policy: the pool uses them first.
+    """
+
+    def __init__(self, table: BlockTable) -> None:
+        """A subclass takes its parameters as keywords after `table`."""
+
+    def start(self, table: BlockTable, evictable: Int32s, now: float) -> None:
+        """Take over a running pool. `evictable` is in order of release, and may be empty."""
+        if len(evictable):
+            self.on_release(table, evictable, Request(NONE, now, 0, 0))
+
+    def on_release(self, table: BlockTable, blocks: Int32s, request: Request) -> None:
+        """These blocks became evictable. They come tail first, the order in which to evict them."""
+
+    def on_claim(self, table: BlockTable, blocks: Int32s) -> None:
+        """These blocks were evictable, and are not until they are released again."""
+
+    def on_hit(self, table: BlockTable, blocks: Int32s, request: Request) -> None:
+        """A new request found these blocks cached. They come head first, after `on_claim`."""
+
+    def on_store(self, table: BlockTable, blocks: Int32s, request: Request) -> None:
+        """These blocks, which are in use, were just given their contents. They come head first."""
+
+    def evict(self, table: BlockTable, victims: Int32s, now: float) -> None:
+        """Fill `victims` with distinct evictable blocks, and forget them. There are enough."""
+        raise NotImplementedError
+
+    def compiled(self) -> Any | None:
+        """A stand-in with the same hooks that compiled code can call, if there is one."""
+        return None

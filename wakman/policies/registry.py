@@ -1,0 +1,96 @@
+"""Policies by name, and the arms that are made of them."""
+
+import inspect
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from wakman.cache import table as tables
+from wakman.cache.table import BlockTable
+from wakman.errors import WakmanError, unknown
+from wakman.policies.arc import Arc
+from wakman.policies.base import Policy
+from wakman.policies.lru import Lru
+from wakman.policies.s3fifo import S3Fifo
+from wakman.policies.s3fifo_drain import S3FifoDrain
+
+PolicyClass = TypeVar("PolicyClass", bound=type[Policy])
+
+POLICIES: dict[str, type[Policy]] = {
+    "lru": Lru,
+    "s3fifo": S3Fifo,
+    "s3fifo_drain": S3FifoDrain,
+    "arc": Arc,
+}
+
+ARM_SETS = {
+    "paper": ("lru", "s3fifo_drain"),
+    "classic": ("lru", "s3fifo_drain", "s3fifo", "arc"),
+}
+
+
+def register_policy(name: str) -> Callable[[PolicyClass], PolicyClass]:
+    """A class decorator that makes a policy available as an arm and as an agent."""
+
+    def register(policy_class: PolicyClass) -> PolicyClass:
+        if not re.fullmatch(r"[A-Za-z]\w*", name):
+            raise WakmanError(f"policy name {name!r} must be a letter, then letters, digits or _")
+        if name in POLICIES:
+            raise WakmanError(f"there is already a policy named {name!r}")
+        POLICIES[name] = policy_class
+        return policy_class
+
+    return register
+
+
+@dataclass(frozen=True)
+class Arm:
+    """A policy with its parameters. Call it with a table to build the policy."""
+
+    policy: str
+    parameters: Mapping[str, Any] = field(default_factory=dict, hash=False)
+
+    def __post_init__(self) -> None:
+        if self.policy not in POLICIES:
+            raise unknown("policy", self.policy, POLICIES)
+        try:
+            self(tables.create(capacity=16, block_size=16))
+        except TypeError as error:
+            known = list(inspect.signature(POLICIES[self.policy]).parameters)[1:]
+            raise WakmanError(
+                f"cannot build {self.name}: {error}; its parameters: {', '.join(known) or 'none'}"
+            ) from error
+
+    @property
+    def name(self) -> str:
+        settings = ",".join(f"{key}={value}" for key, value in sorted(self.parameters.items()))
+        return f"{self.policy}({settings})" if settings else self.policy
+
+    def __call__(self, table: BlockTable) -> Policy:
+        return POLICIES[self.policy](table, **self.parameters)
+
+
+ArmSpec = str | Arm | Mapping[str, Any]
+
+
+def parse_arms(arms: str | Sequence[ArmSpec]) -> tuple[Arm, ...]:
+    """Read a set's name, or a list of policy names and `{policy: NAME, PARAMETER: VALUE}`."""
+    if isinstance(arms, str) and arms in ARM_SETS:
+        arms = ARM_SETS[arms]
+    if isinstance(arms, str) or not isinstance(arms, Sequence) or not arms:
+        raise unknown("arms", arms, [*ARM_SETS, "or a list of policies such as [lru,arc]"])
+    parsed = tuple(_parse_arm(arm) for arm in arms)
+    names = [arm.name for arm in parsed]
+    if len(set(names)) < len(names):
+        raise WakmanError(f"arms must differ, but are {', '.join(names)}")
+    return parsed
+
+
+def _parse_arm(arm: ArmSpec) -> Arm:
+    if isinstance(arm, Arm):
+        return arm
+    if isinstance(arm, Mapping):
+        parameters = dict(arm)
+        return Arm(str(parameters.pop("policy", None)), parameters)
+    return Arm(str(arm))

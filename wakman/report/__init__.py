@@ -1,0 +1,1 @@
+"""Results files, their statistics, and the pages that show them."""

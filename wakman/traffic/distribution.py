@@ -1,0 +1,63 @@
+"""The random lengths, counts and gaps of a workload."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from wakman.arrays import Floats
+from wakman.errors import WakmanError
+
+
+@dataclass
+class Distribution:
+    """Lognormal where `sigma` is set, normal where `std` is, and constant with neither.
+
+    Lists in place of numbers make a mixture, in proportion to `weights`.
+    """
+
+    median: Any = 0.0
+    sigma: Any = 0.0
+    std: Any = 0.0
+    weights: Any = 1.0
+    low: float = 0.0
+    high: float = math.inf
+
+    def __post_init__(self) -> None:
+        try:
+            parts = self._parts()
+            valid = parts.ndim == 2 and np.all((parts >= 0) & (parts < math.inf)) and parts[3].any()
+        except (TypeError, ValueError):
+            valid = False
+        if not valid or not 0 <= self.low <= self.high:
+            raise WakmanError(
+                f"{self} needs numbers of 0 or more, or equally long lists of them, "
+                "with some weight and with low <= high"
+            )
+
+    def draw(self, rng: np.random.Generator, count: int) -> Floats:
+        medians, sigmas, stds, weights = self._parts()
+        part = rng.choice(len(weights), count, p=weights / weights.sum())
+        noise = rng.standard_normal(count)
+        values = medians[part] * np.exp(sigmas[part] * noise) + stds[part] * noise
+        return np.clip(values, self.low, self.high)
+
+    def typical(self) -> float:
+        """The median; for a mixture, the weighted mean of its parts' medians."""
+        medians, _, _, weights = self._parts()
+        return float(np.average(medians, weights=weights))
+
+    def scaled(self, factor: float) -> "Distribution":
+        return Distribution(
+            np.multiply(self.median, factor).tolist(),
+            self.sigma,
+            np.multiply(self.std, factor).tolist(),
+            self.weights,
+            self.low * factor,
+            self.high * factor,
+        )
+
+    def _parts(self) -> Floats:
+        fields = np.atleast_1d(self.median, self.sigma, self.std, self.weights)
+        return np.array(np.broadcast_arrays(*fields), np.float64)

@@ -1,0 +1,109 @@
+"""Requests as flat arrays, with no text and no tokens."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from wakman.arrays import Bools, Floats, Int64s, offsets_of
+from wakman.errors import WakmanError, require_positive, unknown
+from wakman.jit import kernel
+
+REPLIES = ("intact", "rewritten")
+"""Whether a later prompt carries a reply as it was generated, so that its blocks can be hit."""
+
+
+def check_replies(replies: str) -> None:
+    if replies not in REPLIES:
+        raise unknown("replies", replies, REPLIES)
+
+
+@dataclass(frozen=True, eq=False)
+class Trace:
+    """Requests in order of arrival.
+
+    `hashes` lays the requests' chains end to end. A chain has one hash for each full block of the
+    prompt followed by the reply. Hashes are chained: an equal hash means an equal prefix.
+    """
+
+    arrival: Floats
+    """Seconds from the start."""
+    prompt_tokens: Int64s
+    output_tokens: Int64s
+    hashes: Int64s
+    block_size: int
+
+    def __post_init__(self) -> None:
+        # Compiled code does not check its bounds, so the arrays are checked here.
+        require_positive("block_size", self.block_size)
+        for name in ("arrival", "prompt_tokens", "output_tokens", "hashes"):
+            dtype = np.float64 if name == "arrival" else np.int64
+            object.__setattr__(self, name, np.require(getattr(self, name), dtype, "CW"))
+        if not self.arrival.shape == self.prompt_tokens.shape == self.output_tokens.shape:
+            raise WakmanError("a trace needs an arrival and two lengths for each request")
+        if not np.all(np.isfinite(self.arrival)) or np.any(np.diff(self.arrival, prepend=0) < 0):
+            raise WakmanError("a trace's arrivals must be finite, 0 or later, and in order")
+        if np.any(self.prompt_tokens < 1) or np.any(self.output_tokens < 0):
+            raise WakmanError("a prompt needs 1 token or more, and a reply 0 or more")
+        if self.hashes.shape != (self.offsets[-1],):
+            raise WakmanError(
+                f"the trace's prompts and replies fill {self.offsets[-1]} blocks of "
+                f"{self.block_size} tokens, but it has {self.hashes.size} hashes"
+            )
+
+    def __len__(self) -> int:
+        return len(self.arrival)
+
+    @cached_property
+    def offsets(self) -> Int64s:
+        """Request i has the chain `hashes[offsets[i]:offsets[i + 1]]`."""
+        return offsets_of((self.prompt_tokens + self.output_tokens) // self.block_size)
+
+    def select(self, requests: Bools) -> "Trace":
+        if requests.all():
+            return self
+        return Trace(
+            self.arrival[requests],
+            self.prompt_tokens[requests],
+            self.output_tokens[requests],
+            self.hashes[np.repeat(requests, np.diff(self.offsets))],
+            self.block_size,
+        )
+
+    def with_outputs(self, output_tokens: Int64s) -> "Trace":
+        """Cut or extend the replies. A block that this adds gets a hash of its own."""
+        if np.array_equal(output_tokens, self.output_tokens):
+            return self
+        counts = (self.prompt_tokens + output_tokens) // self.block_size
+        kept = np.minimum(counts, np.diff(self.offsets))
+        hashes = extend_chains(self.chains(np.arange(len(self)), kept)[1], kept, counts)
+        return Trace(self.arrival, self.prompt_tokens, output_tokens, hashes, self.block_size)
+
+    def chains(self, requests: Int64s, counts: Int64s) -> tuple[Int64s, Int64s]:
+        """The offsets and hashes of the first `counts` blocks of each request, as a copy."""
+        offsets = offsets_of(counts)
+        hashes = np.empty(offsets[-1], np.int64)
+        _copy_runs(self.hashes, self.offsets[requests], counts, hashes, offsets)
+        return offsets, hashes
+
+
+def extend_chains(hashes: Int64s, counts: Int64s, new_counts: Int64s) -> Int64s:
+    """Lengthen chains with hashes that occur nowhere else."""
+    offsets = offsets_of(new_counts)
+    unused = hashes.max(initial=0) + 1 if hashes.max(initial=0) < 2**62 else _widest_gap(hashes)
+    extended = np.arange(offsets[-1]) + unused
+    _copy_runs(hashes, offsets_of(counts), counts, extended, offsets)
+    return extended
+
+
+def _widest_gap(hashes: Int64s) -> int:
+    edges = np.unique(np.append(hashes[hashes > 0], 0))
+    return edges[np.diff(edges).argmax()] + 1
+
+
+@kernel
+def _copy_runs(source: Int64s, starts: Int64s, counts: Int64s, out: Int64s, places: Int64s) -> None:
+    for run in range(len(counts)):
+        origin, target = source[starts[run] :], out[places[run] :]
+        for index in range(counts[run]):
+            target[index] = origin[index]

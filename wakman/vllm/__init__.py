@@ -1,0 +1,1 @@
+"""What runs inside vLLM. Importing this package does not import vLLM."""
