@@ -18,8 +18,7 @@ EVENT = np.dtype(
         ("request", np.int64),  # Counted in order of first admission.
         ("prompt_tokens", np.int64),
         ("generated_tokens", np.int64),  # So far.
-        ("taken_tokens", np.int64),  # Computed by the latest admission or resumption.
-        ("computed_tokens", np.int64),  # Computed by now.
+        ("computed_tokens", np.int64),  # Never fewer than at the request's previous event.
         ("hit_tokens", np.int64),  # 0 but at a first admission.
         ("busy_blocks", np.int64),  # Held by all requests just before the event.
     ]

@@ -226,7 +226,6 @@ def _log(table: BlockTable, state: _State, kind: int, request: Request, hit_toke
     event["request"] = request.number
     event["prompt_tokens"] = request.prompt_tokens
     event["generated_tokens"] = request.generated_tokens
-    event["taken_tokens"] = progress["taken_tokens"]
     event["computed_tokens"] = progress["computed_tokens"]
     event["hit_tokens"] = hit_tokens
     event["busy_blocks"] = table.capacity - tables.free_count(table)

@@ -83,7 +83,7 @@ def oldest(table: BlockTable, out: Int32s) -> None:
 
 @kernel
 def find_prefix(table: BlockTable, hashes: Int64s, group: int, out: Int32s) -> tuple[int, int]:
-    """Write the blocks of the leading cached run to `out`. Return how many, and how many are free."""
+    """Write the leading cached run's blocks to `out`. Return how many, and how many are free."""
     free = 0
     for index in range(len(hashes)):
         content = history.find(table.history, history.key_of(hashes[index], group))

@@ -36,7 +36,7 @@ class CompiledPolicy(Policy):
         state: Any = namedtuple(f"{cls.__name__}State", ["filler", *fields])  # type: ignore[misc]
         # The disk cache finds the class again by these names.
         state.__module__, state.__qualname__ = cls.__module__, f"{cls.__qualname__}.State"
-        state.policy_class = cls
+        state.policy_class = cls  # type: ignore[attr-defined]
         cls.State = state  # type: ignore[attr-defined]
 
     def compiled(self) -> Any | None:

@@ -4,9 +4,10 @@ One seed gives the same requests at every block size, whether replies return int
 """
 
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from wakman.arrays import Floats, Int64s, offsets_of
 from wakman.cache.timing import Timing
@@ -20,7 +21,7 @@ _RANDOM_MIX_CONCENTRATION = 0.7  # Below 1, so that mixes near the triangle's ed
 
 
 class _Requests(NamedTuple):
-    """A chain is three runs of consecutive hashes: its service's, its conversation's, its reply's."""
+    """A chain is three runs of consecutive hashes: its service's, conversation's and reply's."""
 
     arrival: Floats
     prompt_tokens: Int64s
@@ -61,7 +62,11 @@ def generate(
     hashes = np.empty(offsets[-1], np.int64)
     _write_chains(requests, workload.block_size, offsets, hashes)
     return Trace(
-        requests.arrival, requests.prompt_tokens, requests.output_tokens, hashes, workload.block_size
+        requests.arrival,
+        requests.prompt_tokens,
+        requests.output_tokens,
+        hashes,
+        workload.block_size,
     )
 
 
@@ -93,9 +98,9 @@ def _draw_mix(workload: Workload, rng: np.random.Generator, current: Floats | No
 
 def _jittered(workload: Workload, rng: np.random.Generator) -> Workload:
     def vary(kind: Conversations) -> Conversations:
-        names = ("system_prompt", "gap", "new_input", "output")
+        names = ["system_prompt", "gap", "new_input", "output"]
         if kind.turns.typical() > 1:  # Single-turn traffic must stay so.
-            names += ("turns",)  # type: ignore[assignment]
+            names.append("turns")
         factors = rng.lognormal(0, workload.jitter, len(names))
         return replace(
             kind,
@@ -149,7 +154,7 @@ def _converse(
     turn_seconds = timing.prefill_seconds + timing.seconds_per_token * output
     turn_seconds += kind.gap.draw(rng, len(conversation))
 
-    def before_turn(amounts: Floats | Int64s) -> Floats:
+    def before_turn(amounts: NDArray[Any]) -> NDArray[Any]:
         earlier = np.cumsum(amounts) - amounts
         return earlier - earlier[first_turn]
 

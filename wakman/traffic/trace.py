@@ -38,7 +38,7 @@ class Trace:
         require_positive("block_size", self.block_size)
         for name in ("arrival", "prompt_tokens", "output_tokens", "hashes"):
             dtype = np.float64 if name == "arrival" else np.int64
-            object.__setattr__(self, name, np.require(getattr(self, name), dtype, "CW"))
+            object.__setattr__(self, name, np.require(getattr(self, name), dtype, ["C", "W"]))
         if not self.arrival.shape == self.prompt_tokens.shape == self.output_tokens.shape:
             raise WakmanError("a trace needs an arrival and two lengths for each request")
         if not np.all(np.isfinite(self.arrival)) or np.any(np.diff(self.arrival, prepend=0) < 0):
@@ -70,6 +70,12 @@ class Trace:
             self.block_size,
         )
 
+    def fitting(self, most_tokens: int, serial: bool) -> tuple["Trace", Bools]:
+        """The requests as an engine would serve them, and which of the originals those are."""
+        outputs = np.ones_like(self.output_tokens) if serial else np.maximum(self.output_tokens, 1)
+        fits = self.prompt_tokens + outputs <= most_tokens
+        return self.select(fits).with_outputs(outputs[fits]), fits
+
     def with_outputs(self, output_tokens: Int64s) -> "Trace":
         """Cut or extend the replies. A block that this adds gets a hash of its own."""
         if np.array_equal(output_tokens, self.output_tokens):
@@ -90,15 +96,11 @@ class Trace:
 def extend_chains(hashes: Int64s, counts: Int64s, new_counts: Int64s) -> Int64s:
     """Lengthen chains with hashes that occur nowhere else."""
     offsets = offsets_of(new_counts)
-    unused = hashes.max(initial=0) + 1 if hashes.max(initial=0) < 2**62 else _widest_gap(hashes)
-    extended = np.arange(offsets[-1]) + unused
+    if hashes.max(initial=0) >= 2**62:  # Rename them, to make room above.
+        hashes = np.unique(hashes, return_inverse=True)[1]
+    extended = np.arange(offsets[-1]) + hashes.max(initial=0) + 1
     _copy_runs(hashes, offsets_of(counts), counts, extended, offsets)
     return extended
-
-
-def _widest_gap(hashes: Int64s) -> int:
-    edges = np.unique(np.append(hashes[hashes > 0], 0))
-    return edges[np.diff(edges).argmax()] + 1
 
 
 @kernel

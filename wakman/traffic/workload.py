@@ -115,8 +115,9 @@ class Workload:
     block_size: int = 16
     length_scale: float = 1.0
     """Multiplies every length, to suit a small model."""
-    service_seed: int = 0
-    """Draws the services' lengths. They move hit rates by points, so all seeds share one draw."""
+    service_seed: int = 27
+    """Draws the services' lengths. They move hit rates by points, so all seeds share one draw.
+    This one gives the published mean input."""
     jitter: float = 0.0
     """Above 0, each trace draws its own services, and scales the rate and each median by a
     lognormal factor with this sigma."""

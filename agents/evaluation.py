@@ -1,0 +1,63 @@
+"""Runs one agent on one trace. An agent is a fixed arm, a selector or a bound."""
+
+import math
+from enum import Enum
+from functools import partial
+from itertools import count
+
+from wakman.cache.timing import Timing
+from wakman.envs.engine import Engine
+from wakman.errors import unknown
+from wakman.policies.belady import Belady
+from wakman.policies.registry import POLICIES, Arm
+from wakman.selection.base import Selector
+from wakman.selection.registry import SELECTORS, make_selector, names_a_file
+from wakman.traffic.trace import Trace
+
+
+class Bound(Enum):
+    BELADY = "belady"
+    INFINITE = "infinite"
+
+
+Agent = Arm | Selector | Bound
+
+
+def make_agent(name: str, arms: tuple[Arm, ...]) -> Agent:
+    bounds = [bound.value for bound in Bound]
+    if name in POLICIES:
+        return Arm(name)
+    if name in bounds:
+        return Bound(name)
+    if name in SELECTORS or names_a_file(name):
+        return make_selector(name, arms)
+    raise unknown("agent", name, [*POLICIES, *SELECTORS, *bounds, "or a selector file's path"])
+
+
+def evaluate(agent: Agent, engine: Engine, trace: Trace, cache_tokens: int, timing: Timing) -> int:
+    """Serve the whole trace, and return how often the policy changed. The engine has the hits."""
+    if agent is Bound.INFINITE:
+        cache_tokens = (len(trace.hashes) + len(trace)) * trace.block_size
+    engine.reset(trace, cache_tokens, timing)
+    if isinstance(agent, Selector):
+        return _follow(agent, engine, cache_tokens)
+    if agent is Bound.BELADY:
+        engine.switch(partial(Belady, trace=engine.served))
+    elif isinstance(agent, Arm):
+        engine.switch(agent)
+    engine.advance(math.inf)
+    return 0
+
+
+def _follow(selector: Selector, engine: Engine, cache_tokens: int) -> int:
+    arm, switches = selector.start(cache_tokens, engine.trace.block_size), 0
+    engine.switch(selector.arms[arm])
+    for step in count(1):
+        now = step * selector.step_seconds
+        events = engine.advance(now)
+        if engine.done:
+            break
+        if (choice := selector.choose(events, now)) != arm:
+            arm, switches = choice, switches + 1
+            engine.switch(selector.arms[arm], selector.warm)
+    return switches

@@ -1,0 +1,78 @@
+"""LinUCB (Li et al., WWW 2010): a ridge regression for each arm, explored by optimism.
+
+A switch pays off minutes later, and a bandit credits only the round in which it acts. So a round
+holds its arm for several steps, and its reward is the arm's lead over the shadow LRU in that time.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from wakman.agents.learner import Env, Learner
+from wakman.arrays import Float32s, Floats
+from wakman.errors import require_positive
+from wakman.selection.file import Tensors
+from wakman.selection.learned import Layer, Normalisation
+
+
+@dataclass
+class LinUcbSettings:
+    name: str = "linucb"
+    exploration: float = 0.2
+    """The weight of an arm's uncertainty, in units of hit rate."""
+    ridge: float = 0.1
+    hold_steps: int = 20
+    """The length of a round in training. The trained selector chooses at every step."""
+
+    def __post_init__(self) -> None:
+        require_positive("agent.exploration", self.exploration, or_zero=True)
+        require_positive("agent.ridge", self.ridge)
+        require_positive("agent.hold_steps", self.hold_steps)
+
+
+class LinUcb(Learner):
+    def __init__(self, settings: LinUcbSettings, env: Env, seed: int) -> None:
+        self._settings, self._env, self._seed = settings, env, seed
+        arms = len(env.get_wrapper_attr("arms"))
+        width = len(env.get_wrapper_attr("feature_names")) + 1
+        self._gram = np.zeros((arms, width, width))
+        self._moments = np.zeros((arms, width))
+
+    def learn(self, steps: int) -> None:
+        observation, before = self._env.reset(seed=self._seed)
+        while steps > 0:
+            context = np.append(observation.astype(float), 1.0)
+            arm = self._most_hopeful(context)
+            for _ in range(min(self._settings.hold_steps, steps)):
+                observation, _, _, truncated, after = self._env.step(np.int64(arm))
+                steps -= 1
+                if truncated:
+                    break
+            lead_tokens = after["lead_tokens"] - before["lead_tokens"]
+            if prompt_tokens := after["prompt_tokens"] - before["prompt_tokens"]:
+                self._gram[arm] += np.outer(context, context)
+                self._moments[arm] += context * lead_tokens / prompt_tokens
+            before = after
+            if truncated and steps > 0:
+                observation, before = self._env.reset()
+
+    def network(self) -> tuple[Normalisation, Sequence[Layer]]:
+        weights: Float32s = self._solve(self._moments).astype(np.float32)
+        zeros = np.zeros(weights.shape[1] - 1, np.float32)
+        return Normalisation(zeros, zeros + 1, 1.0), [Layer(weights[:, :-1], weights[:, -1])]
+
+    def state(self) -> Tensors:
+        return {"gram": self._gram, "moments": self._moments}
+
+    def restore(self, state: Tensors) -> None:
+        self._gram[:], self._moments[:] = state["gram"], state["moments"]
+
+    def _most_hopeful(self, context: Floats) -> int:
+        solved = self._solve(np.broadcast_to(context, self._moments.shape))
+        expected, uncertainty = (solved * self._moments).sum(1), np.sqrt(solved @ context)
+        return int(np.argmax(expected + self._settings.exploration * uncertainty))
+
+    def _solve(self, vectors: Floats) -> Floats:
+        ridge = self._settings.ridge * np.eye(self._gram.shape[1])
+        return np.linalg.solve(self._gram + ridge, vectors[..., None])[..., 0].astype(float)

@@ -1,0 +1,2 @@
+# Full attention in every layer, so one group of blocks.
+tokens: 524288

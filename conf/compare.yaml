@@ -1,0 +1,9 @@
+defaults:
+  - compare_schema
+  - workload: paper20
+  - cache: full
+  - timing: paced
+  - engine: sim
+  - _self_
+
+agents: [lru, s3fifo, s3fifo_drain, wakman, wakman_tuned, linucb, ppo]

@@ -1,0 +1,2 @@
+defaults:
+  - export_schema

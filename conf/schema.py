@@ -1,0 +1,102 @@
+"""The type and default of every setting. The YAML files beside this one change some of them."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from hydra.core.config_store import ConfigStore
+from omegaconf import MISSING
+
+from wakman.agents.linucb import LinUcbSettings
+from wakman.agents.ppo import PpoSettings
+from wakman.cache.size import DEFAULT_CACHE_TOKENS
+from wakman.cache.timing import Timing
+from wakman.envs.engines import EngineSettings
+from wakman.errors import WakmanError, require_positive
+from wakman.selection.monitor import SHADOW_TOKENS, STEP_SECONDS
+from wakman.traffic import Workload
+
+
+@dataclass
+class Cache:
+    tokens: int = DEFAULT_CACHE_TOKENS
+
+
+@dataclass
+class Output:
+    out: str | None = None
+    overwrite: bool = False
+
+
+@dataclass
+class Served(Output):
+    workload: Workload = field(default_factory=Workload)
+    block_size: int | None = None
+    replies: str | None = None
+    cache: Cache = field(default_factory=Cache)
+
+
+@dataclass
+class Switched(Served):
+    timing: Timing = field(default_factory=Timing)
+    engine: EngineSettings = field(default_factory=EngineSettings)
+    arms: Any = "paper"
+    extensions: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Compare(Switched):
+    trace: str | None = None
+    agents: list[str] = MISSING
+    seeds: list[int] | None = None
+    workers: int | None = None
+
+    def __post_init__(self) -> None:
+        for name, values in (("agents", self.agents), ("seeds", self.seeds)):
+            if values is not None and not 0 < len(values) == len(set(values)):
+                raise WakmanError(f"{name} must list one or more, each once, not {values}")
+        for seed in self.seeds or ():
+            require_positive("a seed", seed, or_zero=True)
+        if self.workers is not None:
+            require_positive("workers", self.workers)
+
+
+@dataclass
+class Train(Switched):
+    agent: Any = MISSING
+    steps: int = MISSING
+    seed: int = 0
+    init: str | None = None
+    cache_spread: float | None = None
+    step_seconds: float = STEP_SECONDS
+    shadow_tokens: int = SHADOW_TOKENS
+
+    def __post_init__(self) -> None:
+        require_positive("steps", self.steps)
+        require_positive("shadow_tokens", self.shadow_tokens)
+        if not 0 <= self.seed < 2**32:
+            raise WakmanError(f"seed must be from 0 to {2**32 - 1}, not {self.seed}")
+        if self.cache_spread is not None and not 1 <= self.cache_spread <= 1000:
+            raise WakmanError(f"cache_spread must be from 1 to 1000, not {self.cache_spread}")
+
+
+@dataclass
+class Export(Output):
+    run: str | None = None
+    extensions: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Bench(Served):
+    trace: str | None = None
+    repeats: int = 9
+
+    def __post_init__(self) -> None:
+        require_positive("repeats", self.repeats)
+
+
+def register() -> None:
+    store = ConfigStore.instance()
+    for schema in (Compare, Train, Export, Bench):
+        store.store(f"{schema.__name__.lower()}_schema", schema)
+    for learner in (LinUcbSettings, PpoSettings):
+        store.store(learner.name, learner, group="agent")

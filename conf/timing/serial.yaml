@@ -1,0 +1,2 @@
+# One request at a time, in order of arrival, with one output token.
+name: serial

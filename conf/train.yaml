@@ -1,0 +1,10 @@
+defaults:
+  - train_schema
+  - agent: ppo
+  - workload: random
+  - cache: full
+  - timing: paced
+  - engine: sim
+  - _self_
+
+steps: 100000

@@ -1,0 +1,68 @@
+"""The interface of an engine: something that serves a trace from a pool whose policy can change."""
+
+from abc import ABC, abstractmethod
+
+import numpy as np
+
+from wakman.arrays import Int64s
+from wakman.cache.events import ADMIT, Events
+from wakman.cache.pool import PolicyFactory
+from wakman.cache.size import pool_blocks
+from wakman.cache.timing import Timing
+from wakman.traffic.trace import Trace
+
+
+class Engine(ABC):
+    trace: Trace
+    served: Trace
+    """The requests that fit in the pool and the model, with replies as long as they will be."""
+    hit_tokens: Int64s
+    """For each request of `trace`. 0 until it is admitted, and for good if it does not fit."""
+
+    def reset(self, trace: Trace, cache_tokens: int, timing: Timing) -> None:
+        """Go to time 0, with an empty pool under LRU."""
+        capacity = pool_blocks(cache_tokens, trace.block_size)
+        most_tokens = self._prepare(capacity, trace.block_size)
+        self.trace = trace
+        self.served, fits = trace.fitting(most_tokens, timing.serial)
+        self.hit_tokens = np.zeros(len(trace), np.int64)
+        self._places, self._admitted, self._reached = np.flatnonzero(fits), 0, 0.0
+        self._load(capacity, timing)
+
+    def advance(self, until: float) -> Events:
+        """Serve until that time, in seconds from the trace's start, or until `done`."""
+        events = self._advance(until)
+        admissions = events.records[events.records["kind"] == ADMIT]
+        self.hit_tokens[self._places[admissions["request"]]] = admissions["hit_tokens"]
+        self._admitted += len(admissions)
+        self._reached = until
+        return events
+
+    @property
+    def done(self) -> bool:
+        """Whether every hit is known. Some replies may still be in progress."""
+        ended = not len(self.trace) or self._reached > self.trace.arrival[-1]
+        return bool(ended and self._admitted == len(self.served))
+
+    @property
+    def rejected(self) -> int:
+        """How many requests are too large to be served. Their prompts count as misses."""
+        return len(self.trace) - len(self.served)
+
+    @abstractmethod
+    def switch(self, policy: PolicyFactory, warm: bool = True) -> None:
+        """Hand the pool to a new policy. Unless `warm`, clear its ghosts and use counts."""
+
+    def close(self) -> None:  # noqa: B027
+        """Free what the engine holds. A later `reset` starts it again."""
+
+    def _prepare(self, capacity: int, block_size: int) -> int:
+        """Get ready for such a pool. Return the most tokens that a request may have."""
+        return capacity * block_size
+
+    @abstractmethod
+    def _load(self, capacity: int, timing: Timing) -> None:
+        """Empty the pool, and line up `served`."""
+
+    @abstractmethod
+    def _advance(self, until: float) -> Events: ...

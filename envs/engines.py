@@ -1,0 +1,42 @@
+"""Engines by their settings."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from wakman.envs.engine import Engine
+from wakman.envs.sim_engine import SimEngine
+from wakman.envs.vllm_engine import VllmEngine
+from wakman.errors import WakmanError, require_positive, unknown
+
+ENGINES = ("sim", "vllm")
+
+
+@dataclass
+class EngineSettings:
+    name: str = "sim"
+    model: str | None = None
+    """A model's name or folder for vLLM to serve. Without one it runs weightless."""
+    time_scale: float = 1.0
+    """With a model: the seconds of the trace that pass in a second of wall time."""
+    tick_seconds: float = 0.2
+    """Weightless and paced: the trace time from one step of vLLM to the next."""
+    options: dict[str, Any] = field(default_factory=dict)
+    """Further keywords for `vllm.LLM`."""
+
+    def __post_init__(self) -> None:
+        if self.name not in ENGINES:
+            raise unknown("engine", self.name, ENGINES)
+        require_positive("engine.time_scale", self.time_scale)
+        require_positive("engine.tick_seconds", self.tick_seconds)
+        if self.name == "sim" and (self.model or self.options):
+            raise WakmanError("engine.model and engine.options need engine=vllm")
+        if self.time_scale != 1 and not self.model:
+            raise WakmanError("engine.time_scale needs engine.model; the others run on trace time")
+
+
+def make_engine(settings: EngineSettings | str = "sim") -> Engine:
+    if isinstance(settings, str):
+        settings = EngineSettings(settings)
+    if settings.name == "sim":
+        return SimEngine()
+    return VllmEngine(settings.model, settings.time_scale, settings.tick_seconds, settings.options)

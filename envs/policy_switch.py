@@ -1,0 +1,130 @@
+"""The Gymnasium environment."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+
+from wakman.arrays import Float32s
+from wakman.cache.size import DEFAULT_CACHE_TOKENS
+from wakman.cache.timing import Timing
+from wakman.envs.engine import Engine
+from wakman.envs.engines import EngineSettings, make_engine
+from wakman.errors import WakmanError, require_positive, unknown
+from wakman.policies.registry import ArmSpec, parse_arms
+from wakman.selection.features import feature_names
+from wakman.selection.monitor import SHADOW_TOKENS, STEP_SECONDS, Monitor
+from wakman.traffic import Trace, Workload, generate
+
+REWARDS = ("hit_rate", "lead")
+_EPISODE_SEEDS = (2**32, 2**62)  # Far from the small seeds that comparisons use.
+
+
+class PolicySwitchEnv(gymnasium.Env[Float32s, np.int64]):
+    """Choose the eviction policy of a prefix cache, step by step, as it serves a trace.
+
+    ## Action
+    The index of an arm in `arms`. It governs the pool for the next `step_seconds` of traffic.
+    A switch drops no block, and the new policy starts warm.
+
+    ## Observation
+    The features named in `feature_names`, each from -1 to 1.
+
+    ## Reward
+    With `reward="hit_rate"`, the step's hit tokens over the episode's prompt tokens, so that the
+    rewards sum to the episode's hit rate. `reward="lead"` subtracts the hits of a shadow LRU,
+    which leaves the best actions as they are and removes most of the noise.
+
+    ## Episode
+    `traffic` is a trace to replay, or a workload from which each episode draws a new one.
+    `cache_tokens` is a size, or a range from which each episode draws one, log-uniformly.
+    An episode is truncated once the trace has ended and every request has been admitted.
+    It never terminates.
+
+    ## Info
+    The episode so far: `seconds`, `prompt_tokens`, `hit_tokens`, `hit_rate`, `switches`, and
+    `lead_tokens`, the hits beyond the shadow LRU's.
+    Also `cache_tokens`, and `rejected`: the trace's requests that are too large to be served.
+    """
+
+    def __init__(
+        self,
+        traffic: Workload | Trace | None = None,
+        arms: str | Sequence[ArmSpec] = "paper",
+        cache_tokens: int | tuple[int, int] = DEFAULT_CACHE_TOKENS,
+        timing: Timing | str = "paced",
+        engine: Engine | EngineSettings | str = "sim",
+        reward: str = "hit_rate",
+        step_seconds: float = STEP_SECONDS,
+        shadow_tokens: int = SHADOW_TOKENS,
+        render_mode: None = None,
+    ) -> None:
+        if not isinstance(traffic, Workload | Trace | None):
+            raise WakmanError(f"traffic must be a Workload or a Trace, not {traffic!r}")
+        if reward not in REWARDS:
+            raise unknown("reward", reward, REWARDS)
+        require_positive("step_seconds", step_seconds)
+        self.traffic = Workload() if traffic is None else traffic
+        self.arms = parse_arms(arms)
+        self.timing = Timing(timing) if isinstance(timing, str) else timing
+        self.engine = engine if isinstance(engine, Engine) else make_engine(engine)
+        self.step_seconds, self.shadow_tokens = step_seconds, shadow_tokens
+        self.feature_names = feature_names(self.arms)
+        self.action_space = spaces.Discrete(len(self.arms))
+        self.observation_space = spaces.Box(-1, 1, (len(self.feature_names),), np.float32)
+        self._sizes = np.broadcast_to(cache_tokens, 2)
+        require_positive("cache_tokens", self._sizes.min())
+        self._reward = reward
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Float32s, dict[str, Any]]:
+        super().reset(seed=seed)
+        trace = self.traffic
+        if isinstance(trace, Workload):
+            trace_seed = int(self.np_random.integers(*_EPISODE_SEEDS))
+            trace = generate(trace, trace_seed, timing=self.timing)
+        low, high = self._sizes.tolist()
+        self._cache_tokens = round(low * (high / low) ** self.np_random.random())
+        self.engine.reset(trace, self._cache_tokens, self.timing)
+        self._monitor = Monitor(self.arms, self._cache_tokens, trace.block_size, self.shadow_tokens)
+        self._prompts_before = np.append(0, trace.prompt_tokens.cumsum())
+        self._arm: int | None = None
+        self._steps = self._switches = self._hit_tokens = self._lead_tokens = 0
+        return self._monitor.observation(), self._info()
+
+    def step(self, action: np.int64 | int) -> tuple[Float32s, float, bool, bool, dict[str, Any]]:
+        if not self.action_space.contains(action):
+            raise unknown("action", action, map(str, range(len(self.arms))))
+        arm = int(action)
+        if arm != self._arm:
+            self._switches += self._arm is not None
+            self._arm = arm
+            self.engine.switch(self.arms[arm])
+        self._steps += 1
+        now = self._steps * self.step_seconds
+        totals = self._monitor.update(self.engine.advance(now), now, arm)
+        hits, lead = int(totals.hit_tokens), int(totals.hit_tokens - totals.lru_hits)
+        self._hit_tokens += hits
+        self._lead_tokens += lead
+        reward = (lead if self._reward == "lead" else hits) / max(int(self._prompts_before[-1]), 1)
+        return self._monitor.observation(), reward, False, self.engine.done, self._info()
+
+    def close(self) -> None:
+        self.engine.close()
+
+    def _info(self) -> dict[str, Any]:
+        seconds = self._steps * self.step_seconds
+        prompt_tokens = int(self._prompts_before[self.engine.trace.arrival.searchsorted(seconds)])
+        return {
+            "seconds": seconds,
+            "prompt_tokens": prompt_tokens,
+            "hit_tokens": self._hit_tokens,
+            "hit_rate": self._hit_tokens / max(prompt_tokens, 1),
+            "switches": self._switches,
+            "lead_tokens": self._lead_tokens,
+            "cache_tokens": self._cache_tokens,
+            "rejected": self.engine.rejected,
+        }

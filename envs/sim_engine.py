@@ -1,0 +1,26 @@
+"""The simulator as an engine."""
+
+from wakman.cache.events import Events
+from wakman.cache.pool import PolicyFactory, Pool
+from wakman.cache.simulator import Simulator
+from wakman.cache.table import GHOST_POOLS
+from wakman.cache.timing import Timing
+from wakman.envs.engine import Engine
+from wakman.policies.lru import Lru
+
+
+class SimEngine(Engine):
+    def switch(self, policy: PolicyFactory, warm: bool = True) -> None:
+        self.pool.switch(policy, self._reached, warm)
+
+    def _load(self, capacity: int, timing: Timing) -> None:
+        # A pool that can hold the whole trace evicts nothing, so it needs no more room or ghosts.
+        ample = len(self.served.hashes) + len(self.served) + 1
+        ghost_pools = 0 if capacity >= ample else GHOST_POOLS
+        self.pool = Pool(min(capacity, ample), self.served.block_size, Lru, ghost_pools)
+        self._simulator = Simulator(self.served, self.pool, timing)
+
+    def _advance(self, until: float) -> Events:
+        records = self._simulator.advance(until)
+        counts = records["computed_tokens"] // self.served.block_size
+        return Events(records, *self.served.chains(records["request"], counts))

@@ -1,0 +1,90 @@
+"""The real vLLM engine, in this process, with our policies choosing its victims."""
+
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from wakman.cache.events import Events
+from wakman.cache.pool import PolicyFactory
+from wakman.cache.timing import Timing
+from wakman.envs.engine import Engine
+from wakman.errors import require_extra
+from wakman.traffic.tokens import TokenScript
+from wakman.vllm.in_process import InProcessVllm
+from wakman.vllm.seam import Seam
+
+
+class VllmEngine(Engine):
+    """vLLM generates the replies that the trace scripts, so they can return in later prompts.
+
+    Serial timing runs on trace time. Paced and weightless, each step of vLLM takes `tick_seconds`.
+    Paced with a model, it takes its wall time multiplied by `time_scale`. Idle time is skipped.
+    """
+
+    def __init__(
+        self, model: str | None, time_scale: float, tick_seconds: float, options: Mapping[str, Any]
+    ) -> None:
+        require_extra("vllm", "vllm", "engine=vllm")
+        self._model, self._options = model, options
+        self._time_scale, self._tick_seconds = time_scale, tick_seconds
+        self._vllm: InProcessVllm | None = None
+        self._seam: Seam | None = None
+        self._now = 0.0
+
+    @property
+    def vllm(self) -> InProcessVllm:
+        assert self._vllm is not None, "reset the engine first"
+        return self._vllm
+
+    @property
+    def seam(self) -> Seam:
+        assert self._seam is not None, "reset the engine first"
+        return self._seam
+
+    def switch(self, policy: PolicyFactory, warm: bool = True) -> None:
+        self.seam.pool.switch(policy, self._reached, warm)
+
+    def close(self) -> None:
+        self._detach()
+        if self._vllm is not None:
+            self._vllm.close()
+            self._vllm = None
+
+    def _detach(self) -> None:
+        if self._seam is not None:
+            self._seam.detach()
+            self._seam = None
+
+    def _prepare(self, capacity: int, block_size: int) -> int:
+        if self._vllm is None or self._vllm.geometry != (capacity, block_size):
+            self.close()
+            self._vllm = InProcessVllm(self._model, capacity, block_size, self._options)
+        return self._vllm.most_tokens
+
+    def _load(self, capacity: int, timing: Timing) -> None:
+        self._detach()
+        self.vllm.clear()
+        self._timing, self._script = timing, TokenScript(self.served)
+        self._now, self._submitted = 0.0, 0
+        self._seam = Seam(self.vllm.cache_manager, lambda: self._now)
+        if not self._model:
+            self.vllm.executor.pace(timing, lambda: self._now, self._tick_seconds)
+
+    def _advance(self, until: float) -> Events:
+        arrival, serial = self.served.arrival, self._timing.serial
+        while self.vllm.busy or self._submitted < len(arrival):
+            if not self.vllm.busy:
+                self._now = max(self._now, float(arrival[self._submitted]))
+            if self._now >= until:
+                break
+            while self._submitted < len(arrival) and arrival[self._submitted] <= self._now:
+                if serial and self.vllm.busy:
+                    break
+                self.vllm.submit(*self._script.request(self._submitted))
+                self._submitted += 1
+            started = time.perf_counter()
+            self.vllm.step()
+            if not serial:
+                elapsed = time.perf_counter() - started
+                self._now += elapsed * self._time_scale if self._model else self._tick_seconds
+        return self.seam.take_events()

@@ -1,0 +1,32 @@
+"""wakman export: write a trained selector to a file of its own.
+
+run=DIR           a folder from `wakman train`
+out=FILE          the selector file (selector.safetensors in that folder)
+overwrite=true    replace that file if it exists
+extensions=[F]    the Python files that register the run's policies, if it used any
+"""
+
+from pathlib import Path
+
+from wakman.conf.schema import Export
+from wakman.errors import WakmanError
+from wakman.extensions import load_extensions
+from wakman.scripts.invocation import Invocation
+from wakman.scripts.run_folder import find_checkpoint
+from wakman.selection import load_selector, save_selector
+
+
+def run(invocation: Invocation) -> None:
+    settings: Export = invocation.settings
+    if settings.run is None:
+        raise WakmanError("name the folder of a training run, as run=DIR")
+    load_extensions(settings.extensions)
+    checkpoint = find_checkpoint(settings.run)
+    selector = load_selector(checkpoint)
+    out = Path(settings.out) if settings.out else checkpoint.with_name("selector.safetensors")
+    if out.is_dir() or out.resolve() == checkpoint.resolve():
+        raise WakmanError(f"out must name a new file, and {out} is a folder or the checkpoint")
+    if out.exists() and not settings.overwrite:
+        raise WakmanError(f"{out} exists; choose another out, or add overwrite=true")
+    save_selector(selector, out)
+    print(f"Wrote {out}, which chooses among {', '.join(arm.name for arm in selector.arms)}")

@@ -1,0 +1,60 @@
+"""wakman: choose a prefix cache's eviction policy from its traffic.
+
+usage: wakman VERB [KEY=VALUE ...] [--config-dir DIR] [--cfg]
+
+  compare   run policies and selectors on the same traffic
+  train     train a selector
+  export    write a trained selector to a file of its own
+  bench     time the simulator against libCacheSim
+
+`wakman VERB --help` lists a verb's keys, and --cfg prints all its settings without running it.
+"""
+
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from wakman import __version__
+from wakman.errors import WakmanError, unknown
+
+VERBS = ("compare", "train", "export", "bench")
+
+_HELP = {"-h", "--help"}
+_BAD_INPUT, _INTERRUPTED = 2, 130
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    try:
+        _dispatch(*(sys.argv[1:] if arguments is None else arguments))
+    except WakmanError as error:
+        print(f"wakman: {error}", file=sys.stderr)
+        return _BAD_INPUT
+    except MemoryError:
+        print("wakman: out of memory; use less traffic or a smaller pool", file=sys.stderr)
+        return _BAD_INPUT
+    except KeyboardInterrupt:
+        print("wakman: interrupted", file=sys.stderr)
+        return _INTERRUPTED
+    return 0
+
+
+def _dispatch(verb: str = "--help", *arguments: str) -> None:
+    if verb in _HELP or verb == "--version":
+        print(__doc__ if verb in _HELP else __version__)
+        return
+    if verb not in VERBS:
+        raise unknown("verb", verb, VERBS)
+    # Imported late, so that the help above answers at once.
+    from wakman.scripts.invocation import Invocation
+
+    script = import_module(f"wakman.scripts.{verb}")
+    if _HELP.intersection(arguments):
+        print(script.__doc__)
+    elif "--cfg" in arguments:
+        print(Invocation(verb, [word for word in arguments if word != "--cfg"]).as_yaml())
+    else:
+        script.run(Invocation(verb, arguments))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

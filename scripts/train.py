@@ -1,0 +1,69 @@
+"""wakman train: train a selector.
+
+agent=NAME        ppo (the default) or linucb; --cfg shows the agent.* settings
+arms=SET          what it chooses from: paper (the default), classic, or a list of policies
+steps=N           steps of 30 s to train for (100000)
+seed=N            for the episodes and the learner (0)
+init=DIR          continue from this earlier run, which may have used another engine
+workload=NAME     random (the default), or any other that `compare` takes
+cache.tokens=N    the middle pool size (524288)
+cache_spread=X    pools are up to X times smaller or larger (3 in the simulator, 1 in vLLM)
+timing=NAME       paced (the default) or serial
+engine=NAME       sim (the default) or vllm; engine.model=MODEL serves a real model
+extensions=[F]    Python files that register policies of your own
+out=DIR           for checkpoint.safetensors and episodes.csv (a new folder in runs/)
+overwrite=true    replace an earlier run in that folder
+"""
+
+import shlex
+
+from wakman.agents.training import Training
+from wakman.cache.size import pool_blocks
+from wakman.conf.schema import Train
+from wakman.envs import PolicySwitchEnv
+from wakman.extensions import load_extensions
+from wakman.report.results import to_csv
+from wakman.scripts.invocation import Invocation
+from wakman.scripts.run_folder import CHECKPOINT, RunFolder, find_checkpoint, provenance
+from wakman.scripts.traffic import chosen_workload
+
+_SIMULATED_SPREAD = 3.0  # vLLM must restart for each new size, so there the default is one size.
+_EPISODE_COLUMNS = (
+    *("steps", "cache_tokens", "prompt_tokens", "hit_tokens", "hit_rate", "lead_tokens"),
+    *("switches", "rejected"),
+)
+
+
+def run(invocation: Invocation) -> None:
+    settings: Train = invocation.settings
+    load_extensions(settings.extensions)
+    workload, tokens = chosen_workload(settings), settings.cache.tokens
+    pool_blocks(tokens, workload.block_size)
+    spread = settings.cache_spread or (_SIMULATED_SPREAD if settings.engine.name == "sim" else 1)
+
+    def make_env() -> PolicySwitchEnv:
+        return PolicySwitchEnv(
+            workload,
+            settings.arms,
+            (max(round(tokens / spread), workload.block_size), round(tokens * spread)),
+            settings.timing,
+            settings.engine,
+            reward="lead",
+            step_seconds=settings.step_seconds,
+            shadow_tokens=settings.shadow_tokens,
+        )
+
+    origin = provenance(invocation)
+    training = Training(settings.agent, make_env, settings.steps, settings.seed, origin)
+    if settings.init:
+        training.continue_from(find_checkpoint(settings.init))
+    folder = RunFolder(invocation, [CHECKPOINT, "episodes.csv"])
+    try:
+        training.run(folder.path / CHECKPOINT)
+    finally:
+        if training.steps_taken:
+            folder.write("episodes.csv", to_csv(_EPISODE_COLUMNS, training.episodes))
+            folder.record(steps=training.steps_taken)
+    if training.rejected:
+        print(f"{training.rejected:,} requests were too large for their pool or the model.")
+    print(f"Trained. Next: wakman export run={shlex.quote(str(folder.path))} out=FILE")

@@ -1,0 +1,137 @@
+"""The features: numbers from -1 to 1 that describe traffic and hold none of its content.
+
+Sizes are ratios to the pool or to each other, and times are logarithms, so a selector carries over
+to another pool and block size. A name ends in a version. A released name keeps its meaning for
+good, since selector files ask for features by name: to change one, add a version.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from wakman.arrays import Records
+from wakman.cache.events import ADMIT, FINISH
+from wakman.policies.registry import Arm
+
+HALF_LIVES = {"fast": 120.0, "slow": 600.0}
+"""Each traffic feature comes twice, with its evidence halved after this many seconds."""
+
+_LEAD_SCALE = 0.25
+
+
+class Totals(NamedTuple):
+    """Sums over a stretch of traffic. What is `known`, and `lru_hits`, come from the LRU shadow."""
+
+    seconds: float
+    requests: float
+    prompt_tokens: float
+    generated_tokens: float
+    hit_tokens: float
+    lru_hits: float
+    busy_blocks: float
+    continuing_requests: float
+    continuing_tokens: float
+    shared_requests: float
+    shared_tokens: float
+    log_idle: float
+    log_idle_squared: float
+
+
+class Traffic(NamedTuple):
+    """docs/environment.md defines each of these."""
+
+    arrival_gap: float
+    turnover_time: float
+    prompt_size: float
+    output_share: float
+    new_share: float
+    continuing_share: float
+    shared_share: float
+    continuing_tokens: float
+    shared_tokens: float
+    reuse_time: float
+    reuse_spread: float
+    reuse_distance: float
+    pressure: float
+    hit_rate: float
+    lru_hit_rate: float
+
+
+def feature_names(arms: Sequence[Arm]) -> tuple[str, ...]:
+    windowed = [*Traffic._fields, *(f"lead[{arm.name}]" for arm in arms)]
+    names = [f"{name}.{window}" for window in HALF_LIVES for name in windowed]
+    names += ["warmth", "time_on_arm", *(f"on[{arm.name}]" for arm in arms)]
+    return tuple(f"{name}.v1" for name in names)
+
+
+def total(records: Records, sightings: Records, seconds: float) -> Totals:
+    """Sum up events, given the LRU shadow's sighting of each."""
+    admitted = records["kind"] == ADMIT
+    # A prefix that just one request has had is being continued. Any other known one is shared.
+    continuing, shared = sightings["uses"] == 1, sightings["uses"] > 1
+    known = sightings["known_tokens"]
+    weights, log_idle = known[continuing], np.log1p(sightings["idle_seconds"][continuing])
+    return Totals(
+        seconds=seconds,
+        requests=admitted.sum(),
+        prompt_tokens=records["prompt_tokens"] @ admitted,
+        generated_tokens=records["generated_tokens"] @ (records["kind"] == FINISH),
+        hit_tokens=records["hit_tokens"].sum(),
+        lru_hits=sightings["hit_tokens"].sum(),
+        busy_blocks=records["busy_blocks"] @ admitted,
+        continuing_requests=len(weights),
+        continuing_tokens=weights.sum(),
+        shared_requests=shared.sum(),
+        shared_tokens=known @ shared,
+        log_idle=weights @ log_idle,
+        log_idle_squared=weights @ log_idle**2,
+    )
+
+
+def written_tokens(totals: Totals) -> float:
+    """What an LRU pool had to write, which no action changes."""
+    return totals.prompt_tokens - totals.lru_hits + totals.generated_tokens
+
+
+def describe(totals: Totals, capacity: int, block_size: int) -> Traffic:
+    pool_tokens = capacity * block_size
+    requests, prompts = totals.requests, totals.prompt_tokens
+    turnover = _ratio(totals.seconds * pool_tokens, written_tokens(totals))
+    log_idle = _ratio(totals.log_idle, totals.continuing_tokens)
+    variance = _ratio(totals.log_idle_squared, totals.continuing_tokens) - log_idle**2
+    idle = math.expm1(log_idle)
+    return Traffic(
+        arrival_gap=log_scale(_ratio(totals.seconds, requests), centre=1, decades=3),
+        turnover_time=log_scale(turnover, centre=100, decades=2),
+        prompt_size=log_scale(_ratio(prompts, requests * pool_tokens), centre=0.01, decades=2),
+        output_share=_ratio(totals.generated_tokens, prompts + totals.generated_tokens),
+        new_share=_ratio(requests - totals.continuing_requests - totals.shared_requests, requests),
+        continuing_share=_ratio(totals.continuing_requests, requests),
+        shared_share=_ratio(totals.shared_requests, requests),
+        continuing_tokens=_ratio(totals.continuing_tokens, prompts),
+        shared_tokens=_ratio(totals.shared_tokens, prompts),
+        reuse_time=log_scale(idle, centre=30, decades=2),
+        reuse_spread=math.sqrt(max(variance, 0)) / 3,
+        reuse_distance=log_scale(_ratio(idle, turnover), centre=1, decades=2),
+        pressure=_ratio(totals.busy_blocks, requests * capacity),
+        hit_rate=_ratio(totals.hit_tokens, prompts),
+        lru_hit_rate=_ratio(totals.lru_hits, prompts),
+    )
+
+
+def leads(totals: Totals, shadow_hits: Sequence[float]) -> list[float]:
+    """Each shadow's hit rate less the LRU shadow's, with 25 points as 1."""
+    scale = totals.prompt_tokens * _LEAD_SCALE
+    return [_ratio(hits - totals.lru_hits, scale) for hits in shadow_hits]
+
+
+def log_scale(value: float, centre: float, decades: float) -> float:
+    """0 at `centre`, and 1 or -1 that many powers of ten from it. -1 where there is no value."""
+    return math.log10(value / centre) / decades if value > 0 else -1.0
+
+
+def _ratio(part: float, whole: float) -> float:
+    # Evidence decays toward 0 in a lull, and must not be divided by once it has all but gone.
+    return part / whole if whole > 1e-6 else 0.0

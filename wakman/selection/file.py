@@ -1,0 +1,111 @@
+"""The selector file: one safetensors file of numbers and JSON, from which no code can run.
+
+docs/formats.md describes it. A checkpoint is a selector file with its learner's tensors added.
+"""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+
+from wakman.errors import WakmanError
+from wakman.files import write_atomically
+from wakman.policies.registry import Arm, parse_arms
+from wakman.selection.learned import Layer, LearnedSelector, Normalisation
+
+FORMAT = "wakman-selector"
+FORMAT_VERSION = 1
+
+Tensors = dict[str, NDArray[Any]]
+
+_LEARNER = "learner."
+
+
+def save_selector(
+    selector: LearnedSelector, path: str | Path, learner: Mapping[str, NDArray[Any]] | None = None
+) -> None:
+    tensors = {_LEARNER + name: tensor for name, tensor in (learner or {}).items()}
+    for index, layer in enumerate(selector.layers):
+        for part, tensor in layer._asdict().items():
+            tensors[f"layers.{index}.{part}"] = tensor.astype(np.float32)
+    mean, std, clip = selector.normalisation
+    fields = {
+        "format_version": FORMAT_VERSION,
+        "arms": [{"policy": arm.policy, "parameters": {**arm.parameters}} for arm in selector.arms],
+        "features": selector.features,
+        "normalisation": {"mean": mean.tolist(), "std": std.tolist(), "clip": clip},
+        "activation": selector.activation,
+        "step_seconds": selector.step_seconds,
+        "shadow_tokens": selector.shadow_tokens,
+        "provenance": selector.provenance,
+    }
+    metadata = {"format": FORMAT, **{name: json.dumps(value) for name, value in fields.items()}}
+    tensors = {name: np.require(tensor, requirements="C") for name, tensor in tensors.items()}
+    write_atomically(Path(path), safetensors.numpy.save(tensors, metadata))
+
+
+def load_selector(path: str | Path) -> LearnedSelector:
+    return load_checkpoint(path)[0]
+
+
+def load_checkpoint(path: str | Path) -> tuple[LearnedSelector, Tensors]:
+    """The selector, and whatever tensors its learner added."""
+    if not Path(path).is_file():
+        raise WakmanError(f"there is no selector file at {path}")
+    try:
+        with safe_open(path, "numpy") as file:
+            metadata = file.metadata() or {}
+            _check_format(metadata)
+            tensors = {name: file.get_tensor(name) for name in list(file.keys())}
+        selector = _build(metadata, tensors)
+    except WakmanError as error:
+        raise WakmanError(f"cannot use {path}: {error}") from None
+    except (SafetensorError, OSError) as error:
+        raise WakmanError(f"{path} is cut short, or is no selector file: {error}") from None
+    except KeyError as error:
+        raise WakmanError(f"{path} is a damaged selector file: it has no {error}") from None
+    except (TypeError, ValueError, OverflowError, RecursionError) as error:
+        raise WakmanError(f"{path} is a damaged selector file: {error}") from None
+    learner = {name: tensor for name, tensor in tensors.items() if name.startswith(_LEARNER)}
+    return selector, {name.removeprefix(_LEARNER): tensor for name, tensor in learner.items()}
+
+
+def _check_format(metadata: Mapping[str, str]) -> None:
+    if metadata.get("format") != FORMAT:
+        raise WakmanError("it is a safetensors file, but no selector from `wakman export`")
+    version = int(metadata["format_version"])
+    if not 1 <= version <= FORMAT_VERSION:
+        raise WakmanError(
+            f"it has format version {version}, and this wakman reads up to {FORMAT_VERSION}; "
+            "upgrade wakman"
+        )
+
+
+def _build(metadata: Mapping[str, str], tensors: Tensors) -> LearnedSelector:
+    def field(name: str) -> Any:
+        return json.loads(metadata[name])
+
+    depth = sum(name.startswith("layers.") and name.endswith(".weight") for name in tensors)
+    normalisation = field("normalisation")
+    return LearnedSelector(
+        arms=parse_arms([Arm(arm["policy"], dict(arm["parameters"])) for arm in field("arms")]),
+        features=tuple(field("features")),
+        normalisation=Normalisation(
+            np.array(normalisation["mean"], np.float32),
+            np.array(normalisation["std"], np.float32),
+            float(normalisation["clip"]),
+        ),
+        layers=tuple(
+            Layer(*(tensors[f"layers.{index}.{part}"].astype(np.float32) for part in Layer._fields))
+            for index in range(depth)
+        ),
+        activation=field("activation"),
+        step_seconds=float(field("step_seconds")),
+        shadow_tokens=int(field("shadow_tokens")),
+        provenance=dict(field("provenance")),
+    )

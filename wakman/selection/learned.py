@@ -1,0 +1,97 @@
+"""A trained selector: a small network over named features, run in NumPy."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from wakman.arrays import Float32s
+from wakman.cache.events import Events
+from wakman.errors import WakmanError, require_positive, unknown
+from wakman.policies.registry import Arm
+from wakman.selection.base import Selector
+from wakman.selection.features import feature_names
+from wakman.selection.monitor import SHADOW_TOKENS, STEP_SECONDS, Monitor
+
+ACTIVATIONS: dict[str, Callable[[Float32s], Float32s]] = {
+    "tanh": np.tanh,
+    "relu": lambda values: np.maximum(values, 0),
+}
+
+
+class Layer(NamedTuple):
+    weight: Float32s
+    """Outputs by inputs."""
+    bias: Float32s
+
+
+class Normalisation(NamedTuple):
+    """The network sees (feature - mean) / std, cut off at `clip` either side of 0."""
+
+    mean: Float32s
+    std: Float32s
+    clip: float
+
+    def __call__(self, features: Float32s) -> Float32s:
+        return np.clip((features - self.mean) / self.std, -self.clip, self.clip)
+
+
+@dataclass(eq=False)
+class LearnedSelector(Selector):
+    """Takes the arm with the highest score. The activation comes between layers."""
+
+    arms: tuple[Arm, ...]
+    features: tuple[str, ...]
+    normalisation: Normalisation
+    layers: tuple[Layer, ...]
+    activation: str = "tanh"
+    step_seconds: float = STEP_SECONDS
+    shadow_tokens: int = SHADOW_TOKENS
+    provenance: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        require_positive("step_seconds", self.step_seconds)
+        require_positive("shadow_tokens", self.shadow_tokens)
+        if self.activation not in ACTIVATIONS:
+            raise unknown("activation", self.activation, ACTIVATIONS)
+        known = feature_names(self.arms)
+        if missing := [name for name in self.features if name not in known]:
+            raise WakmanError(f"this wakman has no feature {missing[0]!r} for these arms")
+        self._columns = [known.index(name) for name in self.features]
+        self._check_network()
+
+    def act(self, features: Float32s) -> int:
+        """Choose from the values of `self.features`."""
+        values = self.normalisation(features)
+        for weight, bias in self.layers[:-1]:
+            values = ACTIVATIONS[self.activation](weight @ values + bias)
+        weight, bias = self.layers[-1]
+        return int(np.argmax(weight @ values + bias))
+
+    def start(self, cache_tokens: int, block_size: int) -> int:
+        self._monitor = Monitor(self.arms, cache_tokens, block_size, self.shadow_tokens)
+        return self._decide()
+
+    def choose(self, events: Events, now: float) -> int:
+        self._monitor.update(events, now, self._arm)
+        return self._decide()
+
+    def _decide(self) -> int:
+        self._arm = self.act(self._monitor.observation()[self._columns])
+        return self._arm
+
+    def _check_network(self) -> None:
+        mean, std, clip = self.normalisation
+        width = len(self.features)
+        if not (mean.shape == std.shape == (width,) and np.all(std > 0) and clip > 0):
+            raise WakmanError(f"the normalisation does not suit {width} features")
+        for index, (weight, bias) in enumerate(self.layers):
+            if bias.ndim != 1 or weight.shape != (len(bias), width):
+                raise WakmanError(f"layer {index} does not take {width} inputs")
+            width = len(bias)
+        if not self.layers or width != len(self.arms):
+            raise WakmanError(f"the network does not give a score to each of {len(self.arms)} arms")
+        arrays = [mean, std, *(array for layer in self.layers for array in layer)]
+        if not all(np.isfinite(array).all() for array in arrays):
+            raise WakmanError("the network holds numbers that are not finite")

@@ -1,0 +1,46 @@
+"""Selectors by name or path."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from wakman.errors import WakmanError, unknown
+from wakman.policies.registry import ARM_SETS, Arm, parse_arms
+from wakman.selection.base import Selector
+from wakman.selection.file import load_selector
+from wakman.selection.heuristic import TUNED_MARGIN, TUNED_WINDOW_SECONDS, Heuristic
+
+SHIPPED = Path(__file__).parent / "shipped"
+
+
+def _shipped(learner: str, arms: tuple[Arm, ...]) -> Selector:
+    files = {name: SHIPPED / f"{learner}-{name}.safetensors" for name in ARM_SETS}
+    files = {name: path for name, path in files.items() if path.exists()}
+    for name, path in files.items():
+        if set(parse_arms(name)) == set(arms):
+            return load_selector(path)
+    raise WakmanError(
+        f"{learner} is shipped for arms={' and '.join(files)} only; for other arms, run "
+        f"`wakman train agent={learner} arms=...` and give the exported file as the agent"
+    )
+
+
+SELECTORS: dict[str, Callable[[tuple[Arm, ...]], Selector]] = {
+    "wakman": lambda arms: Heuristic(),  # As published, so with the paper's arms.
+    "wakman_tuned": lambda arms: Heuristic(arms, TUNED_WINDOW_SECONDS, TUNED_MARGIN),
+    "linucb": partial(_shipped, "linucb"),
+    "ppo": partial(_shipped, "ppo"),
+}
+
+
+def names_a_file(name: str) -> bool:
+    return not name.isidentifier() or Path(name).is_file()
+
+
+def make_selector(name: str, arms: tuple[Arm, ...]) -> Selector:
+    """A file uses its own arms."""
+    if name in SELECTORS:
+        return SELECTORS[name](arms)
+    if names_a_file(name):
+        return load_selector(name)
+    raise unknown("selector", name, [*SELECTORS, "or the path of a selector file"])
