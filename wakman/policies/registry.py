@@ -24,6 +24,8 @@ POLICIES: dict[str, type[Policy]] = {
     "arc": Arc,
 }
 
+_OTHER_AGENTS = ("belady", "infinite", "wakman", "wakman_tuned", "linucb", "ppo")
+
 ARM_SETS = {
     "paper": ("lru", "s3fifo_drain"),
     "classic": ("lru", "s3fifo_drain", "s3fifo", "arc"),
@@ -36,8 +38,8 @@ def register_policy(name: str) -> Callable[[PolicyClass], PolicyClass]:
     def register(policy_class: PolicyClass) -> PolicyClass:
         if not re.fullmatch(r"[A-Za-z]\w*", name):
             raise WakmanError(f"policy name {name!r} must be a letter, then letters, digits or _")
-        if name in POLICIES:
-            raise WakmanError(f"there is already a policy named {name!r}")
+        if name in POLICIES or name in _OTHER_AGENTS:
+            raise WakmanError(f"there is already an agent named {name!r}")
         POLICIES[name] = policy_class
         return policy_class
 

@@ -14,6 +14,7 @@ from wakman.traffic.trace import Trace
 _FIELDS = ("timestamp", "input_length", "output_length", "hash_ids")
 _BLOCK_SIZES = [2**power for power in range(17)]
 _MOST_TOKENS = 10**8
+_MOST_SECONDS = 366 * 24 * 3600  # Selectors step through all of it, idle or not.
 
 
 def read_mooncake(
@@ -30,6 +31,13 @@ def read_mooncake(
             raise WakmanError(f"{path}, line {number}: {error}") from None
     if not requests:
         raise WakmanError(f"{path} holds no requests")
+
+    first, last = (pick(requests, key=lambda line: requests[line].seconds) for pick in (min, max))
+    if requests[last].seconds - requests[first].seconds > _MOST_SECONDS:
+        raise WakmanError(
+            f"{path}, line {last}: its timestamp is more than a year after that of line {first}; "
+            "timestamps must be in milliseconds"
+        )
 
     block_size = block_size or _infer_block_size(path, list(requests.values()))
     for number, request in requests.items():

@@ -1,0 +1,91 @@
+"""Small traces and runs for the tests."""
+
+import csv
+from pathlib import Path
+
+import numpy as np
+
+from wakman.agents.evaluation import evaluate, make_agent
+from wakman.cache.timing import Timing
+from wakman.envs import make_engine
+from wakman.extensions import load_extensions
+from wakman.policies.registry import parse_arms
+from wakman.traffic import Trace, Workload
+from wakman.traffic.chains import LoggedRequest, build_trace
+
+ROOT = Path(__file__).parent.parent
+EXAMPLE_POLICY = ROOT / "docs" / "examples" / "fewest_uses.py"
+load_extensions([EXAMPLE_POLICY])
+
+COMPILED = ["lru", "s3fifo", "s3fifo_drain", "arc"]
+POLICIES = [*COMPILED, "fewest_uses"]
+PAPER = parse_arms("paper")
+SERIAL, PACED = Timing("serial"), Timing("paced")
+
+SHORT = Workload(seconds=600, length_scale=0.1)
+SHORT_POOL = 32_768
+
+
+def trace_of(*prompts, block_size=4, extra_tokens=1, output_tokens=1, gap=1.0):
+    """A prompt is a string, with a letter for each block."""
+    requests = [
+        LoggedRequest(index * gap, len(ids) * block_size + extra_tokens, output_tokens, ids)
+        for index, ids in enumerate(prompts)
+    ]
+    return build_trace(requests, block_size, "rewritten")
+
+
+def tangled_trace(seed, count=300, block_size=16, gap=0.5):
+    """Prompts that repeat, extend and branch off earlier ones. Many end on a block's edge."""
+    rng = np.random.default_rng(seed)
+    prompts, requests, seconds = [[]], [], 0.0
+    for _ in range(count):
+        recent = prompts[-min(int(rng.geometric(0.08)), len(prompts))]
+        kept = recent[: rng.integers(16)] if rng.random() < 0.5 else recent[:16]
+        ids = kept + rng.integers(3, size=rng.integers(0 if kept else 1, 6)).tolist()
+        prompts.append(ids)
+        seconds += rng.exponential(gap) * (rng.random() < 0.8)
+        tokens = len(ids) * block_size + rng.choice([0, 0, 1, block_size - 1])
+        requests.append(LoggedRequest(seconds, tokens, rng.integers(5 * block_size), ids))
+    return build_trace(requests, block_size, "intact")
+
+
+def renamed(trace, seed=0):
+    distinct, numbers = np.unique(trace.hashes, return_inverse=True)
+    names = np.random.default_rng(seed).integers(-(2**63), 2**63, len(distinct))
+    lengths = (trace.prompt_tokens, trace.output_tokens)
+    return Trace(trace.arrival, *lengths, names[numbers], trace.block_size)
+
+
+def hits(agent, trace, cache_tokens, timing=SERIAL, engine=None):
+    """Hit tokens for each request."""
+    engine = engine or make_engine()
+    agent = make_agent(agent, PAPER) if isinstance(agent, str) else agent
+    evaluate(agent, engine, trace, cache_tokens, timing)
+    return engine.hit_tokens.copy()
+
+
+def hit_rate(agent, trace, cache_tokens, timing=PACED, engine=None):
+    return hits(agent, trace, cache_tokens, timing, engine).sum() / trace.prompt_tokens.sum()
+
+
+def switch_at_random(engine, trace, cache_tokens, timing, seed, arms=None, step_seconds=3.0):
+    """Yield the events of each step. One switch in five is cold."""
+    rng, arms, now = np.random.default_rng(seed), arms or parse_arms(POLICIES), 0.0
+    engine.reset(trace, cache_tokens, timing)
+    while not engine.done:
+        engine.switch(arms[rng.integers(len(arms))], warm=rng.random() < 0.8)
+        now += step_seconds
+        yield engine.advance(now)
+
+
+def read_csv(path):
+    with path.open(newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def outputs_of(engine, monkeypatch):
+    """Collects what vLLM itself says of each finished request."""
+    outputs, step = [], engine.vllm.step
+    monkeypatch.setattr(engine.vllm, "step", lambda: outputs.extend(step()))
+    return outputs

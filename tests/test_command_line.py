@@ -1,0 +1,176 @@
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from omegaconf import OmegaConf
+from support import EXAMPLE_POLICY, hits, read_csv
+
+from wakman.scripts.invocation import Invocation
+from wakman.scripts.main import main
+from wakman.traffic import Workload, generate
+
+QUICK = ["workload=small", "cache.tokens=2048", "agents=[lru]", "seeds=[0]", "workers=1"]
+WAKMAN = Path(sys.executable).with_name("wakman")
+
+
+@pytest.fixture(autouse=True)
+def in_a_new_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def write_trace(path, *lengths):
+    rows = [
+        {"timestamp": 1000 * index, "input_length": 16 * blocks + 1, "output_length": 1}
+        | {"hash_ids": list(range(blocks + 1))}
+        for index, blocks in enumerate(lengths)
+    ]
+    Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+def test_compare_prints_and_stores_what_the_agents_get(capsys):
+    workload = ["workload.mixes=[0-0-100,50-50-0]", "workload.seconds=300", "block_size=128"]
+    agents = ["agents=[lru,wakman,ppo,infinite]", "seeds=[3,4]", "cache.tokens=200000"]
+    assert main(["compare", *workload, *agents, "timing=serial", "workers=1", "out=run"]) == 0
+    rows = read_csv(Path("run/results.csv"))
+    assert len(rows) == 2 * 4 * 2
+    for row in rows:
+        trace = generate(Workload(seconds=300, block_size=128), int(row["seed"]), row["workload"])
+        assert int(row["hit_tokens"]) == hits(row["agent"], trace, 200_000).sum()
+        assert float(row["hit_rate"]) == int(row["hit_tokens"]) / trace.prompt_tokens.sum()
+    assert {row["agent"] for row in read_csv(Path("run/arms.csv"))} == {"lru", "s3fifo_drain"}
+    printed, page = capsys.readouterr().out, Path("run/report.html").read_text()
+    for words in ("0-0-100", "50-50-0", "mean regret", "worst regret"):
+        assert words in printed and words in page
+    record = json.loads(Path("run/run.json").read_text())
+    assert (record["format"], record["format_version"], record["seeds"]) == (
+        "wakman-run",
+        1,
+        [3, 4],
+    )
+
+
+def test_workers_run_a_users_policy_and_change_no_result():
+    arguments = [
+        *QUICK,
+        f"extensions=[{EXAMPLE_POLICY}]",
+        "agents=[fewest_uses,lru]",
+        "seeds=[0,1]",
+    ]
+    subprocess.run([WAKMAN, "compare", *arguments, "workers=2", "out=two"], check=True)
+    assert main(["compare", *arguments, "out=one"]) == 0
+    assert read_csv(Path("one/results.csv")) == read_csv(Path("two/results.csv"))
+
+
+def test_a_request_too_large_is_reported(capsys):
+    write_trace("my trace, [1]=${x}.jsonl", 4, 100, 4)
+    assert main(["compare", "trace=my trace, [1]=${x}.jsonl", *QUICK[2:], "cache.tokens=160"]) == 0
+    assert "1 of 3 requests were too large" in capsys.readouterr().out
+    (row,) = read_csv(next(Path("runs").glob("*/results.csv")))
+    assert [row[name] for name in ("rejected", "prompt_tokens", "hit_tokens")] == [
+        "1",
+        "1731",
+        "64",
+    ]
+
+
+def test_a_run_replaces_another_only_when_asked(capsys):
+    assert [main(["compare", *QUICK]) for _ in range(2)] == [0, 0]
+    first, _ = sorted(Path("runs").iterdir())
+    again = ["compare", *QUICK, "seeds=[9]", f"out={first}"]
+    assert main(again) == 2
+    assert "overwrite=true" in capsys.readouterr().err
+    assert read_csv(first / "results.csv")[0]["seed"] == "0"
+    assert main([*again, "overwrite=true"]) == 0
+    assert read_csv(first / "results.csv")[0]["seed"] == "9"
+
+
+def test_a_workload_comes_from_a_mix_a_file_or_a_config_folder():
+    Path("mine/workload").mkdir(parents=True)
+    Path("mine/workload/busy.yaml").write_text("rate: 9\nmulti:\n  gap: {median: 5}\n")
+    for arguments in (
+        ["workload=busy", "--config-dir", "mine"],
+        ["workload=mine/workload/busy.yaml"],
+    ):
+        workload = Invocation("compare", [*arguments, "workload.seconds=7"]).settings.workload
+        assert (workload.rate, workload.seconds) == (9, 7)
+        assert (workload.multi.gap.median, workload.multi.gap.sigma) == (5, 0.5)
+    assert Invocation("compare", ["workload=70-0-30"]).settings.workload.mixes == ["70-0-30"]
+    assert Invocation("compare", []).settings.workload == Workload()
+
+
+def test_bench_writes_both_speeds_and_their_ratio():
+    assert main(["bench", *QUICK[:2], "repeats=1", "out=run"]) == 0
+    (row,) = read_csv(Path("run/bench.csv"))
+    assert float(row["ratio"]) == pytest.approx(float(row["ours"]) / float(row["peer"]))
+
+
+@pytest.mark.parametrize(
+    ("command", "words"),
+    [
+        ("compair", "unknown verb 'compair'; choose from: compare"),
+        ("compare agent=lru", "unknown key 'agent'; choose from: .*agents"),
+        ("compare cache.size=1", "unknown key 'cache.size'; choose from: cache.tokens"),
+        ("compare cache.tokens.x=1", "no keys within"),
+        ("compare agents=[lru,mru]", "unknown agent 'mru'; choose from: lru, .*ppo"),
+        ("compare agents=[gone.safetensors]", "no selector file at gone.safetensors"),
+        ("compare agents=[]", "agents must list one or more"),
+        ("compare agents=[lru", "cannot parse agents="),
+        ("compare arms=every", "unknown arms 'every'; choose from: paper, classic"),
+        ("compare arms=[lru,belady]", "unknown policy 'belady'"),
+        ("compare arms=[{policy:arc,size:1}]", "cannot build arc"),
+        ("compare arms=[lru,arc] agents=[ppo]", "shipped for arms=paper"),
+        ("compare workload=paper21", "unknown workload 'paper21'; choose from: .*paper20"),
+        ("compare workload=70-20-30", "adding up to 100"),
+        ("compare workload=gone.yaml", "cannot read gone.yaml"),
+        ("compare workload=typo.yaml", "unknown key 'workload.rat'; choose from: .*rate"),
+        ("compare workload=broken.py.yaml", "must hold keys"),
+        ("compare workload.rate=-1", "workload.rate must be above 0"),
+        ("compare workload.multi.gap.median=soon", "needs numbers"),
+        ("compare timing=fast", "unknown timing 'fast'; choose from: paced, serial"),
+        ("compare engine=sglang", "unknown engine 'sglang'; choose from: sim, vllm"),
+        ("compare engine.model=some/model", "need engine=vllm"),
+        ("compare replies=lost", "unknown replies 'lost'; choose from: intact, rewritten"),
+        ("compare cache.tokens=3", r"cache.tokens must be from 16 \(one block\)"),
+        ("compare cache.tokens=lots", "cache.tokens: .*'lots'"),
+        ("compare cache.tokens=99999999999999", "cache.tokens must be from"),
+        ("compare block_size=0", "block_size must be above 0"),
+        ("compare seeds=[-1]", "seed must be 0 or more"),
+        ("compare seeds=[a]", "seeds.*'a'"),
+        ("compare trace=gone.jsonl", "cannot read gone.jsonl"),
+        ("compare trace=typo.yaml", "line 1: expected one JSON object"),
+        ("compare trace=typo.yaml workload=drift", "either trace or workload"),
+        ("compare extensions=[broken.py.yaml]", "broken.py.yaml, line 1: NameError"),
+        ("compare out=typo.yaml", "cannot make a folder"),
+        ("compare lru", "expected KEY=VALUE"),
+        ("compare --fast", "unknown option '--fast'"),
+        ("train agent=dqn", "unknown agent 'dqn'; choose from: linucb, ppo"),
+        ("train agent.speed=1", "unknown key 'agent.speed'; choose from: .*agent.gamma"),
+        ("train steps=0", "steps must be above 0"),
+        ("train agent=linucb init=gone", "no folder from `wakman train`"),
+        ("export", "run=DIR"),
+    ],
+)
+def test_bad_input_gets_one_line_that_names_the_cause(command, words, capsys):
+    Path("typo.yaml").write_text("rat: 2\n")
+    Path("broken.py.yaml").write_text("oops\n")
+    assert main(command.split()) == 2
+    message = capsys.readouterr().err
+    assert re.fullmatch(f"wakman: .*{words}.*\n", message), message
+    assert not Path("runs").exists()
+
+
+def test_the_installed_command_fails_with_no_traceback():
+    result = subprocess.run([WAKMAN, "compare", "agents=[mru]"], capture_output=True, text=True)
+    assert result.returncode == 2 and len(result.stderr.splitlines()) == 1
+
+
+@pytest.mark.parametrize("verb", ["compare", "train", "export", "bench"])
+def test_every_key_in_the_help_exists(verb, capsys):
+    assert main([verb, "--help"]) == 0
+    keys = re.findall(r"^  ([\w.]+)=", capsys.readouterr().out, re.MULTILINE)
+    assert main([verb, "--cfg"]) == 0
+    config = OmegaConf.create(capsys.readouterr().out)
+    assert keys and all(OmegaConf.select(config, key, default=...) is not ... for key in keys)

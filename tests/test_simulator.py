@@ -1,0 +1,78 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from support import PACED, SERIAL, SHORT, SHORT_POOL, hits, tangled_trace, trace_of
+
+from wakman.cache.events import ADMIT, FINISH, PREEMPT, RESUME
+from wakman.envs import make_engine
+from wakman.jit import source_stamp
+from wakman.traffic import generate
+
+
+def events_of(trace, cache_tokens, timing=PACED):
+    engine = make_engine()
+    engine.reset(trace, cache_tokens, timing)
+    return engine.advance(np.inf).records
+
+
+def test_a_hit_is_the_leading_run_and_stops_one_token_short():
+    assert hits("lru", trace_of("abc", "abc", "abx"), 400).tolist() == [0, 12, 8]
+    assert hits("lru", trace_of("abc", "abc", extra_tokens=0), 400).tolist() == [0, 8]
+
+
+def test_a_request_holds_its_blocks_for_the_prefill_and_each_output_token():
+    admit, finish = events_of(trace_of("ab", output_tokens=100), 400)
+    assert finish["time"] - admit["time"] == pytest.approx(0.2 + 100 * 0.02)
+    assert finish["busy_blocks"] == (9 + 99) / 4
+
+
+def test_a_request_waits_until_its_prompt_fits():
+    records = events_of(trace_of("abcd", "wxyz", output_tokens=3, gap=0.01), 8 * 4)
+    assert records["kind"].tolist() == [ADMIT, FINISH, ADMIT, FINISH]
+
+
+def test_the_newest_request_is_preempted_and_its_hits_count_once():
+    records = events_of(trace_of("ab", "ab", output_tokens=20, gap=0.01), 10 * 4)
+    second = records[records["request"] == 1]
+    assert second["kind"].tolist() == [ADMIT, PREEMPT, RESUME, FINISH]
+    assert second["hit_tokens"].tolist() == [8, 0, 0, 0]
+
+
+def test_a_request_too_large_is_counted_and_the_rest_are_served():
+    engine = make_engine()
+    assert hits("lru", trace_of("ab", "abcdefgh", "ab"), 16, engine=engine).tolist() == [0, 0, 8]
+    assert engine.rejected == 1 and engine.done
+
+
+@pytest.mark.parametrize("agent", ["lru", "belady", "wakman", "ppo"])
+def test_a_trace_of_which_nothing_fits_still_ends(agent):
+    engine = make_engine()
+    assert hits(agent, trace_of("abc", "abc", gap=1000), 4, engine=engine).tolist() == [0, 0]
+    assert engine.rejected == 2
+
+
+@pytest.mark.parametrize("timing", [SERIAL, PACED], ids=lambda timing: timing.name)
+def test_the_length_of_a_step_changes_nothing(timing):
+    trace, engine = tangled_trace(1, count=3000), make_engine()
+    engine.reset(trace, 768, timing)
+    steps = [engine.advance(until).records for until in [*np.arange(0, 500, 0.7), np.inf]]
+    assert np.concatenate(steps).tolist() == events_of(trace, 768, timing).tolist()
+
+
+def test_only_replies_that_return_intact_are_hit():
+    def total(replies, timing):
+        trace = generate(replace(SHORT, replies=replies), 0, "0-100-0")
+        return hits("lru", trace, 10 * SHORT_POOL, timing).sum()
+
+    assert total("intact", PACED) > 1.1 * total("rewritten", PACED)
+    assert total("intact", SERIAL) == total("rewritten", SERIAL)
+
+
+def test_an_edit_to_any_kernel_source_changes_the_cache_key(tmp_path):
+    (tmp_path / "policies").mkdir()
+    stamps = set()
+    for source in ("limit = 1", "limit = 2"):
+        (tmp_path / "policies" / "callee.py").write_text(source)
+        stamps.add(source_stamp.__wrapped__(tmp_path))
+    assert len(stamps) == 2
