@@ -170,7 +170,7 @@ def test_the_installed_command_fails_with_no_traceback():
 @pytest.mark.parametrize("verb", ["compare", "train", "export", "bench"])
 def test_every_key_in_the_help_exists(verb, capsys):
     assert main([verb, "--help"]) == 0
-    keys = re.findall(r"^  ([\w.]+)=", capsys.readouterr().out, re.MULTILINE)
+    keys = re.findall(r"^([\w.]+)=", capsys.readouterr().out, re.MULTILINE)
     assert main([verb, "--cfg"]) == 0
     config = OmegaConf.create(capsys.readouterr().out)
     assert keys and all(OmegaConf.select(config, key, default=...) is not ... for key in keys)

@@ -85,7 +85,8 @@ def test_renaming_the_hashes_changes_no_observation(timing):
         for trace in (TRACE, renamed(TRACE))
     )
     assert np.array_equal(original[0], other[0]) and np.array_equal(original[1], other[1])
-    assert np.count_nonzero(original[0].std(0) == 0) == 2  # Just LRU's lead over itself.
+    # All vary but LRU's lead over itself, and the pressure where requests never overlap.
+    assert np.count_nonzero(original[0].std(0) == 0) == (4 if timing.serial else 2)
 
 
 def test_no_observation_depends_on_the_future():

@@ -19,6 +19,7 @@ from wakman.policies.registry import ArmSpec, parse_arms
 from wakman.selection.base import Selector
 from wakman.traffic.trace import Trace
 
+# The best pair that `python -m wakman.scripts.tune_heuristic` finds.
 TUNED_WINDOW_SECONDS = 300.0
 TUNED_MARGIN = 0.01
 
