@@ -5,6 +5,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 from joblib import Parallel, delayed
 
 from wakman.agents.evaluation import Agent, evaluate
@@ -69,7 +70,7 @@ class Comparison:
         if isinstance(trace, Workload):
             trace = generate(trace, job.seed, job.scenario.mix, self.timing)
         switches = evaluate(job.agent, engine, trace, self.cache_tokens, self.timing)
-        return Result(
+        result = Result(
             workload=job.scenario.name,
             agent=job.name,
             seed=job.seed,
@@ -80,3 +81,8 @@ class Comparison:
             requests=len(trace),
             rejected=engine.rejected,
         )
+        seconds = engine.first_token_seconds
+        if seconds is None or not len(seconds):
+            return result
+        median, tail = np.percentile(seconds, [50, 99]).tolist()
+        return result._replace(ttft_mean=float(seconds.mean()), ttft_p50=median, ttft_p99=tail)

@@ -11,6 +11,7 @@ from wakman.errors import unknown
 from wakman.policies.belady import Belady
 from wakman.policies.registry import POLICIES, Arm
 from wakman.selection.base import Selector
+from wakman.selection.monitor import Monitor
 from wakman.selection.registry import SELECTORS, make_selector, names_a_file
 from wakman.traffic.trace import Trace
 
@@ -50,14 +51,20 @@ def evaluate(agent: Agent, engine: Engine, trace: Trace, cache_tokens: int, timi
 
 
 def _follow(selector: Selector, engine: Engine, cache_tokens: int) -> int:
-    arm, switches = selector.start(cache_tokens, engine.trace.block_size), 0
+    monitor = Monitor(selector.arms, cache_tokens, engine.trace.block_size, selector.shadow_tokens)
+    selector.start()
+    arm, switches = selector.choose(monitor), 0
     engine.switch(selector.arms[arm])
     for step in count(1):
         now = step * selector.step_seconds
         events = engine.advance(now)
         if engine.done:
             break
-        if (choice := selector.choose(events, now)) != arm:
+        selector.observe(events)
+        if selector.reads_features:
+            monitor.follow(events)
+        monitor.end_step(now, arm)
+        if (choice := selector.choose(monitor)) != arm:
             arm, switches = choice, switches + 1
             engine.switch(selector.arms[arm], selector.warm)
     return switches

@@ -30,6 +30,7 @@ class Output:
 @dataclass
 class Served(Output):
     workload: Workload = field(default_factory=Workload)
+    trace: str | None = None
     block_size: int | None = None
     replies: str | None = None
     cache: Cache = field(default_factory=Cache)
@@ -45,7 +46,6 @@ class Switched(Served):
 
 @dataclass
 class Compare(Switched):
-    trace: str | None = None
     agents: list[str] = MISSING
     seeds: list[int] | None = None
     workers: int | None = None
@@ -87,7 +87,8 @@ class Export(Output):
 
 @dataclass
 class Bench(Served):
-    trace: str | None = None
+    cases: list[str] = field(default_factory=lambda: ["lru"])
+    selector: str = "auto"
     repeats: int = 9
 
     def __post_init__(self) -> None:

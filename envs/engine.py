@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 
 import numpy as np
 
-from wakman.arrays import Int64s
+from wakman.arrays import Floats, Int64s
 from wakman.cache.events import ADMIT, Events
 from wakman.cache.pool import PolicyFactory
 from wakman.cache.size import pool_blocks
@@ -18,6 +18,8 @@ class Engine(ABC):
     """The requests that fit in the pool and the model, with replies as long as they will be."""
     hit_tokens: Int64s
     """For each request of `trace`. 0 until it is admitted, and for good if it does not fit."""
+    first_token_seconds: Floats | None = None
+    """For each request of `served`, on an engine that measures it. NaN until it is known."""
 
     def reset(self, trace: Trace, cache_tokens: int, timing: Timing) -> None:
         """Go to time 0, with an empty pool under LRU."""
@@ -32,9 +34,9 @@ class Engine(ABC):
     def advance(self, until: float) -> Events:
         """Serve until that time, in seconds from the trace's start, or until `done`."""
         events = self._advance(until)
-        admissions = events.records[events.records["kind"] == ADMIT]
-        self.hit_tokens[self._places[admissions["request"]]] = admissions["hit_tokens"]
-        self._admitted += len(admissions)
+        records = events.records
+        np.add.at(self.hit_tokens, self._places[records["request"]], records["hit_tokens"])
+        self._admitted += int(np.count_nonzero(records["kind"] == ADMIT))
         self._reached = until
         return events
 

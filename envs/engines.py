@@ -4,11 +4,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from wakman.envs.engine import Engine
+from wakman.envs.server_engine import ServerEngine
 from wakman.envs.sim_engine import SimEngine
 from wakman.envs.vllm_engine import VllmEngine
 from wakman.errors import WakmanError, require_positive, unknown
 
-ENGINES = ("sim", "vllm")
+ENGINES = ("sim", "vllm", "server")
 
 
 @dataclass
@@ -16,8 +17,10 @@ class EngineSettings:
     name: str = "sim"
     model: str | None = None
     """A model's name or folder for vLLM to serve. Without one it runs weightless."""
+    url: str | None = None
+    """Of a server that `wakman serve` started."""
     time_scale: float = 1.0
-    """With a model: the seconds of the trace that pass in a second of wall time."""
+    """With a model or a server: the seconds of the trace that pass in a second of wall time."""
     tick_seconds: float = 0.2
     """Weightless and paced: the trace time from one step of vLLM to the next."""
     options: dict[str, Any] = field(default_factory=dict)
@@ -28,10 +31,12 @@ class EngineSettings:
             raise unknown("engine", self.name, ENGINES)
         require_positive("engine.time_scale", self.time_scale)
         require_positive("engine.tick_seconds", self.tick_seconds)
-        if self.name == "sim" and (self.model or self.options):
+        if self.name != "vllm" and (self.model or self.options):
             raise WakmanError("engine.model and engine.options need engine=vllm")
-        if self.time_scale != 1 and not self.model:
-            raise WakmanError("engine.time_scale needs engine.model; the others run on trace time")
+        if (self.name == "server") != bool(self.url):
+            raise WakmanError("engine=server and engine.url=URL go together")
+        if self.time_scale != 1 and not (self.model or self.url):
+            raise WakmanError("engine.time_scale needs engine.model or a server")
 
 
 def make_engine(settings: EngineSettings | str = "sim") -> Engine:
@@ -39,4 +44,6 @@ def make_engine(settings: EngineSettings | str = "sim") -> Engine:
         settings = EngineSettings(settings)
     if settings.name == "sim":
         return SimEngine()
+    if settings.url:
+        return ServerEngine(settings.url, settings.time_scale)
     return VllmEngine(settings.model, settings.time_scale, settings.tick_seconds, settings.options)

@@ -47,6 +47,7 @@ class PolicySwitchEnv(gymnasium.Env[Float32s, np.int64]):
     The episode so far: `seconds`, `prompt_tokens`, `hit_tokens`, `hit_rate`, `switches`, and
     `lead_tokens`, the hits beyond the shadow LRU's.
     Also `cache_tokens`, and `rejected`: the trace's requests that are too large to be served.
+    On a server, `ttft_mean` is the mean of the seconds to the first token.
     """
 
     def __init__(
@@ -105,7 +106,8 @@ class PolicySwitchEnv(gymnasium.Env[Float32s, np.int64]):
             self.engine.switch(self.arms[arm])
         self._steps += 1
         now = self._steps * self.step_seconds
-        totals = self._monitor.update(self.engine.advance(now), now, arm)
+        self._monitor.follow(self.engine.advance(now))
+        totals = self._monitor.end_step(now, arm)
         hits, lead = int(totals.hit_tokens), int(totals.hit_tokens - totals.lru_hits)
         self._hit_tokens += hits
         self._lead_tokens += lead
@@ -118,7 +120,7 @@ class PolicySwitchEnv(gymnasium.Env[Float32s, np.int64]):
     def _info(self) -> dict[str, Any]:
         seconds = self._steps * self.step_seconds
         prompt_tokens = int(self._prompts_before[self.engine.trace.arrival.searchsorted(seconds)])
-        return {
+        info = {
             "seconds": seconds,
             "prompt_tokens": prompt_tokens,
             "hit_tokens": self._hit_tokens,
@@ -128,3 +130,7 @@ class PolicySwitchEnv(gymnasium.Env[Float32s, np.int64]):
             "cache_tokens": self._cache_tokens,
             "rejected": self.engine.rejected,
         }
+        if (waits := self.engine.first_token_seconds) is not None:
+            known = waits[~np.isnan(waits)]
+            info["ttft_mean"] = float(known.mean()) if len(known) else 0.0
+        return info

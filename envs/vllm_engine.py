@@ -8,10 +8,13 @@ from wakman.cache.events import Events
 from wakman.cache.pool import PolicyFactory
 from wakman.cache.timing import Timing
 from wakman.envs.engine import Engine
-from wakman.errors import require_extra
+from wakman.errors import WakmanError, require_extra
 from wakman.traffic.tokens import TokenScript
 from wakman.vllm.in_process import InProcessVllm
+from wakman.vllm.samples import Sample, to_events
 from wakman.vllm.seam import Seam
+from wakman.vllm.support import layout_obstacle
+from wakman.vllm.tap import Tap
 
 
 class VllmEngine(Engine):
@@ -30,6 +33,8 @@ class VllmEngine(Engine):
         self._vllm: InProcessVllm | None = None
         self._seam: Seam | None = None
         self._now = 0.0
+        self.scripting_seconds = 0.0
+        """CPU time spent on making up tokens."""
 
     @property
     def vllm(self) -> InProcessVllm:
@@ -41,34 +46,43 @@ class VllmEngine(Engine):
         assert self._seam is not None, "reset the engine first"
         return self._seam
 
+    def clock(self) -> float:
+        return self._now
+
     def switch(self, policy: PolicyFactory, warm: bool = True) -> None:
-        self.seam.pool.switch(policy, self._reached, warm)
+        self.seam.switch(policy, self._reached, warm)
 
     def close(self) -> None:
-        self._detach()
+        self.detach()
         if self._vllm is not None:
             self._vllm.close()
             self._vllm = None
 
-    def _detach(self) -> None:
+    def detach(self) -> None:
+        """Leave vLLM as stock until the next reset. It still serves, but tells of no events."""
         if self._seam is not None:
             self._seam.detach()
+            self._tap.detach()
             self._seam = None
 
     def _prepare(self, capacity: int, block_size: int) -> int:
         if self._vllm is None or self._vllm.geometry != (capacity, block_size):
             self.close()
             self._vllm = InProcessVllm(self._model, capacity, block_size, self._options)
+        if obstacle := layout_obstacle(self._vllm.cache_manager):
+            raise WakmanError(f"cannot switch this model's policy: {obstacle.reason}")
         return self._vllm.most_tokens
 
     def _load(self, capacity: int, timing: Timing) -> None:
-        self._detach()
+        self.detach()
         self.vllm.clear()
         self._timing, self._script = timing, TokenScript(self.served)
         self._now, self._submitted = 0.0, 0
-        self._seam = Seam(self.vllm.cache_manager, lambda: self._now)
+        self._samples: list[Sample] = []
+        self._tap = Tap(self.vllm.cache_manager, self.clock, self._samples.append)
+        self._seam = Seam(self._tap)
         if not self._model:
-            self.vllm.executor.pace(timing, lambda: self._now, self._tick_seconds)
+            self.vllm.executor.pace(timing, self.clock, self._tick_seconds)
 
     def _advance(self, until: float) -> Events:
         arrival, serial = self.served.arrival, self._timing.serial
@@ -80,11 +94,16 @@ class VllmEngine(Engine):
             while self._submitted < len(arrival) and arrival[self._submitted] <= self._now:
                 if serial and self.vllm.busy:
                     break
-                self.vllm.submit(*self._script.request(self._submitted))
+                started = time.thread_time()
+                prompt, reply = self._script.request(self._submitted)
+                self.scripting_seconds += time.thread_time() - started
+                self.vllm.submit(prompt, reply)
                 self._submitted += 1
             started = time.perf_counter()
             self.vllm.step()
             if not serial:
                 elapsed = time.perf_counter() - started
                 self._now += elapsed * self._time_scale if self._model else self._tick_seconds
-        return self.seam.take_events()
+        events = to_events([sample for sample in self._samples if sample.moves_blocks])
+        self._samples.clear()
+        return events

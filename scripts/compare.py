@@ -1,7 +1,7 @@
 """wakman compare: run policies and selectors on the same traffic.
 
 workload=NAME     paper20 (the default), drift, random, small, a mix such as 70-0-30, or a .yaml
-trace=FILE        Mooncake JSON Lines, plain or gzipped, in place of a workload
+trace=FILE        a recording or Mooncake JSON Lines, plain or gzipped, in place of a workload
 block_size=N      tokens a block; 16 for a workload, and inferred for a trace
 replies=HOW       intact or rewritten: whether a reply comes back as it was generated
 agents=[A,B]      policies, selectors, belady, infinite, or paths of selector files
@@ -9,7 +9,8 @@ arms=SET          what selectors choose from: paper (the default), classic, or a
 seeds=[0,1,2]     a workload gives a trace for each
 cache.tokens=N    the pool's usable size (524288)
 timing=NAME       paced (the default) or serial
-engine=NAME       sim (the default) or vllm; engine.model=MODEL serves a real model
+engine=NAME       sim (the default), vllm (with engine.model=MODEL, a real model) or server
+engine.url=URL    of that server, whose cache is emptied for each run
 extensions=[F]    Python files that register policies of your own
 workers=N         processes for the simulator (one a core)
 out=DIR           for results.csv and report.html (a new folder in runs/)
@@ -21,7 +22,6 @@ from tqdm import tqdm
 
 from wakman.agents.comparison import Comparison
 from wakman.agents.evaluation import make_agent
-from wakman.cache.size import pool_blocks
 from wakman.conf.schema import Compare
 from wakman.extensions import load_extensions
 from wakman.policies.registry import parse_arms
@@ -40,9 +40,8 @@ def run(invocation: Invocation) -> None:
     load_extensions(settings.extensions)
     arms = parse_arms(settings.arms)
     agents = {name: make_agent(name, arms) for name in settings.agents}
-    scenarios = chosen_scenarios(settings)
+    scenarios = chosen_scenarios(invocation)
     block_size = scenarios[0].traffic.block_size
-    pool_blocks(settings.cache.tokens, block_size)
     folder = RunFolder(invocation, ["results.csv", "arms.csv", "report.html"])
 
     comparison = Comparison(

@@ -20,7 +20,7 @@ from wakman.errors import WakmanError, unknown
 from wakman.traffic.workload import MIX_NAME
 
 _GROUPS = ("workload", "cache", "timing", "engine", "agent")
-_PATHS = ("out", "trace", "run", "init", "engine.model")
+_PATHS = ("out", "trace", "run", "init", "selector", "engine.model", "engine.url")
 _OPTIONAL_LISTS = ("seeds",)
 _FREE_FORM = "engine.options."
 
@@ -31,6 +31,7 @@ class Invocation:
     def __init__(self, verb: str, arguments: Sequence[str]) -> None:
         self.verb, self.arguments = verb, list(arguments)
         given, search_path = _split(arguments)
+        self._given = {key for key in given if key not in _GROUPS or "." in given[key]}
         # Hydra's grammar would misread a path with a comma, a bracket or an equals sign.
         paths = {key: given.pop(key) for key in _PATHS if key in given}
         if "trace" in paths and any(key.split(".")[0] == "workload" for key in given):
@@ -45,10 +46,17 @@ class Invocation:
             for key, path in paths.items():
                 OmegaConf.update(config, key, _literal_path(path))
             self.settings: Any = OmegaConf.to_object(config)
-            self._yaml = OmegaConf.to_yaml(config, resolve=True)
+            self._config = config
+
+    def set_default(self, key: str, value: Any) -> None:
+        """Change a setting, unless the user gave it or a file for its group."""
+        *outer, name = key.split(".")
+        if not self._given.intersection([key, *outer]):
+            OmegaConf.update(self._config, key, value)
+            setattr(reduce(getattr, outer, self.settings), name, value)
 
     def as_yaml(self) -> str:
-        return self._yaml
+        return OmegaConf.to_yaml(self._config, resolve=True)
 
 
 def _split(arguments: Sequence[str]) -> tuple[dict[str, str], list[str]]:

@@ -1,11 +1,14 @@
 """wakman: choose a prefix cache's eviction policy from its traffic.
 
 usage: wakman VERB [KEY=VALUE ...] [--config-dir DIR] [--cfg]
+       wakman serve|doctor MODEL [OPTION ...]
 
   compare   run policies and selectors on the same traffic
   train     train a selector
   export    write a trained selector to a file of its own
-  bench     time the simulator against libCacheSim
+  bench     time the simulator and the plugin against their peers
+  serve     run `vllm serve` with wakman choosing its eviction policy
+  doctor    say what `serve` would do
 
 `wakman VERB --help` lists a verb's keys, and --cfg prints all its settings without running it.
 """
@@ -17,7 +20,8 @@ from importlib import import_module
 from wakman import __version__
 from wakman.errors import WakmanError, unknown
 
-VERBS = ("compare", "train", "export", "bench")
+_SERVING_VERBS = ("serve", "doctor")  # These take vLLM's options, and never load Hydra.
+VERBS = ("compare", "train", "export", "bench", *_SERVING_VERBS)
 
 _HELP = {"-h", "--help"}
 _BAD_INPUT, _INTERRUPTED = 2, 130
@@ -45,12 +49,16 @@ def _dispatch(verb: str = "--help", *arguments: str) -> None:
     if verb not in VERBS:
         raise unknown("verb", verb, VERBS)
     # Imported late, so that the help above answers at once.
-    from wakman.scripts.invocation import Invocation
-
     script = import_module(f"wakman.scripts.{verb}")
     if _HELP.intersection(arguments):
         print(script.__doc__)
-    elif "--cfg" in arguments:
+        return
+    if verb in _SERVING_VERBS:
+        script.run(arguments)
+        return
+    from wakman.scripts.invocation import Invocation
+
+    if "--cfg" in arguments:
         print(Invocation(verb, [word for word in arguments if word != "--cfg"]).as_yaml())
     else:
         script.run(Invocation(verb, arguments))

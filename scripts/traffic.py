@@ -1,4 +1,4 @@
-"""The traffic that a verb's settings name."""
+"""The traffic and the pool that a verb's settings name."""
 
 import sys
 from dataclasses import replace
@@ -6,26 +6,64 @@ from pathlib import Path
 from typing import Any
 
 from wakman.agents.comparison import Scenario
-from wakman.conf.schema import Bench, Compare, Served
-from wakman.traffic import Workload, read_mooncake
+from wakman.cache.size import pool_blocks
+from wakman.conf.schema import Served, Switched
+from wakman.envs.server_engine import ServerEngine
+from wakman.errors import WakmanError
+from wakman.scripts.invocation import Invocation
+from wakman.traffic import Trace, Workload, read_mooncake, read_recording
+from wakman.traffic.recording_reader import is_recording
 
 
-def chosen_workload(settings: Served) -> Workload:
+def chosen_traffic(invocation: Invocation) -> Trace | Workload:
+    """Unless `cache.tokens` was given, a server or a recording sets it."""
+    settings: Served = invocation.settings
+    traffic = _workload(settings) if settings.trace is None else _trace(invocation, settings.trace)
+    if isinstance(settings, Switched) and settings.engine.url:
+        tokens, block_size = ServerEngine(settings.engine.url, 1).pool()
+        invocation.set_default("cache.tokens", tokens)
+        _tell(f"The server has a pool of {tokens:,} tokens, in blocks of {block_size}")
+    pool_blocks(settings.cache.tokens, traffic.block_size)
+    return traffic
+
+
+def chosen_scenarios(invocation: Invocation) -> list[Scenario]:
+    traffic = chosen_traffic(invocation)
+    if isinstance(traffic, Trace):
+        return [Scenario(Path(invocation.settings.trace).name, traffic)]
+    return [Scenario(name, traffic, mix) for name, mix in traffic.scenarios().items()]
+
+
+def _workload(settings: Served) -> Workload:
     """`block_size` and `replies` apply to a workload as they do to a trace."""
     changes: dict[str, Any] = {"block_size": settings.block_size, "replies": settings.replies}
     changes = {name: value for name, value in changes.items() if value is not None}
     return replace(settings.workload, **changes)
 
 
-def chosen_scenarios(settings: Compare | Bench) -> list[Scenario]:
-    if settings.trace is None:
-        workload = chosen_workload(settings)
-        return [Scenario(name, workload, mix) for name, mix in workload.scenarios().items()]
-    replies = settings.replies or "intact"
-    trace = read_mooncake(settings.trace, settings.block_size, replies)
-    print(
-        f"{settings.trace}: {len(trace):,} requests over {trace.arrival[-1]:,.0f} s "
-        f"(timestamps read as ms), in blocks of {trace.block_size} tokens, replies {replies}",
-        file=sys.stderr,
-    )
-    return [Scenario(Path(settings.trace).name, trace)]
+def _trace(invocation: Invocation, path: str) -> Trace:
+    settings: Served = invocation.settings
+    if not is_recording(Path(path)):
+        replies = settings.replies or "intact"
+        trace = read_mooncake(path, settings.block_size, replies)
+        _tell(f"{_outline(path, trace)} (timestamps read as ms), replies {replies}")
+        return trace
+    recording = read_recording(path)
+    if settings.replies or settings.block_size not in (None, recording.trace.block_size):
+        raise WakmanError(f"{path} is a recording, which tells its own replies and block_size")
+    invocation.set_default("cache.tokens", recording.cache_tokens)
+    _tell(f"{_outline(path, recording.trace)}, from a pool of {recording.cache_tokens:,} tokens")
+    if recording.shed:
+        _tell(f"The server was too busy to record {recording.shed:,} other requests")
+    if recording.cut_short:
+        _tell("The file ends within one more request, which is left out")
+    return recording.trace
+
+
+def _outline(path: str, trace: Trace) -> str:
+    span = f"{len(trace):,} requests over {trace.arrival[-1]:,.0f} s"
+    return f"{path}: {span}, in blocks of {trace.block_size} tokens"
+
+
+def _tell(finding: str) -> None:
+    print(f"{finding}.", file=sys.stderr)

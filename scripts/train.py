@@ -6,10 +6,11 @@ steps=N           steps of 30 s to train for (100000)
 seed=N            for the episodes and the learner (0)
 init=DIR          continue from this earlier run, which may have used another engine
 workload=NAME     random (the default), or any other that `compare` takes
+trace=FILE        a recording or Mooncake JSON Lines, in place of a workload
 cache.tokens=N    the middle pool size (524288)
-cache_spread=X    pools are up to X times smaller or larger (3 in the simulator, 1 in vLLM)
+cache_spread=X    pools are up to X times smaller or larger (3 in the simulator, else 1)
 timing=NAME       paced (the default) or serial
-engine=NAME       sim (the default) or vllm; engine.model=MODEL serves a real model
+engine=NAME       sim (the default), vllm (with engine.model=MODEL, a real model) or server
 extensions=[F]    Python files that register policies of your own
 out=DIR           for checkpoint.safetensors and episodes.csv (a new folder in runs/)
 overwrite=true    replace an earlier run in that folder
@@ -18,14 +19,13 @@ overwrite=true    replace an earlier run in that folder
 import shlex
 
 from wakman.agents.training import Training
-from wakman.cache.size import pool_blocks
 from wakman.conf.schema import Train
 from wakman.envs import PolicySwitchEnv
 from wakman.extensions import load_extensions
 from wakman.report.results import to_csv
 from wakman.scripts.invocation import Invocation
 from wakman.scripts.run_folder import CHECKPOINT, RunFolder, find_checkpoint, provenance
-from wakman.scripts.traffic import chosen_workload
+from wakman.scripts.traffic import chosen_traffic
 
 _SIMULATED_SPREAD = 3.0  # vLLM must restart for each new size, so there the default is one size.
 _EPISODE_COLUMNS = (
@@ -37,15 +37,14 @@ _EPISODE_COLUMNS = (
 def run(invocation: Invocation) -> None:
     settings: Train = invocation.settings
     load_extensions(settings.extensions)
-    workload, tokens = chosen_workload(settings), settings.cache.tokens
-    pool_blocks(tokens, workload.block_size)
+    traffic, tokens = chosen_traffic(invocation), settings.cache.tokens
     spread = settings.cache_spread or (_SIMULATED_SPREAD if settings.engine.name == "sim" else 1)
 
     def make_env() -> PolicySwitchEnv:
         return PolicySwitchEnv(
-            workload,
+            traffic,
             settings.arms,
-            (max(round(tokens / spread), workload.block_size), round(tokens * spread)),
+            (max(round(tokens / spread), traffic.block_size), round(tokens * spread)),
             settings.timing,
             settings.engine,
             reward="lead",

@@ -1,4 +1,5 @@
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -11,3 +12,13 @@ def public_traces():
     if not folder:
         pytest.skip("WAKMAN_TRACES does not name the folder of public traces")
     return Path(folder)
+
+
+@pytest.fixture
+def own_environment(monkeypatch):
+    """`serve` and `doctor` set variables and arguments for vLLM."""
+    before = dict(os.environ)
+    monkeypatch.setattr(sys, "argv", ["wakman"])
+    yield
+    os.environ.clear()
+    os.environ.update(before)

@@ -17,7 +17,7 @@ from wakman.agents.evaluation import evaluate
 from wakman.cache.events import ADMIT, no_events
 from wakman.envs import PolicySwitchEnv, make_engine
 from wakman.policies import Arm
-from wakman.selection import Heuristic
+from wakman.selection import Auto, Heuristic, Monitor
 from wakman.selection.registry import make_selector
 from wakman.selection.shadow import Shadow, make_feed
 from wakman.traffic import Workload, generate
@@ -79,18 +79,21 @@ def test_wakman_stays_on_lru_without_a_lead_of_its_margin(mix, margin):
     assert evaluate(Heuristic(margin=margin), make_engine(), hour(mix), POOL, PACED) == 0
 
 
-@pytest.mark.parametrize("name", ["wakman", "wakman_tuned", "linucb", "ppo"])
+@pytest.mark.parametrize("name", ["auto", "wakman", "wakman_tuned", "linucb", "ppo"])
 def test_a_selector_survives_silence_and_starts_afresh(name):
     selector, trace = make_selector(name, PAPER), generate(SHORT, 0, "50-50-0")
     first = hits(selector, trace, SHORT_POOL, PACED)
-    assert selector.choose(no_events(), 1e6) in (0, 1)
+    monitor = Monitor(PAPER, SHORT_POOL, 16)
+    monitor.follow(no_events())
+    monitor.end_step(1e6, 0)
+    assert selector.choose(monitor) in (0, 1)
     assert np.array_equal(hits(selector, trace, SHORT_POOL, PACED), first)
 
 
 @pytest.mark.parametrize("name", ["linucb", "ppo"])
 def test_a_learned_selector_acts_alike_in_the_environment_and_on_its_own(name):
     selector, trace = make_selector(name, PAPER), hour("30-30-40")
-    env = PolicySwitchEnv(trace)
+    env = PolicySwitchEnv(trace, PAPER)
     (observation, _), truncated = env.reset(), False
     while not truncated:
         observation, _, _, truncated, info = env.step(selector.act(observation))
@@ -108,3 +111,24 @@ def test_the_shipped_selectors_beat_wakman_on_unseen_traffic():
     for name in ("linucb", "ppo"):
         assert np.mean(best - rates[name]) < min(0.0075, np.mean(best - rates["wakman"]))
         assert np.max(best - rates[name]) < min(0.025, np.max(best - rates["wakman"]))
+
+
+def test_a_step_gives_the_same_observation_whole_or_in_parts():
+    trace, engine = generate(SHORT, 0, "30-30-40"), make_engine()
+    engine.reset(trace, SHORT_POOL, PACED)
+    events = engine.advance(300)
+    whole, parts = Monitor(PAPER, SHORT_POOL, 16), Monitor(PAPER, SHORT_POOL, 16)
+    whole.follow(events)
+    for part in np.array_split(np.arange(len(events.records)), 7):
+        parts.follow(events.select(part))
+    assert whole.end_step(300, 1) == pytest.approx(parts.end_step(300, 1))
+    np.testing.assert_allclose(whole.observation(), parts.observation(), atol=1e-6)
+    assert whole.evidence("slow").lead(1, 0) == parts.evidence("slow").lead(1, 0) != (0, 0)
+
+
+@pytest.mark.parametrize(("mix", "best"), [("0-100-0", "s3fifo_drain"), ("0-0-100", "lru")])
+@pytest.mark.parametrize("arms", [PAPER, PAPER[::-1]], ids=["from lru", "from s3fifo_drain"])
+def test_auto_finds_the_better_arm_and_keeps_to_it(mix, best, arms):
+    trace, engine = hour(mix), make_engine()
+    assert evaluate(Auto(arms), engine, trace, POOL, PACED) <= 4
+    assert engine.hit_tokens.sum() / trace.prompt_tokens.sum() > hit_rate(best, trace, POOL) - 0.015

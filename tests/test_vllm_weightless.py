@@ -67,7 +67,7 @@ class TestEngine:
         trace = tangled_trace(5, gap=3)
         ours = hits("lru", trace, POOL_TOKENS, timing, vllm)
         vllm.reset(trace, POOL_TOKENS, timing)
-        vllm.seam.detach()
+        vllm.detach()
         outputs = outputs_of(vllm, monkeypatch)
         assert len(vllm.advance(np.inf).records) == 0
         outputs.sort(key=lambda output: int(output.request_id))

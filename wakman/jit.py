@@ -21,9 +21,12 @@ OPTIONS = {"nogil": True, "_nrt": False, "error_model": "numpy", "forceinline": 
 _KERNEL_SOURCES = ("*.py", "cache/*.py", "policies/*.py", "selection/*.py", "traffic/*.py")
 
 
-def kernel(function: Function) -> Function:
-    """Compile a function, whether Python or compiled code calls it."""
-    dispatcher = numba.njit(**OPTIONS)(function)
+def kernel(function: Function, hold_gil: bool = False) -> Function:
+    """Compile a function, whether Python or compiled code calls it.
+
+    A server's scheduler holds the GIL through its calls: to win it back can take 5 ms.
+    """
+    dispatcher = numba.njit(**OPTIONS | {"nogil": not hold_gil})(function)
     # numba raises RuntimeError where no folder is writable. Then every process compiles anew.
     with suppress(RuntimeError):
         dispatcher._cache = _PackageCache(function)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from wakman.arrays import Int64s, Records
+from wakman.runs import gather
 
 ADMIT, RESUME, FINISH, PREEMPT = range(4)
 
@@ -19,7 +20,7 @@ EVENT = np.dtype(
         ("prompt_tokens", np.int64),
         ("generated_tokens", np.int64),  # So far.
         ("computed_tokens", np.int64),  # Never fewer than at the request's previous event.
-        ("hit_tokens", np.int64),  # 0 but at a first admission.
+        ("hit_tokens", np.int64),  # Told once a request: at its first admission, if known by then.
         ("busy_blocks", np.int64),  # Held by all requests just before the event.
     ]
 )
@@ -31,6 +32,11 @@ class Events(NamedTuple):
     records: Records
     offsets: Int64s
     hashes: Int64s
+
+    def select(self, indices: Int64s) -> "Events":
+        """A copy of these events."""
+        counts = np.diff(self.offsets)[indices]
+        return Events(self.records[indices], *gather(self.hashes, self.offsets[indices], counts))
 
 
 def no_events() -> Events:

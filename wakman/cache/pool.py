@@ -6,9 +6,10 @@ policy, and run as plain Python around any other.
 """
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any, TypeVar
 
+import numba
 import numpy as np
 
 from wakman.arrays import Int32s, Int64s
@@ -20,7 +21,8 @@ from wakman.policies.base import Policy, Request
 Result = TypeVar("Result")
 PolicyFactory = Callable[[BlockTable], Policy]
 
-_compile = cache(kernel)
+_compile: Any = cache(kernel)
+_entry_points: dict[object, Callable[..., Any]] = {}
 
 
 class Pool:
@@ -33,17 +35,40 @@ class Pool:
 
     def switch(self, policy: PolicyFactory, now: float, warm: bool = True) -> None:
         """Hand the pool to another policy. No block moves, and none is dropped."""
-        self._policy = policy(self.table)
+        self._factory, self._policy = policy, policy(self.table)
         self._compiled = self._policy.compiled()
         if not warm:
             tables.forget(self.table)
-        self.run(_start, tables.evictable_blocks(self.table), float(now))
+        self.run(_start, tables.evictable_blocks(self.table), float(now), hold_gil=True)
 
-    def run(self, operation: Callable[..., Result], *arguments: Any) -> Result:
+    def discard(self, blocks: Int32s, now: float) -> None:
+        """Drop contents that no policy chose. That is rare, so the policy just starts again."""
+        tables.discard(self.table, blocks)
+        self.switch(self._factory, now)
+
+    def clear(self, now: float) -> None:
+        self.discard(np.arange(self.table.capacity, dtype=np.int32), now)
+
+    def run(
+        self, operation: Callable[..., Result], *arguments: Any, hold_gil: bool = False
+    ) -> Result:
         """Call a `portable` function of (table, policy, *arguments), compiled if the policy is."""
         if self._compiled is None:
             return operation(self.table, self._policy, *arguments)
-        return _compile(operation)(self.table, self._compiled, *arguments)
+        return _compile(operation, hold_gil)(self.table, self._compiled, *arguments)
+
+    def bind(self, operation: Callable[..., Result], *example: Any) -> Callable[..., Result]:
+        """`run`, for many short calls. It lasts until the next switch, and holds the GIL.
+
+        numba's dispatch is skipped, so the arguments must have the very types of `example`.
+        """
+        if self._compiled is None:
+            return partial(operation, self.table, self._policy)
+        key = (operation, type(self._compiled))
+        if key not in _entry_points:
+            signature = tuple(map(numba.typeof, (self.table, self._compiled, *example)))
+            _entry_points[key] = _compile(operation, True).compile(signature)
+        return partial(_entry_points[key], self.table, self._compiled)
 
 
 def _start(table: BlockTable, policy: Policy, evictable: Int32s, now: float) -> None:

@@ -54,7 +54,8 @@ class _State(NamedTuple):
     offsets: Int64s
     hashes: Int64s
     prefill_seconds: float
-    seconds_per_token: float
+    seconds_per_token: Floats
+    """By request."""
     progress: Records
     held: Int32s
     running: Heap
@@ -80,8 +81,7 @@ class Simulator:
             trace.output_tokens,
             trace.offsets,
             trace.hashes,
-            0.0 if timing.serial else float(timing.prefill_seconds),
-            0.0 if timing.serial else float(timing.seconds_per_token),
+            *timing.pace(trace),
             progress,
             np.empty(len(trace.hashes) + len(trace), np.int32),
             heap.create(len(trace)),
@@ -199,7 +199,7 @@ def _next_stop(table: BlockTable, state: _State, number: int) -> int:
 def _next_event(table: BlockTable, state: _State, number: int) -> float:
     progress = state.progress[number]
     sampled = _next_stop(table, state, number) - progress["taken_tokens"] + 1
-    return progress["decoding_since"] + sampled * state.seconds_per_token
+    return progress["decoding_since"] + sampled * state.seconds_per_token[number]
 
 
 @portable

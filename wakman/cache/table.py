@@ -130,17 +130,35 @@ def evict(table: BlockTable, victims: Int32s) -> None:
             raise PolicyError("a policy's evict() must fill `victims` with distinct free blocks")
         queues.remove(table.released, block)
         table.refs[block] = 1
-        content = table.content[block]
-        table.content[block] = NONE
-        ahead = table.history.block[content]
-        if ahead == block:
-            table.history.block[content] = table.next_copy[block]
-            if table.next_copy[block] == NONE:
-                history.bury(table.history, content)
-        else:
-            while table.next_copy[ahead] != block:
-                ahead = table.next_copy[ahead]
-            table.next_copy[ahead] = table.next_copy[block]
+        _drop_content(table, block)
+
+
+@kernel
+def discard(table: BlockTable, blocks: Int32s) -> None:
+    """Drop whatever contents these blocks have. Those that are free become blank."""
+    for block in blocks:
+        if table.content[block] == NONE:
+            continue
+        _drop_content(table, block)
+        if table.refs[block] == 0:
+            queues.remove(table.released, block)
+            table.blanks[table.blank_count[0]] = block
+            table.blank_count[0] += 1
+
+
+@portable
+def _drop_content(table: BlockTable, block: int) -> None:
+    content = table.content[block]
+    table.content[block] = NONE
+    ahead = table.history.block[content]
+    if ahead == block:
+        table.history.block[content] = table.next_copy[block]
+        if table.next_copy[block] == NONE:
+            history.bury(table.history, content)
+    else:
+        while table.next_copy[ahead] != block:
+            ahead = table.next_copy[ahead]
+        table.next_copy[ahead] = table.next_copy[block]
 
 
 @kernel

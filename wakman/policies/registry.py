@@ -24,12 +24,13 @@ POLICIES: dict[str, type[Policy]] = {
     "arc": Arc,
 }
 
-_OTHER_AGENTS = ("belady", "infinite", "wakman", "wakman_tuned", "linucb", "ppo")
+_OTHER_AGENTS = ("belady", "infinite", "stock", "auto", "wakman", "wakman_tuned", "linucb", "ppo")
 
 ARM_SETS = {
     "paper": ("lru", "s3fifo_drain"),
     "classic": ("lru", "s3fifo_drain", "s3fifo", "arc"),
 }
+DEFAULT_ARMS = "classic"
 
 
 def register_policy(name: str) -> Callable[[PolicyClass], PolicyClass]:

@@ -21,6 +21,10 @@ class Result(NamedTuple):
     requests: int
     rejected: int
     """Requests too large for the pool or the model. Their prompts count as misses."""
+    ttft_mean: float | None = None
+    """Seconds to the first token, which a server alone gives."""
+    ttft_p50: float | None = None
+    ttft_p99: float | None = None
 
     @property
     def hit_rate(self) -> float:

@@ -35,6 +35,8 @@ class Summary:
         """By workload, then agent."""
         self.regrets = 100 * means(arms, "hit_rate").max(1, keepdims=True) - self.hit_rates
         self.switches = means(agents, "switches").mean(0)
+        timed = all(result.ttft_mean is not None for result in results)
+        self.first_token_ms = 1000 * means(agents, "ttft_mean").mean(0) if timed else None
         fixed = [result for result in results if result.agent == arms[0]]
         self.requests = sum(result.requests for result in fixed)
         self.rejected = sum(result.rejected for result in fixed)
@@ -52,6 +54,8 @@ class Summary:
             "worst regret": self.regrets.max(0),
             "switches a run": self.switches,
         }
+        if self.first_token_ms is not None:
+            totals["first token, ms"] = self.first_token_ms
         return [[name, *(f"{value:z.2f}" for value in row)] for name, row in totals.items()]
 
     def notes(self) -> list[str]:

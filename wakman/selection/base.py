@@ -4,20 +4,43 @@ from abc import ABC, abstractmethod
 
 from wakman.cache.events import Events
 from wakman.policies.registry import Arm
+from wakman.selection.monitor import SHADOW_TOKENS, STEP_SECONDS, Monitor
 
 
 class Selector(ABC):
-    """Picks an arm every `step_seconds`. Choices are indices into `arms`."""
+    """Picks an arm at time 0, and then every `step_seconds`. Choices are indices into `arms`."""
 
     arms: tuple[Arm, ...]
-    step_seconds: float
+    step_seconds: float = STEP_SECONDS
+    shadow_tokens: int | None = SHADOW_TOKENS
+    """The block size of the monitor's shadows. None suits it to the pool."""
+    reads_features: bool = True
+    """False lets a replay save the work of the shadows."""
     warm: bool = True
     """False to make each switch clear the pool's ghosts and use counts."""
+    reason: str = ""
+    """Why the last choice was made, for an operator to read."""
+
+    def start(self) -> None:  # noqa: B027
+        """Forget any earlier traffic."""
+
+    def observe(self, events: Events) -> None:  # noqa: B027
+        """See the events themselves. A step's may come in several parts."""
 
     @abstractmethod
-    def start(self, cache_tokens: int, block_size: int) -> int:
-        """Forget any earlier pool, and choose for an empty one at time 0."""
+    def choose(self, monitor: Monitor) -> int:
+        """Choose for the next step. `monitor.arm` governed the last one."""
 
-    @abstractmethod
-    def choose(self, events: Events, now: float) -> int:
-        """Choose for the next step, given what happened under the last choice."""
+
+class Fixed(Selector):
+    """Always the same policy. An LRU shadow still runs beside it."""
+
+    reads_features = False
+    shadow_tokens = None
+    reason = "it is the fixed policy"
+
+    def __init__(self, arm: Arm) -> None:
+        self.arms = (arm,)
+
+    def choose(self, monitor: Monitor) -> int:
+        return 0

@@ -66,15 +66,15 @@ def feature_names(arms: Sequence[Arm]) -> tuple[str, ...]:
     return tuple(f"{name}.v1" for name in names)
 
 
-def total(records: Records, sightings: Records, seconds: float) -> Totals:
-    """Sum up events, given the LRU shadow's sighting of each."""
+def total(records: Records, sightings: Records) -> Totals:
+    """Sum up events, given the LRU shadow's sighting of each. The caller adds the time."""
     admitted = records["kind"] == ADMIT
     # A prefix that just one request has had is being continued. Any other known one is shared.
     continuing, shared = sightings["uses"] == 1, sightings["uses"] > 1
     known = sightings["known_tokens"]
     weights, log_idle = known[continuing], np.log1p(sightings["idle_seconds"][continuing])
     return Totals(
-        seconds=seconds,
+        seconds=0.0,
         requests=admitted.sum(),
         prompt_tokens=records["prompt_tokens"] @ admitted,
         generated_tokens=records["generated_tokens"] @ (records["kind"] == FINISH),

@@ -5,28 +5,29 @@ empty pool for each arm, as large as the window's mean number of free blocks. Sw
 another arm's hit rate leads the current one's by the margin.
 """
 
+from collections import deque
 from collections.abc import Sequence
 
 import numpy as np
 
-from wakman.cache.events import ADMIT, Events
-from wakman.cache.pool import Pool
-from wakman.cache.simulator import Simulator
-from wakman.cache.size import pool_blocks
-from wakman.cache.timing import Timing
+from wakman.cache.events import ADMIT, FINISH, Events
 from wakman.errors import require_positive
 from wakman.policies.registry import ArmSpec, parse_arms
 from wakman.selection.base import Selector
-from wakman.traffic.trace import Trace
+from wakman.selection.monitor import Monitor
+from wakman.selection.shadow import Shadow, make_feed
 
 # The best pair that `python -m wakman.scripts.tune_heuristic` finds.
 TUNED_WINDOW_SECONDS = 300.0
 TUNED_MARGIN = 0.01
 
+_MOST_HASHES = 2**24  # 128 MB. A busier window keeps its latest prompts.
+
 
 class Heuristic(Selector):
     """The defaults are the paper's."""
 
+    reads_features = False
     warm = False
 
     def __init__(
@@ -40,33 +41,37 @@ class Heuristic(Selector):
         self.arms = parse_arms(arms)
         self.step_seconds = window_seconds
         self.margin = margin
+        self.start()
 
-    def start(self, cache_tokens: int, block_size: int) -> int:
-        self._capacity, self._block_size = pool_blocks(cache_tokens, block_size), block_size
-        self._arm = 0
-        return self._arm
+    def start(self) -> None:
+        self._window: deque[Events] = deque()
+        self._hashes = 0
 
-    def choose(self, events: Events, now: float) -> int:
-        admitted = events.records["kind"] == ADMIT
-        if not admitted.any():
-            return self._arm
-        records, counts = events.records[admitted], np.diff(events.offsets)
-        prompts = Trace(
-            records["time"],
-            records["prompt_tokens"],
-            np.zeros(len(records), np.int64),
-            events.hashes[np.repeat(admitted, counts)],
-            self._block_size,
-        )
-        free_blocks = max(round(self._capacity - records["busy_blocks"].mean()), 1)
-        served, _ = prompts.fitting(free_blocks * self._block_size, serial=True)
-        hits = [
-            Simulator(served, Pool(free_blocks, self._block_size, arm), Timing("serial"))
-            .advance(np.inf)["hit_tokens"]
-            .sum()
-            for arm in self.arms
-        ]
-        lead = (max(hits) - hits[self._arm]) / prompts.prompt_tokens.sum()
-        if lead > 0 and lead >= self.margin:
-            self._arm = int(np.argmax(hits))
-        return self._arm
+    def observe(self, events: Events) -> None:
+        prompts = events.select(np.flatnonzero(events.records["kind"] == ADMIT))
+        if len(prompts.records):
+            self._window.append(prompts)
+            self._hashes += len(prompts.hashes)
+        while self._hashes > _MOST_HASHES and len(self._window) > 1:
+            self._hashes -= len(self._window.popleft().hashes)
+
+    def choose(self, monitor: Monitor) -> int:
+        current, window = monitor.arm or 0, self._window
+        self.start()
+        self.reason = "no other arm led in the last window"
+        if not window:
+            return current
+        records = np.concatenate([prompts.records for prompts in window])
+        free_blocks = max(round(monitor.capacity - records["busy_blocks"].mean()), 1)
+        shadows = [Shadow(free_blocks, monitor.block_size, arm) for arm in self.arms]
+        hits = np.zeros(len(shadows), np.int64)
+        for prompts in window:
+            in_turn = prompts.select(np.arange(len(prompts.records)).repeat(2))
+            in_turn.records["kind"][1::2] = FINISH
+            feed = make_feed(in_turn, stride=1)
+            hits += [shadow.follow(feed)["hit_tokens"].sum() for shadow in shadows]
+        lead = (hits.max() - hits[current]) / records["prompt_tokens"].sum()
+        if lead <= 0 or lead < self.margin:
+            return current
+        self.reason = f"it led {self.arms[current].name} by {100 * lead:.1f} points in the window"
+        return int(hits.argmax())

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from wakman.arrays import Float32s
-from wakman.cache.events import Events
 from wakman.errors import WakmanError, require_positive, unknown
 from wakman.policies.registry import Arm
 from wakman.selection.base import Selector
@@ -49,6 +48,7 @@ class LearnedSelector(Selector):
     step_seconds: float = STEP_SECONDS
     shadow_tokens: int = SHADOW_TOKENS
     provenance: dict[str, Any] = field(default_factory=dict)
+    reason = "the trained network scores it highest"
 
     def __post_init__(self) -> None:
         require_positive("step_seconds", self.step_seconds)
@@ -69,17 +69,8 @@ class LearnedSelector(Selector):
         weight, bias = self.layers[-1]
         return int(np.argmax(weight @ values + bias))
 
-    def start(self, cache_tokens: int, block_size: int) -> int:
-        self._monitor = Monitor(self.arms, cache_tokens, block_size, self.shadow_tokens)
-        return self._decide()
-
-    def choose(self, events: Events, now: float) -> int:
-        self._monitor.update(events, now, self._arm)
-        return self._decide()
-
-    def _decide(self) -> int:
-        self._arm = self.act(self._monitor.observation()[self._columns])
-        return self._arm
+    def choose(self, monitor: Monitor) -> int:
+        return self.act(monitor.observation()[self._columns])
 
     def _check_network(self) -> None:
         mean, std, clip = self.normalisation

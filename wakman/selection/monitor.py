@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from wakman.arrays import Float32s
+from wakman.arrays import Float32s, Floats, Records
 from wakman.cache.events import Events
 from wakman.cache.size import pool_blocks
 from wakman.errors import require_positive
@@ -19,54 +20,105 @@ SHADOW_TOKENS = 128
 
 _LRU = Arm("lru")
 _TOTALS = len(Totals._fields)
+_FEWEST_SHADOW_BLOCKS = 2048
+
+
+class Evidence(NamedTuple):
+    """Discounted sums over the requests so far."""
+
+    prompt_tokens: float
+    hits: Floats
+    """Hit tokens in each arm's shadow."""
+    products: Floats
+    """Of those hits, request by request, for each pair of arms. They give a lead's variance."""
+
+    def lead(self, arm: int, over: int) -> tuple[float, float]:
+        """One arm's hit rate less another's, and the standard error of that."""
+        products, prompts = self.products, max(self.prompt_tokens, 1.0)
+        variance = products[arm, arm] + products[over, over] - 2 * products[arm, over]
+        return (self.hits[arm] - self.hits[over]) / prompts, math.sqrt(max(variance, 0)) / prompts
 
 
 class Monitor:
-    """Watches one pool from its start, with a shadow for each arm and always one for LRU."""
+    """Watches one pool, with a shadow for each arm and always one for LRU."""
 
     def __init__(
         self,
         arms: Sequence[Arm],
         cache_tokens: int,
         block_size: int,
-        shadow_tokens: int = SHADOW_TOKENS,
+        shadow_tokens: int | None = SHADOW_TOKENS,
+        now: float = 0.0,
     ) -> None:
         """A shadow's block is `shadow_tokens` long, or as near below as whole live blocks come."""
+        if shadow_tokens is None:
+            shadow_tokens = min(max(cache_tokens // _FEWEST_SHADOW_BLOCKS, 1), SHADOW_TOKENS)
         require_positive("shadow_tokens", shadow_tokens)
-        self._arms = tuple(arms)
-        self._capacity, self._block_size = pool_blocks(cache_tokens, block_size), block_size
-        self._stride = min(max(shadow_tokens // block_size, 1), self._capacity)
-        self._shadows = [
-            (arm, Shadow(self._capacity // self._stride, block_size * self._stride, arm))
+        self.arms = tuple(arms)
+        self.capacity, self.block_size = pool_blocks(cache_tokens, block_size), block_size
+        self.arm: int | None = None
+        """The arm that governed the last step, if one of `arms` did."""
+        self._stride = min(max(shadow_tokens // block_size, 1), self.capacity)
+        self._shadows = {
+            arm.name: Shadow(self.capacity // self._stride, block_size * self._stride, arm)
             for arm in [_LRU, *(arm for arm in arms if arm != _LRU)]
-        ]
-        self._sums = np.zeros((len(HALF_LIVES), _TOTALS + len(arms)))
-        self._half_lives = np.array([*HALF_LIVES.values()])[:, None]
-        self._now = self._arm_since = self._written_tokens = 0.0
-        self._arm: int | None = None
+        }
+        self._half_lives = np.array([*HALF_LIVES.values()])
+        self._step = np.zeros(_TOTALS + len(arms))
+        self._sums = np.zeros((len(HALF_LIVES), len(self._step)))
+        self._step_products = np.zeros((len(arms), len(arms)))
+        self._products = np.zeros((len(HALF_LIVES), len(arms), len(arms)))
+        self._now = self._arm_since = now
+        self._written_tokens = 0.0
 
-    def update(self, events: Events, now: float, arm: int) -> Totals:
-        """Take in what happened since the last call, all of it under `arm`. Return its sums."""
-        if arm != self._arm:
-            self._arm, self._arm_since = arm, self._now
+    def follow(self, events: Events) -> dict[str, Records]:
+        """Take in some of the current step. Return each shadow's sightings, by its policy."""
         feed = make_feed(events, self._stride)
-        sightings = {arm.name: shadow.follow(feed) for arm, shadow in self._shadows}
-        totals = features.total(events.records, sightings[_LRU.name], now - self._now)
-        self._sums *= 0.5 ** (totals.seconds / self._half_lives)
-        self._sums += [*totals, *(sightings[arm.name]["hit_tokens"].sum() for arm in self._arms)]
+        sightings = {name: shadow.follow(feed) for name, shadow in self._shadows.items()}
+        hits = np.array([sightings[arm.name]["hit_tokens"] for arm in self.arms], np.float64)
+        self._step += [*features.total(events.records, sightings[_LRU.name]), *hits.sum(1)]
+        self._step_products += np.einsum("ar,br->ab", hits, hits)
+        return sightings
+
+    def end_step(self, now: float, arm: int | None) -> Totals:
+        """Close a step that `arm` governed, and return its sums."""
+        self.note_arm(arm)
+        self._step[Totals._fields.index("seconds")] = now - self._now
+        totals = Totals(*self._step[:_TOTALS].tolist())
+        kept = 0.5 ** (totals.seconds / self._half_lives)
+        self._sums = self._sums * kept[:, None] + self._step
+        self._products = self._products * kept[:, None, None] ** 2 + self._step_products
+        self._step[:] = self._step_products[:] = 0
         self._written_tokens += features.written_tokens(totals)
         self._now = now
         return totals
 
+    def note_arm(self, arm: int | None) -> None:
+        if arm != self.arm:
+            self.arm, self._arm_since = arm, self._now
+
+    def clear_shadows(self, now: float) -> None:
+        """The live cache was reset."""
+        for shadow in self._shadows.values():
+            shadow.pool.clear(now)
+
+    def evidence(self, window: str) -> Evidence:
+        """As of the last step's end. `window` is `fast` or `slow`."""
+        index = list(HALF_LIVES).index(window)
+        sums = self._sums[index]
+        return Evidence(
+            Totals(*sums[:_TOTALS]).prompt_tokens, sums[_TOTALS:], self._products[index]
+        )
+
     def observation(self) -> Float32s:
-        """In the order of `feature_names(arms)`."""
+        """As of the last step's end, in the order of `feature_names(arms)`."""
         values: list[float] = []
         for sums in self._sums.tolist():
             totals = Totals(*sums[:_TOTALS])
-            values += features.describe(totals, self._capacity, self._block_size)
+            values += features.describe(totals, self.capacity, self.block_size)
             values += features.leads(totals, sums[_TOTALS:])
-        turnovers = self._written_tokens / (self._capacity * self._block_size)
+        turnovers = self._written_tokens / (self.capacity * self.block_size)
         values.append(math.log1p(turnovers) / math.log1p(16))
         values.append(math.log1p((self._now - self._arm_since) / 60) / math.log1p(30))
-        values += [index == self._arm for index in range(len(self._arms))]
+        values += [index == self.arm for index in range(len(self.arms))]
         return np.array(values, np.float32).clip(-1, 1)

@@ -5,8 +5,9 @@ from functools import partial
 from pathlib import Path
 
 from wakman.errors import WakmanError, unknown
-from wakman.policies.registry import ARM_SETS, Arm, parse_arms
-from wakman.selection.base import Selector
+from wakman.policies.registry import ARM_SETS, POLICIES, Arm, parse_arms
+from wakman.selection.auto import Auto
+from wakman.selection.base import Fixed, Selector
 from wakman.selection.file import load_selector
 from wakman.selection.heuristic import TUNED_MARGIN, TUNED_WINDOW_SECONDS, Heuristic
 
@@ -26,6 +27,7 @@ def _shipped(learner: str, arms: tuple[Arm, ...]) -> Selector:
 
 
 SELECTORS: dict[str, Callable[[tuple[Arm, ...]], Selector]] = {
+    "auto": Auto,
     "wakman": lambda arms: Heuristic(),  # As published, so with the paper's arms.
     "wakman_tuned": lambda arms: Heuristic(arms, TUNED_WINDOW_SECONDS, TUNED_MARGIN),
     "linucb": partial(_shipped, "linucb"),
@@ -38,9 +40,11 @@ def names_a_file(name: str) -> bool:
 
 
 def make_selector(name: str, arms: tuple[Arm, ...]) -> Selector:
-    """A file uses its own arms."""
+    """A file uses its own arms, and a policy's name stands for that policy alone."""
+    if name in POLICIES:
+        return Fixed(Arm(name))
     if name in SELECTORS:
         return SELECTORS[name](arms)
     if names_a_file(name):
         return load_selector(name)
-    raise unknown("selector", name, [*SELECTORS, "or the path of a selector file"])
+    raise unknown("selector", name, [*SELECTORS, *POLICIES, "or the path of a selector file"])

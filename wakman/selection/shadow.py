@@ -14,7 +14,7 @@ from wakman.cache import history, pool
 from wakman.cache import table as tables
 from wakman.cache.events import ADMIT, RESUME, Events
 from wakman.cache.pool import PolicyFactory, Pool
-from wakman.cache.table import BlockTable
+from wakman.cache.table import GHOST_POOLS, BlockTable
 from wakman.jit import kernel, portable
 from wakman.policies.base import Policy, Request
 
@@ -67,8 +67,10 @@ def make_feed(events: Events, stride: int) -> Feed:
 
 
 class Shadow:
-    def __init__(self, capacity: int, block_size: int, policy: PolicyFactory) -> None:
-        self.pool = Pool(capacity, block_size, policy)
+    def __init__(
+        self, capacity: int, block_size: int, policy: PolicyFactory, ghost_pools: int = GHOST_POOLS
+    ) -> None:
+        self.pool = Pool(capacity, block_size, policy, ghost_pools)
         self._held: dict[int, Int32s] = {}
 
     def follow(self, feed: Feed) -> Records:

@@ -9,12 +9,10 @@ from typing import Any
 from wakman.errors import WakmanError, require_positive
 from wakman.traffic.chains import LoggedRequest, build_trace
 from wakman.traffic.lines import numbered_lines
-from wakman.traffic.trace import Trace
+from wakman.traffic.trace import MOST_SECONDS, MOST_TOKENS, Trace
 
 _FIELDS = ("timestamp", "input_length", "output_length", "hash_ids")
 _BLOCK_SIZES = [2**power for power in range(17)]
-_MOST_TOKENS = 10**8
-_MOST_SECONDS = 366 * 24 * 3600  # Selectors step through all of it, idle or not.
 
 
 def read_mooncake(
@@ -33,7 +31,7 @@ def read_mooncake(
         raise WakmanError(f"{path} holds no requests")
 
     first, last = (pick(requests, key=lambda line: requests[line].seconds) for pick in (min, max))
-    if requests[last].seconds - requests[first].seconds > _MOST_SECONDS:
+    if requests[last].seconds - requests[first].seconds > MOST_SECONDS:
         raise WakmanError(
             f"{path}, line {last}: its timestamp is more than a year after that of line {first}; "
             "timestamps must be in milliseconds"
@@ -83,9 +81,9 @@ def _number(row: dict[str, Any], name: str) -> float:
 
 def _length(row: dict[str, Any], name: str, least: int) -> int:
     value = _number(row, name)
-    if not value.is_integer() or not least <= value <= _MOST_TOKENS:
+    if not value.is_integer() or not least <= value <= MOST_TOKENS:
         raise WakmanError(
-            f"{name} must be a whole number from {least} to {_MOST_TOKENS:,}, not {value:g}"
+            f"{name} must be a whole number from {least} to {MOST_TOKENS:,}, not {value:g}"
         )
     return int(value)
 

@@ -1,31 +1,61 @@
 """Makes up token ids for a trace, so that a real engine finds the same prefixes in it."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
+from wakman.arrays import Int32s
 from wakman.errors import WakmanError
 from wakman.traffic.trace import Trace
 
 VOCABULARY = 1000
-"""Every id is below this."""
+"""Every id that is made up is below this."""
 
 
 class TokenScript:
-    """Each distinct hash gets a number, and its block spells that number in base 1,000."""
+    """Each distinct hash gets a number, and its block spells that number in base 1,000.
+
+    So does each request's partial last block, which an engine with smaller blocks could hit.
+    """
 
     def __init__(self, trace: Trace) -> None:
         self._trace = trace
         distinct, self._numbers = np.unique(trace.hashes, return_inverse=True)
-        digits = (len(str(len(distinct))) + 2) // 3
+        self._first_tail = len(distinct)
+        digits = (len(str(len(distinct) + len(trace))) + 2) // 3
         if digits > trace.block_size:
             raise WakmanError(f"for a real engine, this trace needs blocks of {digits} tokens")
         self._powers = VOCABULARY ** np.arange(digits)
+        self._prompted = np.zeros(len(distinct), np.bool_)
+        self._adopted: dict[int, Int32s] = {}
 
     def request(self, index: int) -> tuple[list[int], list[int]]:
         """The prompt and the reply."""
-        trace = self._trace
-        numbers = self._numbers[trace.offsets[index] : trace.offsets[index + 1]]
-        blocks = np.zeros((len(numbers) + 1, trace.block_size), np.int64)
-        blocks[:-1, : len(self._powers)] = numbers[:, None] // self._powers % VOCABULARY
-        prompt, tokens = trace.prompt_tokens[index], blocks.ravel()
+        trace, tokens = self._trace, self._blocks(index).ravel()
+        prompt = trace.prompt_tokens[index]
+        self._prompted[self._chain(index)[: prompt // trace.block_size]] = True
         reply = tokens[prompt : prompt + trace.output_tokens[index]]
         return tokens[:prompt].tolist(), reply.tolist()
+
+    def adopt(self, index: int, reply: Sequence[int]) -> None:
+        """An engine gave a reply of its own. Later prompts that carry the reply will have that."""
+        trace, blocks = self._trace, self._blocks(index)
+        prompt, reply = trace.prompt_tokens[index], reply[: trace.output_tokens[index]]
+        blocks.ravel()[prompt : prompt + len(reply)] = reply
+        first = prompt // trace.block_size
+        for number, block in zip(self._chain(index)[first:].tolist(), blocks[first:], strict=False):
+            if not self._prompted[number]:
+                self._adopted.setdefault(number, block.copy())
+
+    def _chain(self, index: int) -> np.ndarray:
+        return self._numbers[self._trace.offsets[index] : self._trace.offsets[index + 1]]
+
+    def _blocks(self, index: int) -> Int32s:
+        numbers = np.append(self._chain(index), self._first_tail + index)
+        blocks = np.zeros((len(numbers), self._trace.block_size), np.int32)
+        blocks[:, : len(self._powers)] = (numbers[:, None] + 1) // self._powers % VOCABULARY
+        if self._adopted:
+            for place, number in enumerate(numbers.tolist()):
+                if number in self._adopted:
+                    blocks[place] = self._adopted[number]
+        return blocks

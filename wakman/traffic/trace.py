@@ -1,13 +1,17 @@
 """Requests as flat arrays, with no text and no tokens."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
 from wakman.arrays import Bools, Floats, Int64s, offsets_of
 from wakman.errors import WakmanError, require_positive, unknown
-from wakman.jit import kernel
+from wakman.runs import copy_runs, gather
+
+# What readers accept: the tokens of a request, and the span of a trace.
+MOST_TOKENS = 10**8
+MOST_SECONDS = 366 * 24 * 3600  # Selectors step through all of it, idle or not.
 
 REPLIES = ("intact", "rewritten")
 """Whether a later prompt carries a reply as it was generated, so that its blocks can be hit."""
@@ -32,6 +36,8 @@ class Trace:
     output_tokens: Int64s
     hashes: Int64s
     block_size: int
+    hold_seconds: Floats | None = None
+    """How long each request held its blocks, where a recording tells. It overrides the pace."""
 
     def __post_init__(self) -> None:
         # Compiled code does not check its bounds, so the arrays are checked here.
@@ -39,6 +45,11 @@ class Trace:
         for name in ("arrival", "prompt_tokens", "output_tokens", "hashes"):
             dtype = np.float64 if name == "arrival" else np.int64
             object.__setattr__(self, name, np.require(getattr(self, name), dtype, ["C", "W"]))
+        if self.hold_seconds is not None:
+            held = np.require(self.hold_seconds, np.float64, ["C", "W"])
+            if held.shape != self.arrival.shape or not np.all(np.isfinite(held) & (held >= 0)):
+                raise WakmanError("a trace's hold_seconds must give each request 0 or more")
+            object.__setattr__(self, "hold_seconds", held)
         if not self.arrival.shape == self.prompt_tokens.shape == self.output_tokens.shape:
             raise WakmanError("a trace needs an arrival and two lengths for each request")
         if not np.all(np.isfinite(self.arrival)) or np.any(np.diff(self.arrival, prepend=0) < 0):
@@ -68,6 +79,7 @@ class Trace:
             self.output_tokens[requests],
             self.hashes[np.repeat(requests, np.diff(self.offsets))],
             self.block_size,
+            None if self.hold_seconds is None else self.hold_seconds[requests],
         )
 
     def fitting(self, most_tokens: int, serial: bool) -> tuple["Trace", Bools]:
@@ -83,14 +95,11 @@ class Trace:
         counts = (self.prompt_tokens + output_tokens) // self.block_size
         kept = np.minimum(counts, np.diff(self.offsets))
         hashes = extend_chains(self.chains(np.arange(len(self)), kept)[1], kept, counts)
-        return Trace(self.arrival, self.prompt_tokens, output_tokens, hashes, self.block_size)
+        return replace(self, output_tokens=output_tokens, hashes=hashes)
 
     def chains(self, requests: Int64s, counts: Int64s) -> tuple[Int64s, Int64s]:
         """The offsets and hashes of the first `counts` blocks of each request, as a copy."""
-        offsets = offsets_of(counts)
-        hashes = np.empty(offsets[-1], np.int64)
-        _copy_runs(self.hashes, self.offsets[requests], counts, hashes, offsets)
-        return offsets, hashes
+        return gather(self.hashes, self.offsets[requests], counts)
 
 
 def extend_chains(hashes: Int64s, counts: Int64s, new_counts: Int64s) -> Int64s:
@@ -99,13 +108,5 @@ def extend_chains(hashes: Int64s, counts: Int64s, new_counts: Int64s) -> Int64s:
     if hashes.max(initial=0) >= 2**62:  # Rename them, to make room above.
         hashes = np.unique(hashes, return_inverse=True)[1]
     extended = np.arange(offsets[-1]) + hashes.max(initial=0) + 1
-    _copy_runs(hashes, offsets_of(counts), counts, extended, offsets)
+    copy_runs(hashes, offsets_of(counts), counts, extended, offsets)
     return extended
-
-
-@kernel
-def _copy_runs(source: Int64s, starts: Int64s, counts: Int64s, out: Int64s, places: Int64s) -> None:
-    for run in range(len(counts)):
-        origin, target = source[starts[run] :], out[places[run] :]
-        for index in range(counts[run]):
-            target[index] = origin[index]

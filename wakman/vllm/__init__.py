@@ -1,1 +1,15 @@
-"""What runs inside vLLM. Importing this package does not import vLLM."""
+"""What runs inside vLLM. `Scheduler` is for --scheduler-cls, and `Routes` for --middleware.
+
+vLLM imports this package in every process, so it loads nothing until one of them is asked for.
+"""
+
+from importlib import import_module
+from typing import Any
+
+_MODULES = {"Scheduler": "scheduler", "Routes": "routes"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)

@@ -7,6 +7,7 @@ from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import CpuArchEnum
 
 from wakman.errors import WakmanError
+from wakman.vllm.plugins import CPU_WORKER, WEIGHTLESS_EXECUTOR
 
 _FLOAT32_BYTES = 4
 _PREFILL_CHUNK_TOKENS = 2048
@@ -21,6 +22,16 @@ class PlainCpuPlatform(CpuPlatform):
     @classmethod
     def import_kernels(cls) -> None:
         """There are none to import."""
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: Any) -> None:
+        """A CPU has no use for async scheduling, but weightless we want what a GPU would run."""
+        scheduler, parallel = vllm_config.scheduler_config, vllm_config.parallel_config
+        overlaps, executor = scheduler.async_scheduling, parallel.distributed_executor_backend
+        super().check_and_update_config(vllm_config)
+        parallel.distributed_executor_backend = executor  # We need no process to pin threads in.
+        if executor == WEIGHTLESS_EXECUTOR:
+            scheduler.async_scheduling = overlaps
 
     @classmethod
     def get_attn_backend_cls(cls, *_: Any, **__: Any) -> str:
@@ -38,7 +49,7 @@ def cpu_model_settings(model_config: Any, pool_tokens: int) -> dict[str, Any]:
             f"keep the pool below {room // token_bytes:,} tokens, with cache.tokens"
         )
     return {
-        "worker_cls": "wakman.vllm.cpu_worker.PlainWorker",
+        "worker_cls": CPU_WORKER,
         "compilation_config": {"custom_ops": ["none"]},
         "kv_cache_memory_bytes": pool_tokens * token_bytes,
         "max_num_batched_tokens": _PREFILL_CHUNK_TOKENS,

@@ -9,19 +9,17 @@ from pathlib import Path
 from typing import Any
 
 from wakman.errors import WakmanError
-from wakman.vllm.plugins import CPU_PLATFORM_VARIABLE
+from wakman.vllm.plugins import CPU_PLATFORM_VARIABLE, WEIGHTLESS_EXECUTOR
 
 WEIGHTLESS_MODEL = Path(__file__).parent / "weightless_model"
 
-_DEFAULT_ENVIRONMENT = {
-    "VLLM_NO_USAGE_STATS": "1",
-    "DO_NOT_TRACK": "1",
-    "HF_HUB_DISABLE_TELEMETRY": "1",
+NO_TELEMETRY = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+LOOPBACK = {
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_LOOPBACK_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
-    "VLLM_LOGGING_LEVEL": "ERROR",
 }
+_DEFAULT_ENVIRONMENT = NO_TELEMETRY | LOOPBACK | {"VLLM_LOGGING_LEVEL": "ERROR"}
 _UNLIMITED_REQUESTS = 65_536
 
 
@@ -41,6 +39,7 @@ class InProcessVllm:
             raise WakmanError(f"vLLM could not start {model or 'weightless'}: {cause}") from error
         self._engine = self.llm.llm_engine
         self._core = self._engine.engine_core.engine_core
+        self.scheduler = self._core.scheduler
         self.cache_manager = self._core.scheduler.kv_cache_manager
         self.executor = self._core.model_executor
         self.most_tokens: int = self._engine.model_config.max_model_len
@@ -51,8 +50,8 @@ class InProcessVllm:
     def busy(self) -> bool:
         return bool(self._running)
 
-    def submit(self, prompt: list[int], reply: list[int]) -> None:
-        """Queue a request that is bound to give this reply."""
+    def submit(self, prompt: list[int], reply: list[int]) -> str:
+        """Queue a request that is bound to give this reply. Return its name."""
         from vllm.sampling_params import RequestOutputKind, SamplingParams
 
         parameters = SamplingParams(
@@ -66,6 +65,7 @@ class InProcessVllm:
         self._engine.add_request(name, {"type": "token", "prompt_token_ids": prompt}, parameters)
         self._running.add(name)
         self._submitted += 1
+        return name
 
     def step(self) -> list[Any]:
         """Return vLLM's outputs for the requests that finished."""
@@ -73,16 +73,19 @@ class InProcessVllm:
         self._running.difference_update(output.request_id for output in outputs)
         return outputs
 
+    def abort(self, names: list[str]) -> None:
+        self._engine.abort_request(names)
+        self._running.difference_update(names)
+
     def clear(self) -> None:
         """Abort every request, and empty the pool."""
-        self._engine.abort_request(list(self._running))
-        self._running.clear()
+        self.abort(list(self._running))
         if not self.llm.reset_prefix_cache():
             raise RuntimeError("vLLM still holds blocks after every request was aborted")
 
     def close(self) -> None:
         self._engine.engine_core.shutdown()
-        del self.llm, self._engine, self._core, self.cache_manager, self.executor
+        del self.llm, self._engine, self._core, self.scheduler, self.cache_manager, self.executor
         gc.collect()
 
 
@@ -134,7 +137,7 @@ def _start(
     if not model:
         # As in the simulator, the pool alone limits what runs at once.
         settings |= {
-            "distributed_executor_backend": "wakman.vllm.weightless.WeightlessExecutor",
+            "distributed_executor_backend": WEIGHTLESS_EXECUTOR,
             "max_num_seqs": _UNLIMITED_REQUESTS,
             "max_num_batched_tokens": max(pool_tokens, _UNLIMITED_REQUESTS),
         }

@@ -2,120 +2,163 @@
 
 vLLM still finds the hits, counts the references and keeps its free list in its own order. The
 seam mirrors each change in a block table, and answers the one question of which free blocks to
-take. It handles a single full-attention group.
+take. So it can let go at any moment, and vLLM carries on as LRU.
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from wakman.arrays import NONE, Int32s, Int64s, offsets_of
+from wakman.arrays import NONE, Int32s, Int64s
 from wakman.cache import pool
-from wakman.cache.events import ADMIT, EVENT, FINISH, PREEMPT, RESUME, Events, no_events
-from wakman.cache.pool import Pool
+from wakman.cache.pool import PolicyFactory, Pool
+from wakman.cache.table import BlockTable, free_count
 from wakman.errors import WakmanError
-from wakman.policies.base import Request
+from wakman.policies.base import Policy, Request
 from wakman.policies.lru import Lru
+from wakman.vllm.patches import Patches, reraise
+from wakman.vllm.samples import keys_of
+from wakman.vllm.tap import RESERVED_BLOCKS, Tap
 
-_RESERVED = 1  # vLLM's block 0 is never used, so its ids are ours plus one.
+_ORDER_HINTS = ("deprioritize_blocks", "unpin_blocks")
+_ORDER_USES = ("insert_before_cached", "iter_blocks_after")
 
 
-@dataclass(slots=True)
-class _Tracked:
-    number: int
-    taken_tokens: int = 0
-    """0 while the request holds no blocks."""
+class OrderNeededError(WakmanError):
+    """Some part of vLLM sets or predicts the order of eviction. Only the stock order honours it."""
+
+    def __init__(self, call: str) -> None:
+        super().__init__(f"something in vLLM relies on the free list's order, through {call}")
+
+
+class OutOfStepError(WakmanError):
+    """vLLM changed its pool in a way that the seam did not see."""
 
 
 class Seam:
-    """Attach it to a `KVCacheManager` whose pool is empty. It starts on LRU."""
+    """Attach it while vLLM's pool is empty. It starts on LRU.
 
-    def __init__(self, manager: Any, clock: Callable[[], float]) -> None:
-        groups = manager.coordinator.single_type_managers
-        if [type(group).__name__ for group in groups] != ["FullAttentionManager"]:
-            raise WakmanError("only models with full attention in every layer are supported")
-        self._blocks = manager.block_pool
-        self._block_size = groups[0].block_size
-        self.pool = Pool(self._blocks.num_gpu_blocks - _RESERVED, self._block_size, Lru)
-        self._clock = clock
-        self._tracked: dict[str, _Tracked] = {}
-        self._admitted = self._hit_blocks = 0
-        self._request = Request(NONE, 0.0, 0, 0)
-        self._is_new = False
-        self._records: list[tuple[float, ...]] = []
-        self._chains: list[Int64s] = []
+    After an error it detaches and calls `on_fault`. If that returns, vLLM's call goes on as stock.
+    """
 
-        self._wrapped: list[tuple[Any, str]] = []
-        self._stock_allocate_slots = self._wrap(manager, "allocate_slots", self._allocate_slots)
-        self._stock_free = self._wrap(manager, "free", self._free)
-        self._stock_touch = self._wrap(self._blocks, "touch", self._touch)
-        self._stock_cache = self._wrap(self._blocks, "cache_full_blocks", self._cache_full_blocks)
-        self._stock_free_blocks = self._wrap(self._blocks, "free_blocks", self._free_blocks)
-        self._wrap(self._blocks.free_block_queue, "popleft_n", self._take_free_blocks)
+    def __init__(self, tap: Tap, on_fault: Callable[[Exception], None] = reraise) -> None:
+        self._tap, self._blocks, self._on_fault = tap, tap.blocks, on_fault
+        self._queue = self._blocks.free_block_queue
+        self.pool = Pool(tap.capacity, tap.block_size, Lru)
+        self._bind()
+        self.attached = tap.notes_deferred = True
+        self._evicting = False
+
+        self._patches = Patches()
+        wrap = self._patches.wrap
+        self._stock_touch = wrap(self._blocks, "touch", self._touch)
+        self._stock_new = wrap(self._blocks, "get_new_blocks", self._get_new_blocks)
+        self._stock_pop = wrap(self._queue, "popleft_n", self._popleft_n)
+        self._stock_cache = wrap(self._blocks, "cache_full_blocks", self._cache_full_blocks)
+        self._stock_free = wrap(self._blocks, "free_blocks", self._free_blocks)
+        self._stock_evict = wrap(self._blocks, "evict_blocks", self._evict_blocks)
+        self._stock_reset = wrap(self._blocks, "reset_prefix_cache", self._reset_prefix_cache)
+        for owner, names in ((self._blocks, _ORDER_HINTS), (self._queue, _ORDER_USES)):
+            for name in filter(partial(hasattr, owner), names):
+                wrap(owner, name, partial(self._stand_aside, name, getattr(owner, name)))
+
+    def switch(self, policy: PolicyFactory, now: float, warm: bool = True) -> None:
+        self.pool.switch(policy, now, warm)
+        self._bind()
+
+    def forget_all(self) -> None:
+        """Start from a new table, under LRU. vLLM's pool must have just been reset."""
+        self.pool = Pool(self._tap.capacity, self._tap.block_size, Lru)
+        self._bind()
 
     def detach(self) -> None:
-        """Leave vLLM as stock. Its free list is in order, so it carries on as LRU."""
-        while self._wrapped:
-            delattr(*self._wrapped.pop())
+        self.attached = self._tap.notes_deferred = False
+        self._patches.undo()
 
-    def take_events(self) -> Events:
-        """Everything since the last call."""
-        if not self._records:
-            return no_events()
-        offsets = offsets_of(np.array([len(chain) for chain in self._chains]))
-        events = Events(np.array(self._records, EVENT), offsets, np.concatenate(self._chains))
-        self._records, self._chains = [], []
-        return events
+    def _bind(self) -> None:
+        blocks, scratch, request = self.pool.scratch, self.pool.scratch, Request(0, 0.0, 0, 0)
+        self._claim = self.pool.bind(_claim, blocks, True, scratch, request)
+        self._allocate = self.pool.bind(_allocate, blocks, 0.0, 0)
+        self._store = self.pool.bind(_store, blocks, np.empty(0, np.int64), 0, 0, request)
+        self._release = self.pool.bind(_release, blocks, scratch, request)
 
-    def _wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> Callable[..., Any]:
-        stock = getattr(owner, name)
-        setattr(owner, name, wrapper)
-        self._wrapped.append((owner, name))
-        return stock
+    def _mirror(self, change: Callable[..., None], *arguments: Any) -> None:
+        if self.attached:
+            try:
+                change(*arguments)
+            except Exception as error:
+                self._give_up(error)
 
-    def _allocate_slots(self, request: Any, *arguments: Any, **keywords: Any) -> Any:
-        """vLLM calls this for each request in each step. It returns None if there is no room."""
-        self._is_new = request.request_id not in self._tracked
-        tracked = self._tracked.get(request.request_id) or _Tracked(self._admitted)
-        self._focus(request, tracked)
-        self._hit_blocks = 0
-        busy_blocks = self._busy_blocks()
-        blocks = self._stock_allocate_slots(request, *arguments, **keywords)
-        if blocks is not None and not tracked.taken_tokens:
-            tracked.taken_tokens = request.num_tokens
-            self._tracked[request.request_id] = tracked
-            self._admitted += self._is_new
-            self._log(ADMIT if self._is_new else RESUME, request, request.num_tokens, busy_blocks)
-        return blocks
+    def _give_up(self, error: Exception) -> None:
+        if self.attached:
+            self.detach()
+            self._on_fault(error)
 
-    def _free(self, request: Any) -> None:
-        tracked = self._tracked.get(request.request_id)
-        if tracked is not None and tracked.taken_tokens:
-            self._focus(request, tracked)
-            computed = max(request.num_computed_tokens, tracked.taken_tokens)
-            kind = FINISH if request.is_finished() else PREEMPT
-            self._log(kind, request, computed, self._busy_blocks())
-            tracked.taken_tokens = 0
-        self._stock_free(request)
-        if request.is_finished():
-            self._tracked.pop(request.request_id, None)
+    # What vLLM calls in place of its own methods.
 
     def _touch(self, blocks: Sequence[Any]) -> None:
         self._stock_touch(blocks)
-        self._hit_blocks += len(blocks)
-        self.pool.run(pool.claim, _ids(blocks), self._is_new, self._request, self.pool.scratch)
+        if blocks:
+            self._mirror(self._claimed, blocks)
 
-    def _take_free_blocks(self, count: int) -> list[Any]:
-        chosen = np.empty(count, np.int32)
-        self.pool.run(pool.allocate, chosen, self._request.now)
-        blocks = [self._blocks.blocks[index + _RESERVED] for index in chosen.tolist()]
-        for block in blocks:
-            self._blocks.free_block_queue.remove(block)
-        return blocks
+    def _get_new_blocks(self, *arguments: Any, **keywords: Any) -> list[Any]:
+        self._evicting = True
+        try:
+            return self._stock_new(*arguments, **keywords)
+        finally:
+            self._evicting = False
 
-    def _cache_full_blocks(
+    def _popleft_n(self, n: int) -> list[Any]:
+        if not self._evicting:
+            self._give_up(OrderNeededError("popleft_n"))
+        taken: list[Any] = []
+        self._mirror(self._take, n, taken)
+        return taken if len(taken) == n else taken + self._stock_pop(n - len(taken))
+
+    def _cache_full_blocks(self, *arguments: Any, **keywords: Any) -> None:
+        self._stock_cache(*arguments, **keywords)
+        self._mirror(lambda: self._stored(*arguments, **keywords))
+
+    def _free_blocks(self, ordered_blocks: Iterable[Any], *hints: Any, **named_hints: Any) -> None:
+        tail_first = list(ordered_blocks)
+        if any(hints) or any(named_hints.values()):
+            self._give_up(OrderNeededError("evict_first"))
+        self._stock_free(tail_first, *hints, **named_hints)
+        if tail_first:
+            self._mirror(self._released, tail_first)
+
+    def _evict_blocks(self, block_ids: set[int]) -> None:
+        self._stock_evict(block_ids)
+        self._mirror(self._discarded, block_ids)
+
+    def _reset_prefix_cache(self) -> bool:
+        was_reset = self._stock_reset()
+        if was_reset:
+            self._mirror(self._discarded, range(self._blocks.num_gpu_blocks))
+        return was_reset
+
+    def _stand_aside(self, name: str, stock: Any, *arguments: Any, **keywords: Any) -> Any:
+        self._give_up(OrderNeededError(name))
+        return stock(*arguments, **keywords)
+
+    # Each change, made again in our table.
+
+    def _claimed(self, blocks: Sequence[Any]) -> None:
+        """It is no hit when a request resumes, or a connector pins blocks to copy them."""
+        tap = self._tap
+        self._claim(_ids(blocks), tap.admitting, self.pool.scratch, tap.view(tap.focus))
+
+    def _take(self, count: int, taken: list[Any]) -> None:
+        chosen, blocks, remove = np.empty(count, np.int32), self._blocks.blocks, self._queue.remove
+        self._allocate(chosen, self._tap.clock(), self._queue.num_free_blocks)
+        for index in chosen.tolist():
+            block = blocks[index + RESERVED_BLOCKS]
+            remove(block)  # vLLM refuses a block that is not free.
+            taken.append(block)
+
+    def _stored(
         self,
         request: Any,
         blocks: list[Any],
@@ -123,40 +166,74 @@ class Seam:
         num_full_blocks: int,
         block_size: int,
         kv_cache_group_id: int,
-        **keywords: Any,
+        **_: Any,
     ) -> None:
-        first, end, group = num_cached_blocks, num_full_blocks, kv_cache_group_id
-        self._stock_cache(request, blocks, first, end, block_size, group, **keywords)
-        keys = _keys(request.block_hashes[first:end])
-        self.pool.run(pool.store, _ids(blocks[first:end]), keys, group, first, self._request)
+        first, end = num_cached_blocks, num_full_blocks
+        ids, keys = _ids(blocks[first:end]), keys_of(request.block_hashes[first:end])
+        self._store(ids, keys, kv_cache_group_id, first, self._tap.view(request))
 
-    def _free_blocks(self, ordered_blocks: Iterable[Any], **keywords: Any) -> None:
-        tail_first = list(ordered_blocks)
-        self._stock_free_blocks(tail_first, **keywords)
-        self.pool.run(pool.release, _ids(tail_first[::-1]), self._request, self.pool.scratch)
+    def _released(self, tail_first: list[Any]) -> None:
+        tap = self._tap
+        deferred = None if tap.focus else tap.deferred.pop(tail_first[0].block_id, None)
+        request = deferred._replace(now=tap.clock()) if deferred else tap.view(tap.focus)
+        self._release(_ids(tail_first[::-1]), self.pool.scratch, request)
 
-    def _focus(self, request: Any, tracked: _Tracked) -> None:
-        """Note whose blocks the pool's next calls are about, since they do not say."""
-        self._request = Request(
-            tracked.number, self._clock(), request.num_prompt_tokens, request.num_output_tokens
-        )
-
-    def _busy_blocks(self) -> int:
-        return self.pool.table.capacity - self._blocks.get_num_free_blocks()
-
-    def _log(self, kind: int, request: Any, computed_tokens: int, busy_blocks: int) -> None:
-        number, now, prompt_tokens, generated_tokens = self._request
-        hit_tokens = self._hit_blocks * self._block_size if kind == ADMIT else 0
-        counts = (prompt_tokens, generated_tokens, computed_tokens, hit_tokens, busy_blocks)
-        self._records.append((now, kind, number, *counts))
-        self._chains.append(_keys(request.block_hashes[: computed_tokens // self._block_size]))
+    def _discarded(self, block_ids: Iterable[int]) -> None:
+        ids = np.fromiter(block_ids, np.int32) - RESERVED_BLOCKS
+        self.pool.discard(ids[ids >= 0], self._tap.clock())
+        self._bind()
 
 
 def _ids(blocks: Sequence[Any]) -> Int32s:
-    return np.array([block.block_id - _RESERVED for block in blocks], np.int32)
+    return np.array([block.block_id - RESERVED_BLOCKS for block in blocks], np.int32)
 
 
-def _keys(block_hashes: Sequence[bytes]) -> Int64s:
-    """62 bits of each digest. vLLM finds the hits itself, so a collision cannot cause one."""
-    words = len(block_hashes[0]) // 8 if block_hashes else 1
-    return np.frombuffer(b"".join(block_hashes), np.int64)[::words] >> 2
+# Compiled code checks no bounds, so these first make sure that the table agrees with vLLM.
+
+
+def _claim(
+    table: BlockTable,
+    policy: Policy,
+    blocks: Int32s,
+    is_hit: bool,
+    scratch: Int32s,
+    request: Request,
+) -> None:
+    for block in blocks:
+        if not 0 <= block < table.capacity:
+            raise OutOfStepError("vLLM took a block from outside the pool")
+        if table.content[block] == NONE and (is_hit or table.refs[block] == 0):
+            raise OutOfStepError("vLLM took a cached block that we hold to be blank")
+    pool.claim(table, policy, blocks, is_hit, request, scratch)
+
+
+def _allocate(table: BlockTable, policy: Policy, out: Int32s, now: float, free: int) -> None:
+    if not len(out) <= free == free_count(table):
+        raise OutOfStepError("vLLM and we count different numbers of free blocks")
+    pool.allocate(table, policy, out, now)
+
+
+def _store(
+    table: BlockTable,
+    policy: Policy,
+    blocks: Int32s,
+    keys: Int64s,
+    group: int,
+    position: int,
+    request: Request,
+) -> None:
+    if len(keys) != len(blocks):
+        raise OutOfStepError("vLLM cached blocks that have no hashes of their own")
+    for block in blocks:
+        if not 0 <= block < table.capacity or not table.refs[block] or table.content[block] != NONE:
+            raise OutOfStepError("vLLM cached a block that we hold to be free or cached")
+    pool.store(table, policy, blocks, keys, group, position, request)
+
+
+def _release(
+    table: BlockTable, policy: Policy, blocks: Int32s, scratch: Int32s, request: Request
+) -> None:
+    for block in blocks:
+        if not 0 <= block < table.capacity or table.refs[block] <= 0:
+            raise OutOfStepError("vLLM freed a block that we hold to be free")
+    pool.release(table, policy, blocks, request, scratch)

@@ -43,6 +43,10 @@ class _Reply:
 class WeightlessExecutor(Executor):
     """Generates a request's `trace_decode_token_ids`: one a step, or all that `pace` makes due."""
 
+    @classmethod
+    def supports_async_scheduling(cls) -> bool:
+        return True
+
     def _init_executor(self) -> None:
         self._replies: dict[str, _Reply] = {}
         self._output: Any = None

@@ -1,0 +1,2 @@
+# A running server. Give its address as engine.url.
+name: server

@@ -1,0 +1,119 @@
+"""The serving benchmark: the CPU time of a weightless vLLM, with the plugin and without it."""
+
+import gc
+import time
+from collections.abc import Callable
+from contextlib import closing
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from wakman.arrays import Floats
+from wakman.cache.timing import Timing
+from wakman.envs.engines import EngineSettings, make_engine
+from wakman.envs.vllm_engine import VllmEngine
+from wakman.errors import WakmanError
+from wakman.traffic import Trace
+from wakman.vllm.governor import Governor
+from wakman.vllm.repertoire import Repertoire
+from wakman.vllm.settings import Settings
+
+POOL_BLOCKS = 100_000
+TIMED_SECONDS = 300.0
+_FILL_STEP_SECONDS = 30.0
+
+
+class Measurement(NamedTuple):
+    stock: Floats
+    """Requests for each second of CPU time, all threads counted, in each run."""
+    ours: Floats
+    longest_switch: float
+    """Seconds, over every pair of policies on the full pool."""
+    longest_call: float
+    """Seconds that a call into a policy took at most, its refreshes included."""
+
+
+def measure(trace: Trace, repeats: int, selector: str) -> Measurement:
+    """Each run fills the pool untimed. The two kinds take turns to go first."""
+    settings = Settings(selector=selector)
+    with closing(make_engine(EngineSettings("vllm"))) as engine:
+        assert isinstance(engine, VllmEngine)
+        run = _Run(engine, trace, settings)
+        start = run.seconds_to_fill()
+        speeds: dict[bool, list[float]] = {False: [], True: []}
+        for repeat in range(repeats):
+            for plugged in (False, True) if repeat % 2 else (True, False):
+                speeds[plugged].append(run.speed(plugged, start))
+        stalls = run.stalls(start)
+    return Measurement(np.array(speeds[False]), np.array(speeds[True]), *stalls)
+
+
+class _Run:
+    def __init__(self, engine: VllmEngine, trace: Trace, settings: Settings) -> None:
+        self._engine, self._trace, self._settings = engine, trace, settings
+        self._repertoire = Repertoire(settings)
+
+    def seconds_to_fill(self) -> float:
+        self._reset()
+        seconds = 0.0
+        while self._engine.seam.pool.table.history.evictions[0] == 0:
+            seconds += _FILL_STEP_SECONDS
+            self._engine.advance(seconds)
+            if seconds + TIMED_SECONDS > self._trace.arrival[-1]:
+                raise WakmanError("this traffic ends too soon after it fills the serving pool")
+        return seconds
+
+    def speed(self, plugged: bool, start: float) -> float:
+        with closing(self._begin(plugged)) as governor:
+            self._advance(governor, start)
+            gc.collect()
+            # The engine spends this time on making up prompts, and a server would not.
+            before = time.process_time() - self._engine.scripting_seconds
+            self._advance(governor, start + TIMED_SECONDS)
+            seconds = time.process_time() - self._engine.scripting_seconds - before
+            if plugged and (governor.mode != "managing" or governor.status()["shed_requests"]):
+                raise WakmanError(
+                    f"the plugin did not do all its work: {governor.reason or 'shed'}"
+                )
+        first, end = self._trace.arrival.searchsorted([start, start + TIMED_SECONDS])
+        return float(end - first) / seconds
+
+    def stalls(self, start: float) -> tuple[float, float]:
+        with closing(self._begin(plugged=True)) as governor:
+            self._advance(governor, start)
+            seam, calls, switches = governor.seam, [0.0], [0.0]
+            assert seam is not None
+            for name in ("_claimed", "_take", "_stored", "_released"):
+                setattr(seam, name, _timed(getattr(seam, name), calls))
+            switch = _timed(governor.control, switches)
+            policies = list(self._repertoire.policies)
+            order = [name for a in policies for b in policies if a < b for name in (a, b, a)]
+            for index, name in enumerate(order, 1):
+                switch({"policy": name}, lambda: False)
+                self._advance(governor, start + TIMED_SECONDS * index / len(order))
+        return max(switches), max(calls)
+
+    def _reset(self) -> None:
+        self._engine.reset(self._trace, POOL_BLOCKS * self._trace.block_size, Timing())
+
+    def _begin(self, plugged: bool) -> Governor:
+        self._reset()
+        self._engine.detach()
+        governor = Governor(clock=self._engine.clock)
+        if plugged:
+            governor.start(self._engine.vllm.cache_manager, self._settings, self._repertoire)
+        return governor
+
+    def _advance(self, governor: Governor, until: float) -> None:
+        self._engine.advance(until)
+        if governor.worker:
+            governor.worker.catch_up()
+
+
+def _timed(function: Callable[..., Any], seconds: list[float]) -> Callable[..., None]:
+    def timed(*arguments: Any) -> None:
+        started = time.perf_counter()
+        function(*arguments)
+        seconds.append(time.perf_counter() - started)
+
+    return timed

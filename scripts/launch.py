@@ -1,0 +1,108 @@
+"""Turns the arguments of `serve` and `doctor` into those of `vllm serve`."""
+
+import os
+import sys
+from argparse import ArgumentParser
+from collections.abc import Sequence
+from dataclasses import fields
+from typing import NamedTuple, NoReturn
+
+from wakman.cache.size import DEFAULT_CACHE_TOKENS
+from wakman.errors import WakmanError, require_extra
+from wakman.vllm.in_process import LOOPBACK, NO_TELEMETRY, WEIGHTLESS_MODEL
+from wakman.vllm.plugins import (
+    CPU_PLATFORM_VARIABLE,
+    CPU_WORKER,
+    SCHEDULER,
+    WEIGHTLESS_EXECUTOR,
+    add_routes,
+)
+from wakman.vllm.repertoire import Repertoire
+from wakman.vllm.settings import Settings, given_settings, parse_settings, variable_of
+
+# Options that are added unless given. None marks one that takes no value.
+_WITHOUT_KERNELS = {
+    "--enforce-eager": None,
+    "--dtype": "float32",
+    "--block-size": "16",
+    "--max-model-len": "-1",  # As much as fits.
+}
+_WEIGHTLESS = _WITHOUT_KERNELS | {
+    "--served-model-name": "weightless",
+    "--host": "127.0.0.1",
+    "--skip-tokenizer-init": None,
+    "--distributed-executor-backend": WEIGHTLESS_EXECUTOR,
+    "--num-gpu-blocks-override": str(DEFAULT_CACHE_TOKENS // 16 + 1),
+    "--enable-prompt-tokens-details": None,
+}
+_MODEL_ON_CPU = _WITHOUT_KERNELS | {
+    "--worker-cls": CPU_WORKER,
+    "--compilation-config": '{"custom_ops": ["none"]}',
+    "--kv-cache-memory-bytes": str(2**30),
+    "--max-num-batched-tokens": "2048",
+    "--max-num-seqs": "64",
+}
+
+
+class Launch(NamedTuple):
+    weightless: bool
+    vllm_options: list[str]
+    """With the model, if one was named."""
+
+
+class _Parser(ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise WakmanError(message)
+
+
+def read_arguments(arguments: Sequence[str]) -> Launch:
+    """Our own options go into the environment, and are checked before vLLM takes time to load."""
+    parser = _Parser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--weightless", action="store_true")
+    for field in fields(Settings):
+        flag = "--" + field.name.replace("_", "-")
+        if field.type is bool:
+            parser.add_argument(flag, action="store_const", const="1")
+        else:
+            parser.add_argument(flag)
+    ours, theirs = parser.parse_known_args(arguments)
+    for field in fields(Settings):
+        if (value := getattr(ours, field.name)) is not None:
+            os.environ[variable_of(field.name)] = value
+    if ours.weightless and theirs and not theirs[0].startswith("-"):
+        raise WakmanError(f"--weightless needs no model, but {theirs[0]!r} was given")
+    given = given_settings({})
+    if given.get("on_error") != "stock" and not _gives(theirs, "--additional-config"):
+        Repertoire(parse_settings(given))
+    return Launch(ours.weightless, theirs)
+
+
+def load_vllm(launch: Launch) -> None:
+    """Import vLLM on the right platform, and leave its command in `sys.argv`."""
+    require_extra("vllm", "vllm", "serving")
+    _set_defaults(NO_TELEMETRY | {CPU_PLATFORM_VARIABLE: "1" if launch.weightless else "auto"})
+    if "VLLM_PLUGINS" in os.environ:
+        os.environ["VLLM_PLUGINS"] += ",wakman_cpu"
+    from vllm.platforms import current_platform
+
+    options, defaults = launch.vllm_options, {}
+    if type(current_platform).__module__ == "wakman.vllm.cpu_platform":
+        _set_defaults(LOOPBACK)
+        defaults = _MODEL_ON_CPU
+    if launch.weightless:
+        options, defaults = [str(WEIGHTLESS_MODEL), *options], _WEIGHTLESS
+    sys.argv[1:] = ["serve", *options, "--scheduler-cls", SCHEDULER]
+    for flag, value in defaults.items():
+        if not _gives(options, flag):
+            sys.argv += [flag] if value is None else [flag, value]
+    add_routes()
+
+
+def _gives(options: Sequence[str], flag: str) -> bool:
+    names = {word.partition("=")[0].partition(".")[0].replace("_", "-") for word in options}
+    return flag in names or f"--no-{flag[2:]}" in names
+
+
+def _set_defaults(variables: dict[str, str]) -> None:
+    for name, value in variables.items():
+        os.environ.setdefault(name, value)

@@ -1,0 +1,30 @@
+"""wakman serve MODEL [OPTION ...]: run `vllm serve` with wakman choosing its eviction policy.
+
+--selector NAME       auto (the default), another selector, a policy, or a selector file
+--arms SET            what it chooses from: a set's name, or a list such as lru,arc
+--observe             leave eviction stock, and report what each arm would gain
+--record FILE         write a content-free trace for `compare` and `train`
+--record-mib N        stop recording at this size (1024)
+--guard-seconds N     how long the hit rate may stay behind LRU's (120; 0 for no guard)
+--on-error stock      if wakman cannot start, serve without it
+--extensions FILES    Python files that register policies of your own
+--scheduler-cls NAME  a scheduler of your own, which wakman then attaches to
+--weightless          in place of MODEL: no forward pass, and prompts as token ids
+
+Every other option goes to vLLM. Set WAKMAN_ADMIN_TOKEN to turn on /v1/wakman.
+"""
+
+from collections.abc import Sequence
+
+from wakman.errors import WakmanError
+from wakman.scripts.launch import load_vllm, read_arguments
+
+
+def run(arguments: Sequence[str]) -> None:
+    launch = read_arguments(arguments)
+    if not (launch.weightless or launch.vllm_options):
+        raise WakmanError("name a model to serve, or give --weightless")
+    load_vllm(launch)
+    from vllm.entrypoints.cli.main import main
+
+    main()

@@ -1,0 +1,109 @@
+"""A real vLLM in this process, with the plugin attached as a server would have it."""
+
+import logging
+from collections import Counter
+from contextlib import contextmanager
+
+import numpy as np
+
+from wakman.arrays import NONE
+from wakman.cache.table import evictable_blocks
+from wakman.vllm.governor import Governor
+from wakman.vllm.log import logger
+from wakman.vllm.repertoire import Repertoire
+from wakman.vllm.settings import Settings
+
+BLOCK = 16
+
+
+class Clock:
+    now = 0.0
+
+    def __call__(self):
+        return self.now
+
+
+@contextmanager
+def plugged(vllm, clock=None, **settings):
+    vllm.clear()
+    governor, settings = Governor(clock=clock or Clock()), Settings(**settings)
+    governor.start(vllm.cache_manager, settings, Repertoire(settings))
+    try:
+        yield governor
+    finally:
+        governor.close()
+
+
+@contextmanager
+def logged(level=logging.WARNING):
+    lines, handler, before = [], logging.Handler(level), logger.level
+    handler.emit = lambda record: lines.append(record.getMessage())
+    logger.addHandler(handler)
+    logger.setLevel(level)
+    try:
+        yield lines
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(before)
+
+
+def command(governor, **body):
+    return governor.control(body, reset=lambda: False)
+
+
+def prompt(name, blocks=4):
+    """Its last token is alone in a block, so all of `blocks` can be hit."""
+    return [name % 1000, name // 1000, *[0] * (blocks * BLOCK - 1)]
+
+
+def serve(vllm, *prompts):
+    """One at a time. Return the blocks that each hit."""
+    hits = []
+    for tokens in prompts:
+        vllm.submit(tokens, [1])
+        while vllm.busy:
+            hits += [output.num_cached_tokens // BLOCK for output in vllm.step()]
+    return hits
+
+
+def random_request(rng):
+    """Half of these share a prefix with others. Return the prompt, and the reply's length."""
+    shared = prompt(int(rng.zipf(1.5)) % 50, int(rng.integers(1, 5)))[:-1] * (rng.random() < 0.5)
+    return shared + rng.integers(1000, size=rng.integers(1, 40)).tolist(), int(rng.geometric(0.2))
+
+
+def crowd(vllm, requests, between_steps, seed=0, clients=64):
+    """Keep `clients` requests running, and abort and reset now and then. Count the outcomes."""
+    rng, engine, scheduler = np.random.default_rng(seed), vllm.llm.llm_engine, vllm.scheduler
+    replies, outcomes = {}, Counter()
+    while outcomes["sent"] < requests or replies:
+        while outcomes["sent"] < requests and len(replies) < clients:
+            tokens, length = random_request(rng)
+            reply = rng.integers(1000, size=length).tolist()
+            replies[vllm.submit(tokens, reply)] = reply
+            outcomes["sent"] += 1
+        outcomes["preempted"] += any(request.num_preemptions for request in scheduler.waiting)
+        if rng.random() < 0.1:
+            name = list(replies)[rng.integers(len(replies))]
+            vllm.abort([name])
+            del replies[name]
+            outcomes["aborted"] += 1
+        between_steps(outcomes)
+        for output in vllm.step():
+            right = output.outputs[0].token_ids == replies.pop(output.request_id)
+            outcomes["right" if right else "wrong"] += 1
+        if rng.random() < 0.005:
+            outcomes["reset"] += engine.reset_prefix_cache(reset_running_requests=True)
+    return outcomes
+
+
+def assert_all_blocks_are_free(vllm, governor=None):
+    pool = vllm.cache_manager.block_pool
+    free = pool.free_block_queue.get_all_free_blocks()
+    assert sorted(block.block_id for block in free) == list(range(1, pool.num_gpu_blocks))
+    assert not any(block.ref_cnt for block in free)
+    if governor and governor.seam:
+        table = governor.seam.pool.table
+        cached = [block.block_id - 1 for block in free if block.block_hash is not None]
+        assert cached == evictable_blocks(table).tolist() and not table.refs.any()
+        assert np.count_nonzero(table.content == NONE) == table.blank_count[0]

@@ -1,0 +1,15 @@
+"""Student's t intervals. With five seeds, a bootstrap's would be too narrow."""
+
+import math
+
+from scipy.special import stdtrit
+
+from wakman.arrays import Floats
+
+
+def half_width(values: Floats) -> float:
+    """Of the 95% interval around their mean. NaN for a single value."""
+    count = len(values)
+    if count < 2:
+        return math.nan
+    return float(stdtrit(count - 1, 0.975) * values.std(ddof=1) / math.sqrt(count))

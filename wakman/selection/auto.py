@@ -1,0 +1,47 @@
+"""`auto`: follow the shadows, and leave an arm only on a clear lead. It needs no training."""
+
+from collections.abc import Sequence
+
+from wakman.errors import require_positive
+from wakman.policies.registry import DEFAULT_ARMS, ArmSpec, parse_arms
+from wakman.selection.base import Selector
+from wakman.selection.monitor import Monitor
+
+
+class Auto(Selector):
+    """Starts on the first arm.
+
+    A lead is clear once it exceeds `margin`, as a share of prompt tokens, by `confidence` standard
+    errors. Evidence halves every two minutes.
+    """
+
+    shadow_tokens = None
+
+    def __init__(
+        self,
+        arms: str | Sequence[ArmSpec] = DEFAULT_ARMS,
+        margin: float = 0.002,
+        confidence: float = 1.0,
+        step_seconds: float = 10.0,
+    ) -> None:
+        require_positive("margin", margin, or_zero=True)
+        require_positive("confidence", confidence, or_zero=True)
+        require_positive("step_seconds", step_seconds)
+        self.arms = parse_arms(arms)
+        self.margin, self.confidence, self.step_seconds = margin, confidence, step_seconds
+
+    def choose(self, monitor: Monitor) -> int:
+        current = monitor.arm or 0
+        evidence = monitor.evidence("fast")
+        leads = [evidence.lead(arm, over=current) for arm in range(len(self.arms))]
+        assured = [lead - self.confidence * error for lead, error in leads]
+        best = assured.index(max(assured))
+        if assured[best] <= self.margin:
+            self.reason = "no other arm has a clear lead"
+            return current
+        lead, error = leads[best]
+        self.reason = (
+            f"its shadow leads that of {self.arms[current].name} "
+            f"by {100 * lead:.1f} ± {100 * error:.1f} points"
+        )
+        return best

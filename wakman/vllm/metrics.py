@@ -1,0 +1,84 @@
+"""The engines' statuses as Prometheus metrics. docs/serving.md lists them."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+MODES = ("managing", "observing", "stock", "fallback")
+GUARD_STATES = ("watching", "paused", "holding", "off")
+
+Status = Mapping[str, Any]
+
+# The name, the place in a status, and the help. A name that ends in _total is a counter.
+_PLAIN = (
+    ("switches_total", "switches", "Changes of policy"),
+    ("fallbacks_total", "fallbacks", "Faults after which eviction is stock"),
+    ("guard_trips_total", "guard.trips", "Times that the guard returned to LRU"),
+    ("requests_total", "requests", "Requests admitted, each counted once"),
+    ("prompt_tokens_total", "prompt_tokens", "Prompt tokens admitted"),
+    ("hit_tokens_total", "hit_tokens", "Prompt tokens found in this engine's pool"),
+    ("shed_requests_total", "shed_requests", "Requests that the shadows had no time for"),
+    ("compared_prompt_tokens_total", "compared.prompt_tokens", "Prompt tokens set against LRU"),
+    ("compared_hit_tokens_total", "compared.hit_tokens", "Of those, the live pool's hits"),
+    ("lru_hit_tokens_total", "compared.lru_hit_tokens", "Of those, an exact shadow LRU's hits"),
+    ("tokens_saved", "tokens_saved", "Prefill tokens saved against LRU since the start; may fall"),
+    ("pinned", "pinned", "1 while an operator has pinned the policy"),
+    ("recorded_requests_total", "recording.requests", "Requests written to the recording"),
+    ("recording_stopped", "recording.stopped", "1 once the recording has stopped"),
+)
+_BY_SHADOW = (
+    ("shadow_prompt_tokens_total", "prompt_tokens", "Prompt tokens that a shadow saw"),
+    ("shadow_hit_tokens_total", "hit_tokens", "Of those, its hits"),
+    ("shadow_hit_rate", "hit_rate", "Its hit rate since the start"),
+    ("shadow_tokens_saved", "tokens_saved", "Its hits beyond the LRU shadow's since the start"),
+)
+
+
+def render(statuses: Sequence[Status]) -> bytes:
+    registry = CollectorRegistry()
+    registry.register(_Collector(statuses))
+    return generate_latest(registry)
+
+
+class _Collector:
+    def __init__(self, statuses: Sequence[Status]) -> None:
+        self._statuses = statuses
+
+    def collect(self) -> Iterator[Metric]:
+        for name, place, help_text in _PLAIN:
+            family = _family(name, help_text)
+            for status in self._statuses:
+                if (value := _find(status, place)) is not None:
+                    number = bool(value) if isinstance(value, str) else value
+                    family.add_metric([str(status["engine"])], number)
+            yield family
+        for name, key, help_text in _BY_SHADOW:
+            family = _family(name, help_text, "policy")
+            for status in self._statuses:
+                for policy, sums in status.get("shadows", {}).items():
+                    family.add_metric([str(status["engine"]), policy], sums[key])
+            yield family
+        yield self._states("mode", "mode", MODES)
+        yield self._states("guard", "guard.state", GUARD_STATES)
+        yield self._states("policy", "policy", ["stock"], others="policies")
+        yield self._states("selector", "selector", [], others="selectors")
+
+    def _states(self, name: str, place: str, states: Sequence[str], others: str = "") -> Metric:
+        family = _family(name, f"1 for the current {name}, and 0 for the others", name)
+        for status in self._statuses:
+            for state in [*states, *status.get(others, ())]:
+                family.add_metric([str(status["engine"]), state], state == _find(status, place))
+        return family
+
+
+def _family(name: str, help_text: str, *labels: str) -> Any:
+    kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+    return kind(f"wakman_{name}", help_text, labels=["engine", *labels])
+
+
+def _find(status: Any, place: str) -> Any:
+    for key in place.split("."):
+        status = status.get(key) if status else None
+    return status

@@ -1,0 +1,52 @@
+"""What the scheduler's thread notes of a request, and how those notes become events."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from wakman.arrays import Int64s, offsets_of
+from wakman.cache.events import EVENT, Events, no_events
+
+
+@dataclass(slots=True)
+class Visit:
+    """A request, from its first admission until it finishes."""
+
+    number: int
+    arrived: float
+    admitted: float
+    hit_tokens: int
+    may_hit: bool
+    """False if it asked for its prompt to be computed afresh, as scoring does."""
+    taken_tokens: int = 0
+    shed: bool = False
+
+
+class Sample(NamedTuple):
+    record: tuple[float, ...]
+    """The fields of an `EVENT`."""
+    digests: list[bytes]
+    """vLLM's hashes of the computed blocks."""
+    visit: Visit
+    resets: int
+    """How often the cache has been reset."""
+    moves_blocks: bool = True
+    """False for the end of a request that was waiting to resume. Only a recording wants that."""
+
+
+def to_events(samples: Sequence[Sample]) -> Events:
+    if not samples:
+        return no_events()
+    return Events(
+        np.array([sample.record for sample in samples], EVENT),
+        offsets_of(np.array([len(sample.digests) for sample in samples])),
+        np.concatenate([keys_of(sample.digests) for sample in samples]),
+    )
+
+
+def keys_of(digests: Sequence[bytes]) -> Int64s:
+    """62 bits of each digest. vLLM finds the hits itself, so a collision cannot cause one."""
+    words = len(digests[0]) // 8 if digests else 1
+    return np.frombuffer(b"".join(digests), np.int64)[::words] >> 2

@@ -1,0 +1,82 @@
+"""The plugin's settings, from environment variables and from vLLM's --additional-config."""
+
+import json
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+from wakman.errors import WakmanError, require_positive, unknown
+from wakman.policies.registry import ARM_SETS, DEFAULT_ARMS
+
+# Secrets come from the environment alone, because vLLM logs its config.
+ADMIN_TOKEN_VARIABLE = "WAKMAN_ADMIN_TOKEN"
+RECORD_KEY_VARIABLE = "WAKMAN_RECORD_KEY"
+
+ON_ERROR = ("refuse", "stock")
+_BOOLEANS = {"1": True, "true": True, "yes": True, "on": True}
+_BOOLEANS |= {"0": False, "false": False, "no": False, "off": False}
+
+
+@dataclass(frozen=True)
+class Settings:
+    """docs/serving.md explains each."""
+
+    selector: str = "auto"
+    arms: Any = DEFAULT_ARMS
+    observe: bool = False
+    record: str = ""
+    record_mib: float = 1024.0
+    guard_seconds: float = 120.0
+    on_error: str = "refuse"
+    extensions: Any = ()
+    scheduler_cls: str = ""
+
+    def __post_init__(self) -> None:
+        if self.on_error not in ON_ERROR:
+            raise unknown("on_error", self.on_error, ON_ERROR)
+        require_positive("record_mib", self.record_mib)
+        require_positive("guard_seconds", self.guard_seconds, or_zero=True)
+
+
+def variable_of(setting: str) -> str:
+    return f"WAKMAN_{setting.upper()}"
+
+
+def given_settings(additional_config: Any) -> dict[str, Any]:
+    """Unchecked. The `wakman` object of the config overrides the environment."""
+    given = {field.name: os.environ.get(variable_of(field.name)) for field in fields(Settings)}
+    section = additional_config.get("wakman", {}) if isinstance(additional_config, Mapping) else {}
+    if not isinstance(section, Mapping):
+        section = {"selector": section}
+    return {name: value for name, value in {**given, **section}.items() if value not in (None, "")}
+
+
+def parse_settings(given: Mapping[str, Any]) -> Settings:
+    kinds = {field.name: field.type for field in fields(Settings)}
+    for name in given:
+        if name not in kinds:
+            raise unknown("wakman setting", name, kinds)
+    return Settings(**{name: _convert(name, value, kinds[name]) for name, value in given.items()})
+
+
+def _convert(name: str, value: Any, kind: Any) -> Any:
+    if kind is bool:
+        if str(value).lower() not in _BOOLEANS:
+            raise WakmanError(f"{name} must be true or false, not {value!r}")
+        return _BOOLEANS[str(value).lower()]
+    if kind is float:
+        try:
+            return math.nan if isinstance(value, bool) else float(value)
+        except (TypeError, ValueError):
+            raise WakmanError(f"{name} must be a number, not {value!r}") from None
+    if kind is str:
+        return str(value)
+    if not isinstance(value, str) or (name == "arms" and value in ARM_SETS):
+        return value
+    try:
+        items = json.loads(value)
+    except ValueError:
+        items = None
+    return items if isinstance(items, list) else [x.strip() for x in value.strip("[]").split(",")]

@@ -1,0 +1,81 @@
+"""Which versions and set-ups of vLLM the plugin can manage."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from wakman.errors import WakmanError
+
+SUPPORTED = "0.30 to 0.35"
+
+# What the tap and the seam wrap or read, by module and class.
+_INTERNALS = {
+    ("kv_cache_manager", "KVCacheManager"): ("allocate_slots", "free", "reset_prefix_cache"),
+    ("block_pool", "BlockPool"): (
+        *("cache_full_blocks", "evict_blocks", "free_blocks", "get_new_blocks"),
+        *("get_num_free_blocks", "reset_prefix_cache", "touch"),
+    ),
+    ("kv_cache_utils", "FreeKVCacheBlockQueue"): ("popleft_n", "remove"),
+}
+_ORDERED_CONNECTORS = ("UMBPStoreConnector", "HiSparseConnector")
+
+
+class Obstacle(NamedTuple):
+    """A reason to leave eviction stock."""
+
+    reason: str
+    can_observe: bool = False
+
+
+def check_internals() -> None:
+    import vllm
+
+    for (module, owner), names in _INTERNALS.items():
+        try:
+            found = getattr(__import__(f"vllm.v1.core.{module}", fromlist=[owner]), owner, None)
+        except ImportError:
+            found = None
+        if missing := [name for name in names if not hasattr(found, name)]:
+            raise WakmanError(
+                f"vLLM {vllm.__version__} has no {owner}.{missing[0]}; wakman needs {SUPPORTED}"
+            )
+
+
+def config_obstacle(config: Any) -> Obstacle | None:
+    """What a `VllmConfig` shows, before any engine starts."""
+    model = config.model_config
+    if not config.cache_config.enable_prefix_caching:
+        return Obstacle("prefix caching is off")
+    if getattr(config, "diffusion_config", None) is not None:
+        return Obstacle("the model is a diffusion model")
+    if model.is_attention_free or model.is_hybrid:
+        return Obstacle("the model has Mamba or other recurrent layers")
+    if model.is_encoder_decoder:
+        return Obstacle("the model has cross-attention")
+    transfer = config.kv_transfer_config
+    if transfer and (name := _ordered(transfer.kv_connector, transfer.kv_connector_extra_config)):
+        return Obstacle(f"{name} relies on the free list's order", can_observe=True)
+    return None
+
+
+def layout_obstacle(manager: Any) -> Obstacle | None:
+    """What the running engine's `KVCacheManager` shows."""
+    groups = manager.coordinator.single_type_managers
+    kinds = [type(group).__name__ for group in groups]
+    if not groups:
+        return Obstacle("the model keeps no KV cache")
+    if kinds != ["FullAttentionManager"]:
+        return Obstacle(f"the model's cache has a layout that we do not manage: {', '.join(kinds)}")
+    if groups[0].block_size != manager.block_pool.hash_block_size:
+        return Obstacle("the cache's blocks are larger than those that vLLM hashes")
+    return None
+
+
+def _ordered(connector: str | None, extra: Mapping[str, Any]) -> str | None:
+    if connector in _ORDERED_CONNECTORS:
+        return connector
+    if extra.get("lazy_offload"):
+        return f"{connector} with lazy_offload"
+    for inner in extra.get("connectors", ()):
+        if name := _ordered(inner.get("kv_connector"), inner.get("kv_connector_extra_config", {})):
+            return name
+    return None

@@ -1,0 +1,146 @@
+"""The thread that runs the advisor and the recorder, behind a bounded queue."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from wakman.cache.events import ADMIT, FINISH
+from wakman.traffic.recording import Recorder, Timeline
+from wakman.vllm.advisor import Advisor, Orders
+from wakman.vllm.log import describe, logger
+from wakman.vllm.samples import Sample, to_events
+
+QUEUE_BLOCKS = 1_000_000
+"""The most block hashes that may wait. Each sample counts as `_SAMPLE_BLOCKS` more."""
+
+_SAMPLE_BLOCKS = 10
+_BATCH_BLOCKS = 20_000  # Bounds how long the Python between two kernels keeps the GIL.
+_POLL_SECONDS = 2.0
+_LOG_SECONDS = 600.0
+_STOP_SECONDS = 5.0
+
+
+class Worker:
+    """The scheduler's thread calls `put`, sets `orders`, and reads `advisor.advice`, `report` and
+    `failure`. Each of those is replaced whole, so neither thread ever waits for the other."""
+
+    def __init__(
+        self, advisor: Advisor, recorder: Recorder | None, clock: Callable[[], float]
+    ) -> None:
+        self.advisor, self.recorder, self._clock = advisor, recorder, clock
+        self.orders: Orders = advisor.advice.orders
+        self.report: dict[str, Any] = advisor.report()
+        self.failure: Exception | None = None
+        self.shed = 0
+        """Requests that the shadows and the recording never saw."""
+        self._queue: deque[Sample] = deque()
+        self._put_blocks = self._taken_blocks = self._shed_seen = 0
+        self._poll_at, self._log_at = 0.0, clock() + _LOG_SECONDS
+        self._stopping = False
+        self._wake, self._working = threading.Event(), threading.Lock()
+        self._thread = threading.Thread(target=self._run, name="wakman", daemon=True)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def stop(self, wait: bool) -> None:
+        """What is queued is still recorded."""
+        self._stopping = True
+        self._wake.set()
+        if wait and self._thread.is_alive():
+            self._thread.join(_STOP_SECONDS)
+
+    def put(self, sample: Sample) -> None:
+        """A request is shed whole or not at all, so that no shadow holds its blocks for good."""
+        now, kind = sample.record[:2]
+        waiting = self._put_blocks - self._taken_blocks
+        if kind == ADMIT and waiting >= QUEUE_BLOCKS:
+            sample.visit.shed = True
+            self.shed += 1
+        if sample.visit.shed:
+            return
+        self._put_blocks += len(sample.digests) + _SAMPLE_BLOCKS
+        self._queue.append(sample)
+        if now >= self._poll_at or waiting >= QUEUE_BLOCKS // 8:
+            self._poll_at = now + _POLL_SECONDS
+            self._wake.set()
+
+    def hurry(self) -> None:
+        self._wake.set()
+
+    def catch_up(self) -> None:
+        """Do all that is due, on the calling thread."""
+        with self._working:
+            now = self._clock()  # Read first: every earlier sample is in the queue by now.
+            self.advisor.obey(self.orders)
+            for batch in self._batches():
+                shedding, self._shed_seen = self.shed > self._shed_seen, self.shed
+                self._record(batch)
+                self.advisor.digest(batch, batch[-1].record[0], shedding)
+                self.report = self.advisor.report()
+            self.advisor.digest([], now)
+            self.report = self.advisor.report()
+            if now >= self._log_at:
+                self._log_at = now + _LOG_SECONDS
+                self._log_gains()
+
+    def _run(self) -> None:
+        try:
+            while not self._stopping:
+                self._wake.wait(_POLL_SECONDS)
+                self._wake.clear()
+                self.catch_up()
+            self.catch_up()
+            self._log_gains()
+        except Exception as error:
+            self.failure = error
+        finally:
+            if self.recorder:
+                self.recorder.close("wakman stopped")
+
+    def _batches(self) -> Iterator[list[Sample]]:
+        end = self._put_blocks
+        while self._queue and self._taken_blocks < end:
+            batch, limit = [], self._taken_blocks + _BATCH_BLOCKS
+            while self._queue and self._taken_blocks < limit:
+                batch.append(self._queue.popleft())
+                self._taken_blocks += len(batch[-1].digests) + _SAMPLE_BLOCKS
+            yield batch
+            time.sleep(0)  # Hand the GIL to the scheduler, if it is waiting.
+
+    def _record(self, batch: list[Sample]) -> None:
+        recorder = self.recorder
+        ended = [sample for sample in batch if sample.record[1] == FINISH]
+        if recorder is None or recorder.stopped or not ended:
+            return
+        try:
+            timelines = [
+                Timeline(visit.arrived, visit.admitted, visit.hit_tokens, resets)
+                for _, _, visit, resets, _ in ended
+            ]
+            recorder.write(to_events(ended), timelines, self.shed)
+        except Exception as error:
+            recorder.close(describe(error))
+        if recorder.stopped:
+            logger.warning("wakman stopped recording to %s: %s.", recorder.path, recorder.stopped)
+
+    def _log_gains(self) -> None:
+        compared, shadows = self.report["compared"], self.report["shadows"]
+        if prompt_tokens := compared["prompt_tokens"]:
+            gains = {
+                name: 100 * sums["tokens_saved"] / max(sums["prompt_tokens"], 1)
+                for name, sums in shadows.items()
+                if name != "lru"
+            }
+            live, lru = 100 * np.array([compared["hit_tokens"], compared["lru_hit_tokens"]])
+            logger.info(
+                "wakman: the hit rate is %.1f%%, and LRU's would be %.1f%%. "
+                "Points that each shadow gains on LRU: %s.",
+                live / prompt_tokens,
+                lru / prompt_tokens,
+                ", ".join(f"{name} {gain:+.1f}" for name, gain in gains.items()) or "none",
+            )
