@@ -77,12 +77,13 @@ class VllmEngine(Engine):
         self.detach()
         self.vllm.clear()
         self._timing, self._script = timing, TokenScript(self.served)
+        self._prefill_seconds, self._seconds_per_token = timing.pace(self.served)
         self._now, self._submitted = 0.0, 0
         self._samples: list[Sample] = []
         self._tap = Tap(self.vllm.cache_manager, self.clock, self._samples.append)
         self._seam = Seam(self._tap)
         if not self._model:
-            self.vllm.executor.pace(timing, self.clock, self._tick_seconds)
+            self.vllm.executor.keep_time(self.clock, self._tick_seconds)
 
     def _advance(self, until: float) -> Events:
         arrival, serial = self.served.arrival, self._timing.serial
@@ -97,7 +98,8 @@ class VllmEngine(Engine):
                 started = time.thread_time()
                 prompt, reply = self._script.request(self._submitted)
                 self.scripting_seconds += time.thread_time() - started
-                self.vllm.submit(prompt, reply)
+                pace = (self._prefill_seconds, float(self._seconds_per_token[self._submitted]))
+                self.vllm.submit(prompt, reply, pace)
                 self._submitted += 1
             started = time.perf_counter()
             self.vllm.step()

@@ -42,8 +42,9 @@ def test_a_learner_finds_the_arm_that_each_traffic_needs(settings, tmp_path):
 def test_the_exported_network_takes_the_actions_of_sb3(tmp_path):
     training = Training(SETTINGS[1], short_env, 256, 0, {})
     training.run(tmp_path / "checkpoint")
-    selector, model = load_selector(tmp_path / "checkpoint"), training.learner.model
-    observations = np.random.default_rng(0).uniform(-1, 1, (2000, len(selector.features)))
+    assert main(["export", f"run={tmp_path / 'checkpoint'}", f"out={tmp_path / 'file'}"]) == 0
+    selector, model = load_selector(tmp_path / "file"), training.learner.model
+    observations = np.random.default_rng(0).uniform(-1, 1, (10_000, len(selector.features)))
     observations = observations.astype(np.float32)
     normalised = model.get_vec_normalize_env().normalize_obs(observations)
     expected = model.predict(normalised, deterministic=True)[0].tolist()

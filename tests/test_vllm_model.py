@@ -1,10 +1,12 @@
 """The real vLLM engine with a real model. The first run downloads it, 270 MB."""
 
 from contextlib import closing
+from itertools import cycle
 
 import numpy as np
 import pytest
-from support import PACED, hits, outputs_of, tangled_trace
+from plugged import command, plugged
+from support import PACED, POLICIES, hits, outputs_of, tangled_trace
 
 from wakman.cache.events import ADMIT, FINISH
 from wakman.envs import EngineSettings, make_engine
@@ -67,6 +69,60 @@ class TestEngine:
             outputs = vllm.vllm.llm.generate(inputs, greedy, use_tqdm=False)
             assert [output.outputs[0].token_ids for output in outputs] == expected
             assert [output.num_cached_tokens > 0 for output in outputs] == [cached, cached]
+
+    def test_no_policy_or_switch_changes_a_token(self, vllm, monkeypatch):
+        vllm.reset(tangled_trace(1, count=1), POOL_TOKENS, PACED)
+        vllm.detach()
+        engine = vllm.vllm
+        engine.clear()
+        stock, stock_hits = answers(engine)
+        seen = {stock_hits}
+        for policy in POLICIES:
+            with plugged(engine, selector=policy) as governor:
+                tokens, hit_tokens = answers(engine)
+                assert tokens == stock and governor.seam.pool.table.history.evictions[0] > 0
+                seen.add(hit_tokens)
+        assert len(seen) > 1 and min(seen) > 0
+        turns = cycle(POLICIES)
+        with plugged(engine, arms=POLICIES) as governor:
+            assert answers(engine, lambda: command(governor, policy=next(turns)))[0] == stock
+            assert governor.mode == "managing"
+
+        # The control: if a victim kept its hash, a later hit would read another prompt's KV.
+        def keep_the_hash(block):
+            block.reset_hash()
+
+        with plugged(engine, selector="arc"):
+            pool = engine.cache_manager.block_pool
+            monkeypatch.setattr(pool, "_maybe_evict_cached_block", keep_the_hash)
+            assert answers(engine)[0] != stock
+
+
+@pytest.mark.gpu
+class TestEngineOnGpu(TestEngine):
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def vllm(gpu):
+        options = {"max_num_batched_tokens": 64, "max_num_seqs": 16, "dtype": "float32"}
+        with closing(make_engine(EngineSettings("vllm", MODEL, 50, options=options))) as engine:
+            yield engine
+
+
+def answers(engine, between_steps=lambda: None):
+    """Two prompts at a time, of which some return after a scan. Give the tokens and the hits."""
+    from vllm import SamplingParams
+
+    greedy = SamplingParams(temperature=0, max_tokens=3, ignore_eos=True, detokenize=False)
+    llm, outputs = engine.llm.llm_engine, {}
+    for turn, names in enumerate([(0, 1), (0, 2), (3, 4), (5, 6), (0, 1), (6, 0)]):
+        for name in names:
+            ids = np.random.default_rng(name).integers(100, 20_000, 66).tolist()
+            llm.add_request(f"{turn}-{name}", {"type": "token", "prompt_token_ids": ids}, greedy)
+        while llm.has_unfinished_requests():
+            between_steps()
+            outputs |= {output.request_id: output for output in llm.step() if output.finished}
+    tokens = {name: output.outputs[0].token_ids for name, output in outputs.items()}
+    return tokens, sum(output.num_cached_tokens for output in outputs.values())
 
 
 def test_ppo_trains_on_the_model(tmp_path):

@@ -67,9 +67,9 @@ def hot_and_scan(rounds, first_scan=1000):
 
 
 def pairs(clock, governor, count, first=0):
-    """Each prompt returns once, two requests later. A second passes with each."""
+    """Two new prompts a second, which both return at once."""
     for name in range(first, first + count):
-        yield from (prompt(name + 2), prompt(name))
+        yield from [prompt(100 + 2 * name), prompt(101 + 2 * name)] * 2
         clock.now += 1
         governor.worker.catch_up()
 
@@ -194,10 +194,10 @@ def test_a_full_queue_sheds_whole_requests_and_pauses_the_guard(vllm, monkeypatc
             serve(vllm, tokens)
         status = command(governor)
         assert not governor.worker.advisor._ledger.shadow.pool.table.refs.any()
-    assert (status["shed_requests"], status["requests"]) == (40, 168)
+    assert (status["shed_requests"], status["requests"]) == (40, 288)
     assert (status["policy"], status["guard"]["state"]) == ("newest_first", "paused")
     recording = read_recording(tmp_path / "r")
-    assert (recording.shed, len(recording.trace)) == (40, 128)
+    assert (recording.shed, len(recording.trace)) == (40, 248)
 
 
 @pytest.mark.parametrize(

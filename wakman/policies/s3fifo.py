@@ -71,9 +71,10 @@ class S3Fifo(SmallAndMain):
             self.counter[block] = min(self.counter[block] + 1, MAX_COUNT)
 
     def on_release(self, table: BlockTable, blocks: Int32s, request: Request) -> None:
-        filling = table.history.evictions[0] == 0
+        # Until the pool is full, what the small queue has no room for is main. A chain goes whole.
+        spills = table.history.evictions[0] == 0 and self.evictable.sizes[SMALL] >= self.small_size
         for block in blocks:
-            if filling and self.evictable.sizes[SMALL] >= self.small_size:
+            if spills:
                 self.tier[block] = MAIN
             queues.push(self.evictable, self.tier[block], block)
 

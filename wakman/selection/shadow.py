@@ -15,7 +15,7 @@ from wakman.cache import table as tables
 from wakman.cache.events import ADMIT, RESUME, Events
 from wakman.cache.pool import PolicyFactory, Pool
 from wakman.cache.table import GHOST_POOLS, BlockTable
-from wakman.jit import kernel, portable
+from wakman.jit import kernel
 from wakman.policies.base import Policy, Request
 
 _GROUP = 0
@@ -128,7 +128,7 @@ def _follow(
             pool.release(table, policy, blocks[: counts[index]], request, scratch)
 
 
-@portable
+@kernel
 def _sight(table: BlockTable, chain: Int64s, hits: int, now: float, out: Records) -> None:
     sighting = out[0]
     sighting["hit_tokens"] = hits * table.block_size

@@ -20,7 +20,7 @@ from wakman.traffic.rekey import Rekeyer
 FORMAT = "wakman-recording"
 FORMAT_VERSION = 1
 
-HEAD = struct.Struct("<3d6I")
+HEAD = struct.Struct("<Q3d6I")
 CHECKSUM = struct.Struct("<I")
 _MOST = 2**32 - 1
 
@@ -28,6 +28,7 @@ _MOST = 2**32 - 1
 class Head(NamedTuple):
     """What comes before a request's hashes."""
 
+    number: int
     arrived: float
     admitted: float
     finished: float
@@ -82,14 +83,14 @@ class Recorder:
     def write(self, ends: Events, timelines: Sequence[Timeline], shed: int) -> None:
         """Add finished requests. `shed` counts those left out so far."""
         hashes = self._rekey(ends.hashes).astype("<i8", copy=False)
-        fields = ends.records[["time", "prompt_tokens", "generated_tokens"]].tolist()
+        fields = ends.records[["request", "time", "prompt_tokens", "generated_tokens"]].tolist()
         entries, room = [], self._most_bytes - self._bytes
         for index, (arrived, admitted, hit_tokens, resets) in enumerate(timelines):
-            finished, prompt_tokens, output_tokens = fields[index]
+            number, finished, prompt_tokens, output_tokens = fields[index]
             chain = hashes[ends.offsets[index] : ends.offsets[index + 1]]
             times = (time - self._origin for time in (arrived, admitted, finished))
             counts = (prompt_tokens, output_tokens, hit_tokens, resets, min(shed, _MOST))
-            entry = HEAD.pack(*times, *counts, len(chain)) + chain.tobytes()
+            entry = HEAD.pack(number, *times, *counts, len(chain)) + chain.tobytes()
             room -= len(entry) + CHECKSUM.size
             if room < 0:
                 break

@@ -48,7 +48,7 @@ def read_recording(path: str | Path) -> Recording:
         requests, cut_short = _read_requests(path, stream, block_size)
     if not requests:
         raise WakmanError(f"{path} holds no requests: the server had finished none")
-    requests.sort(key=lambda request: request[0].admitted)
+    requests.sort(key=lambda request: (request[0].admitted, request[0].number))
     columns: Any = Head._make(map(np.array, zip(*(head for head, _ in requests), strict=True)))
     if np.ptp(columns.admitted) > MOST_SECONDS:
         raise WakmanError(f"{path} spans more than a year")
@@ -108,7 +108,7 @@ def _read_requests(
             packed = checksum if len(checksum) == CHECKSUM.size else b""
         # A kill ends a file anywhere, and a power cut can leave zeros in place of its end.
         rest = iter(lambda: stream.read(_HEADER_BYTES), b"")
-        if any(packed[-CHECKSUM.size :]) or any(part.strip(b"\0") for part in rest):
+        if any(packed[-1:]) or any(part.strip(b"\0") for part in rest):
             raise WakmanError(f"{path} is damaged at its request {len(requests) + 1}")
         return requests, True
     return requests, False

@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from wakman.errors import WakmanError
 from wakman.vllm.plugins import CPU_PLATFORM_VARIABLE, WEIGHTLESS_EXECUTOR
@@ -22,6 +22,16 @@ LOOPBACK = {
 _DEFAULT_ENVIRONMENT = NO_TELEMETRY | LOOPBACK | {"VLLM_LOGGING_LEVEL": "ERROR"}
 _UNLIMITED_REQUESTS = 65_536
 
+Pace = tuple[float, float]
+"""The seconds that a request's prefill takes, and those for each token."""
+
+
+class Script(NamedTuple):
+    """What a request tells the weightless executor."""
+
+    reply: list[int]
+    pace: Pace | None
+
 
 class InProcessVllm:
     def __init__(
@@ -29,6 +39,7 @@ class InProcessVllm:
     ) -> None:
         """`capacity` counts usable blocks. Without a model, all but the forward pass is real."""
         on_cpu = _prepare_environment(weightless=not model)
+        self._weightless = not model
         self.geometry = (capacity, block_size)
         try:
             self.llm = _start(model, capacity, block_size, on_cpu, options)
@@ -50,16 +61,22 @@ class InProcessVllm:
     def busy(self) -> bool:
         return bool(self._running)
 
-    def submit(self, prompt: list[int], reply: list[int]) -> str:
-        """Queue a request that is bound to give this reply. Return its name."""
+    def submit(self, prompt: list[int], reply: list[int], pace: Pace | None = None) -> str:
+        """Queue a request that is bound to give this reply. Return its name.
+
+        Weightless, it generates one token a step unless it has a `pace`.
+        """
         from vllm.sampling_params import RequestOutputKind, SamplingParams
 
+        script: dict[str, Any] = {"trace_decode_token_ids": reply}
+        if self._weightless:
+            script = {"extra_args": {"wakman": Script(reply, pace)}}
         parameters = SamplingParams(
             temperature=0,
             max_tokens=len(reply),
-            trace_decode_token_ids=reply,
             detokenize=False,
             output_kind=RequestOutputKind.FINAL_ONLY,
+            **script,
         )
         name = str(self._submitted)
         self._engine.add_request(name, {"type": "token", "prompt_token_ids": prompt}, parameters)
@@ -104,7 +121,7 @@ def _prepare_environment(weightless: bool) -> bool:
     from vllm import SamplingParams, __version__
     from vllm.platforms import current_platform
 
-    if "trace_decode_token_ids" not in SamplingParams.__struct_fields__:
+    if not weightless and "trace_decode_token_ids" not in SamplingParams.__struct_fields__:
         raise WakmanError(f"vLLM {__version__} cannot replay scripted replies; install 0.35")
     if current_platform.is_unspecified():
         raise WakmanError(
@@ -124,7 +141,7 @@ def _start(
         "model": model or str(WEIGHTLESS_MODEL),
         "skip_tokenizer_init": True,
         "enable_prefix_caching": True,
-        "enable_trace_replay": True,
+        "enable_trace_replay": bool(model),
         "async_scheduling": False,
         "use_tqdm_on_load": False,
         "block_size": block_size,

@@ -1,5 +1,6 @@
 """A vLLM executor with no model. The scheduler, the block pool and all above them are real."""
 
+import inspect
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -11,16 +12,20 @@ from vllm.v1.executor.abstract import Executor
 from vllm.v1.kv_cache_interface import AttentionSpec
 from vllm.v1.outputs import ModelRunnerOutput
 
-from wakman.cache.timing import Timing
+from wakman.vllm.in_process import Script
 
 _UNSCRIPTED_TOKEN = 0
+_OUTPUT_NEEDS_INDEX = "req_id_to_index" in inspect.signature(ModelRunnerOutput).parameters
+_LAYER = {"num_kv_heads": 1, "head_size": 8, "dtype": torch.half}
 
 # What a worker would answer to each call that vLLM makes of it.
 _WORKER_ANSWERS: dict[str, Any] = {
     "determine_available_memory": 2**40,  # Never allocated.
+    "get_kv_connector_handshake_metadata": None,
     "get_supported_kv_cache_layouts": ["LBHNC"],
     "get_supported_tasks": ("generate",),
     "initialize_from_config": None,
+    "notify_kv_cache_ready": None,
     "reset_encoder_cache": None,
     "reset_mm_cache": None,
     "set_kv_cache_layout": None,
@@ -33,15 +38,22 @@ _WORKER_ANSWERS: dict[str, Any] = {
 @dataclass(slots=True)
 class _Reply:
     script: list[int] | None
-    uncomputed: int
+    pace: tuple[float, float] | None
+    prompt_tokens: int
+    uncomputed: int = 0
     """Tokens that must still be scheduled before the next can be sampled."""
-    sampled: int
-    due_from: float
+    sampled: int = 0
+    due_from: float = 0.0
     """When the reply would have begun, had it always kept the pace."""
+
+    def begin(self, sampled: int, computed_tokens: int, now: float) -> None:
+        prefill_seconds, seconds_per_token = self.pace or (0, 0)
+        self.sampled, self.uncomputed = sampled, self.prompt_tokens + sampled - computed_tokens
+        self.due_from = now + prefill_seconds - sampled * seconds_per_token
 
 
 class WeightlessExecutor(Executor):
-    """Generates a request's `trace_decode_token_ids`: one a step, or all that `pace` makes due."""
+    """Generates a scripted reply: a token a step, or all that its pace makes due."""
 
     @classmethod
     def supports_async_scheduling(cls) -> bool:
@@ -50,16 +62,21 @@ class WeightlessExecutor(Executor):
     def _init_executor(self) -> None:
         self._replies: dict[str, _Reply] = {}
         self._output: Any = None
-        self.pace(Timing(), lambda: 0.0, 0.0)
+        self.keep_time(lambda: 0.0, 0.0)
 
-    def pace(self, timing: Timing, clock: Callable[[], float], tick_seconds: float) -> None:
-        """Follow `timing` by this clock, which moves on by `tick_seconds` after each step."""
-        self._timing, self._clock, self._tick_seconds = timing, clock, tick_seconds
+    def keep_time(self, clock: Callable[[], float], tick_seconds: float) -> None:
+        """Pace replies by this clock, which moves on by `tick_seconds` after each step."""
+        self._clock, self._tick_seconds = clock, tick_seconds
 
     def get_kv_cache_layer_configs(self) -> list[dict[str, Any]]:
-        block_size = self.cache_config.block_size
-        layer = AttentionSpec(block_size=block_size, num_kv_heads=1, head_size=8, dtype=torch.half)
+        layer = AttentionSpec(block_size=self.cache_config.block_size, **_LAYER)
         return [{"attention": FullAttentionManager.layer_config(layer)}]
+
+    def get_kv_cache_specs(self) -> list[dict[str, Any]]:
+        """What earlier versions of vLLM ask for in place of the above."""
+        from vllm.v1.kv_cache_interface import FullAttentionSpec
+
+        return [{"attention": FullAttentionSpec(block_size=self.cache_config.block_size, **_LAYER)}]
 
     def compile_or_warm_up_model(self) -> list[Any]:
         return []
@@ -76,19 +93,30 @@ class WeightlessExecutor(Executor):
         now = self._clock()
         for name in scheduler_output.finished_req_ids:
             self._replies.pop(name, None)
-        for request in scheduler_output.scheduled_new_reqs:  # Resumed ones too.
-            sampled = len(request.prefill_token_ids) - len(request.prompt_token_ids)
-            self._replies[request.req_id] = _Reply(
-                request.sampling_params.trace_decode_token_ids,
-                len(request.prefill_token_ids) - request.num_computed_tokens,
-                sampled,
-                now + self._timing.prefill_seconds - sampled * self._timing.seconds_per_token,
+        for request in scheduler_output.scheduled_new_reqs:
+            script = (request.sampling_params.extra_args or {}).get("wakman")
+            if not isinstance(script, Script):  # None can come over HTTP.
+                script = Script([], None)
+            reply = _Reply(*script, len(request.prompt_token_ids))
+            sampled = (
+                len(request.prefill_token_ids or request.prompt_token_ids) - reply.prompt_tokens
             )
+            reply.begin(sampled, request.num_computed_tokens, now)
+            self._replies[request.req_id] = reply
+        # Resumed requests come as new ones, except under the model runner of earlier versions.
+        running = scheduler_output.scheduled_cached_reqs
+        for name in getattr(running, "resumed_req_ids", ()):
+            index = running.req_ids.index(name)
+            sampled, computed = running.num_output_tokens[index], running.num_computed_tokens[index]
+            self._replies[name].begin(sampled, computed, now)
         scheduled = scheduler_output.num_scheduled_tokens
         tokens = [
             self._sample(self._replies[name], count, now) for name, count in scheduled.items()
         ]
-        self._output = ModelRunnerOutput(req_ids=list(scheduled), sampled_token_ids=tokens)
+        fields: dict[str, Any] = {"req_ids": list(scheduled), "sampled_token_ids": tokens}
+        if _OUTPUT_NEEDS_INDEX:
+            fields["req_id_to_index"] = {name: index for index, name in enumerate(scheduled)}
+        self._output = ModelRunnerOutput(**fields)
         # On None, vLLM asks `sample_tokens` for the output. It does not for an empty step.
         return _deliver(None if scheduled else self._output, non_block)
 
@@ -101,9 +129,11 @@ class WeightlessExecutor(Executor):
             return []
         tokens = [_UNSCRIPTED_TOKEN]
         if reply.script:
-            due = int((now + self._tick_seconds - reply.due_from) / self._timing.seconds_per_token)
-            # The last token comes alone, so that all before it are computed and can be cached.
-            end = max(min(due, len(reply.script) - 1), reply.sampled + 1)
+            end = reply.sampled + 1
+            if reply.pace:
+                due = int((now + self._tick_seconds - reply.due_from) / max(reply.pace[1], 1e-9))
+                # The last token comes alone, so that all before it are computed and can be cached.
+                end = max(min(due, len(reply.script) - 1), end)
             tokens = reply.script[reply.sampled : end]
         reply.sampled += len(tokens)
         reply.uncomputed = len(tokens)
