@@ -4,6 +4,8 @@ import os
 import sys
 import time
 from contextlib import closing
+from importlib.metadata import version
+from inspect import signature
 from itertools import cycle
 
 import numpy as np
@@ -213,7 +215,8 @@ def test_a_full_queue_sheds_whole_requests_and_pauses_the_guard(vllm, monkeypatc
 )
 def test_a_hint_about_order_is_honoured_as_stock_would(vllm, hint, request):
     pool, name = vllm.cache_manager.block_pool, request.node.callspec.id
-    if not (hasattr(pool, name) or hasattr(pool.free_block_queue, name) or name == "evict_first"):
+    offered = [*dir(pool), *dir(pool.free_block_queue), *signature(pool.free_blocks).parameters]
+    if name not in offered and version("vllm") < "0.35":
         pytest.skip("this vLLM has no such hint")
 
     def scenario():

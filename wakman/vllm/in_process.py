@@ -74,6 +74,7 @@ class InProcessVllm:
         parameters = SamplingParams(
             temperature=0,
             max_tokens=len(reply),
+            ignore_eos=True,
             detokenize=False,
             output_kind=RequestOutputKind.FINAL_ONLY,
             **script,

@@ -30,6 +30,7 @@ _WORKER_ANSWERS: dict[str, Any] = {
     "reset_mm_cache": None,
     "set_kv_cache_layout": None,
     "shutdown": None,
+    "supports_draft_weight_updates": False,
     "synchronize_device": None,
     "update_max_model_len": None,
 }
