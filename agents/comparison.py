@@ -9,6 +9,7 @@ import numpy as np
 from joblib import Parallel, delayed
 
 from wakman.agents.evaluation import Agent, evaluate
+from wakman.cache.layout import FULL, Layout
 from wakman.cache.timing import Timing
 from wakman.envs.engine import Engine
 from wakman.envs.engines import EngineSettings, make_engine
@@ -41,6 +42,7 @@ class Comparison:
     timing: Timing
     engine: EngineSettings
     extensions: Sequence[str] = ()
+    layout: Layout = FULL
 
     def __len__(self) -> int:
         return len(self.scenarios) * len(self.seeds) * len(self.agents)
@@ -69,7 +71,7 @@ class Comparison:
         trace = job.scenario.traffic
         if isinstance(trace, Workload):
             trace = generate(trace, job.seed, job.scenario.mix, self.timing)
-        switches = evaluate(job.agent, engine, trace, self.cache_tokens, self.timing)
+        switches = evaluate(job.agent, engine, trace, self.cache_tokens, self.timing, self.layout)
         result = Result(
             workload=job.scenario.name,
             agent=job.name,

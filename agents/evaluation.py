@@ -5,9 +5,10 @@ from enum import Enum
 from functools import partial
 from itertools import count
 
+from wakman.cache.layout import FULL, Layout
 from wakman.cache.timing import Timing
 from wakman.envs.engine import Engine
-from wakman.errors import unknown
+from wakman.errors import WakmanError, unknown
 from wakman.policies.belady import Belady
 from wakman.policies.registry import POLICIES, Arm
 from wakman.selection.base import Selector
@@ -35,11 +36,20 @@ def make_agent(name: str, arms: tuple[Arm, ...]) -> Agent:
     raise unknown("agent", name, [*POLICIES, *SELECTORS, *bounds, "or a selector file's path"])
 
 
-def evaluate(agent: Agent, engine: Engine, trace: Trace, cache_tokens: int, timing: Timing) -> int:
+def evaluate(
+    agent: Agent,
+    engine: Engine,
+    trace: Trace,
+    cache_tokens: int,
+    timing: Timing,
+    layout: Layout = FULL,
+) -> int:
     """Serve the whole trace, and return how often the policy changed. The engine has the hits."""
     if agent is Bound.INFINITE:
-        cache_tokens = (len(trace.hashes) + len(trace)) * trace.block_size
-    engine.reset(trace, cache_tokens, timing)
+        cache_tokens = (len(trace.hashes) + len(trace) + 1) * trace.block_size
+    if agent is Bound.BELADY and layout.window_groups:
+        raise WakmanError("belady cannot tell which blocks of a sliding window a hit will need")
+    engine.reset(trace, cache_tokens, timing, layout)
     if isinstance(agent, Selector):
         return _follow(agent, engine, cache_tokens)
     if agent is Bound.BELADY:
@@ -51,7 +61,8 @@ def evaluate(agent: Agent, engine: Engine, trace: Trace, cache_tokens: int, timi
 
 
 def _follow(selector: Selector, engine: Engine, cache_tokens: int) -> int:
-    monitor = Monitor(selector.arms, cache_tokens, engine.trace.block_size, selector.shadow_tokens)
+    sizes = (cache_tokens, engine.trace.block_size, selector.shadow_tokens)
+    monitor = Monitor(selector.arms, *sizes, layout=engine.layout)
     selector.start()
     arm, switches = selector.choose(monitor), 0
     engine.switch(selector.arms[arm])

@@ -12,8 +12,8 @@ import gymnasium
 import numpy as np
 from tqdm import tqdm
 
+from wakman.agents.bandits import Bandit, BanditSettings
 from wakman.agents.learner import Env, Learner
-from wakman.agents.linucb import LinUcb, LinUcbSettings
 from wakman.agents.ppo import Ppo, PpoSettings
 from wakman.arrays import Float32s
 from wakman.envs.policy_switch import PolicySwitchEnv
@@ -31,7 +31,7 @@ class Training:
 
     def __init__(
         self,
-        settings: LinUcbSettings | PpoSettings,
+        settings: BanditSettings | PpoSettings,
         make_env: Callable[[], PolicySwitchEnv],
         steps: int,
         seed: int,
@@ -50,7 +50,7 @@ class Training:
         self.learner: Learner = (
             Ppo(settings, watched, seed, steps)
             if isinstance(settings, PpoSettings)
-            else LinUcb(settings, watched[0], seed)
+            else Bandit(settings, watched[0], seed)
         )
 
     def continue_from(self, checkpoint: Path) -> None:

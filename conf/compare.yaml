@@ -6,4 +6,4 @@ defaults:
   - engine: sim
   - _self_
 
-agents: [lru, s3fifo, s3fifo_drain, wakman, wakman_tuned, linucb, ppo]
+agents: [lru, s3fifo, s3fifo_drain, arc, return_time, wakman, auto, linucb, ppo]

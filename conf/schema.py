@@ -6,12 +6,14 @@ from typing import Any
 from hydra.core.config_store import ConfigStore
 from omegaconf import MISSING
 
-from wakman.agents.linucb import LinUcbSettings
+from wakman.agents.bandits import LinUcbSettings, ThompsonSettings
 from wakman.agents.ppo import PpoSettings
+from wakman.cache.layout import Layout, make_layout
 from wakman.cache.size import DEFAULT_CACHE_TOKENS
 from wakman.cache.timing import Timing
 from wakman.envs.engines import EngineSettings
 from wakman.errors import WakmanError, require_positive
+from wakman.policies.registry import DEFAULT_ARMS
 from wakman.selection.monitor import SHADOW_TOKENS, STEP_SECONDS
 from wakman.traffic import Workload
 
@@ -19,6 +21,17 @@ from wakman.traffic import Workload
 @dataclass
 class Cache:
     tokens: int = DEFAULT_CACHE_TOKENS
+    """For each group."""
+    full_groups: int = 1
+    window_groups: int = 0
+    window_tokens: int = 1024
+    dense: bool = False
+
+    def __post_init__(self) -> None:
+        self.layout()
+
+    def layout(self) -> Layout:
+        return make_layout(self.full_groups, self.window_groups, self.window_tokens, self.dense)
 
 
 @dataclass
@@ -40,7 +53,7 @@ class Served(Output):
 class Switched(Served):
     timing: Timing = field(default_factory=Timing)
     engine: EngineSettings = field(default_factory=EngineSettings)
-    arms: Any = "paper"
+    arms: Any = DEFAULT_ARMS
     extensions: list[str] = field(default_factory=list)
 
 
@@ -99,5 +112,5 @@ def register() -> None:
     store = ConfigStore.instance()
     for schema in (Compare, Train, Export, Bench):
         store.store(f"{schema.__name__.lower()}_schema", schema)
-    for learner in (LinUcbSettings, PpoSettings):
+    for learner in (LinUcbSettings, ThompsonSettings, PpoSettings):
         store.store(learner.name, learner, group="agent")

@@ -6,6 +6,7 @@ import numpy as np
 
 from wakman.arrays import Floats, Int64s
 from wakman.cache.events import ADMIT, Events
+from wakman.cache.layout import FULL, Layout, make_layout
 from wakman.cache.pool import PolicyFactory
 from wakman.cache.size import pool_blocks
 from wakman.cache.timing import Timing
@@ -13,6 +14,7 @@ from wakman.traffic.trace import Trace
 
 
 class Engine(ABC):
+    layout: Layout
     trace: Trace
     served: Trace
     """The requests that fit in the pool and the model, with replies as long as they will be."""
@@ -21,10 +23,13 @@ class Engine(ABC):
     first_token_seconds: Floats | None = None
     """For each request of `served`, on an engine that measures it. NaN until it is known."""
 
-    def reset(self, trace: Trace, cache_tokens: int, timing: Timing) -> None:
-        """Go to time 0, with an empty pool under LRU."""
+    def reset(self, trace: Trace, cache_tokens: int, timing: Timing, layout: Layout = FULL) -> None:
+        """Go to time 0, with an empty pool under LRU. `cache_tokens` is for each group."""
+        self.layout = make_layout(*layout)
         capacity = pool_blocks(cache_tokens, trace.block_size)
         most_tokens = self._prepare(capacity, trace.block_size)
+        if layout.window_groups:  # vLLM wants a block to spare in those.
+            most_tokens = min(most_tokens, (capacity - 1) * trace.block_size)
         self.trace = trace
         self.served, fits = trace.fitting(most_tokens, timing.serial)
         self.hit_tokens = np.zeros(len(trace), np.int64)

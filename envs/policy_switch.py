@@ -8,12 +8,13 @@ import numpy as np
 from gymnasium import spaces
 
 from wakman.arrays import Float32s
+from wakman.cache.layout import FULL, Layout
 from wakman.cache.size import DEFAULT_CACHE_TOKENS
 from wakman.cache.timing import Timing
 from wakman.envs.engine import Engine
 from wakman.envs.engines import EngineSettings, make_engine
 from wakman.errors import WakmanError, require_positive, unknown
-from wakman.policies.registry import ArmSpec, parse_arms
+from wakman.policies.registry import DEFAULT_ARMS, ArmSpec, parse_arms
 from wakman.selection.features import feature_names
 from wakman.selection.monitor import SHADOW_TOKENS, STEP_SECONDS, Monitor
 from wakman.traffic import Trace, Workload, generate
@@ -53,13 +54,14 @@ class PolicySwitchEnv(gymnasium.Env[Float32s, np.int64]):
     def __init__(
         self,
         traffic: Workload | Trace | None = None,
-        arms: str | Sequence[ArmSpec] = "paper",
+        arms: str | Sequence[ArmSpec] = DEFAULT_ARMS,
         cache_tokens: int | tuple[int, int] = DEFAULT_CACHE_TOKENS,
         timing: Timing | str = "paced",
         engine: Engine | EngineSettings | str = "sim",
         reward: str = "hit_rate",
         step_seconds: float = STEP_SECONDS,
         shadow_tokens: int = SHADOW_TOKENS,
+        layout: Layout = FULL,
         render_mode: None = None,
     ) -> None:
         if not isinstance(traffic, Workload | Trace | None):
@@ -71,6 +73,7 @@ class PolicySwitchEnv(gymnasium.Env[Float32s, np.int64]):
         self.arms = parse_arms(arms)
         self.timing = Timing(timing) if isinstance(timing, str) else timing
         self.engine = engine if isinstance(engine, Engine) else make_engine(engine)
+        self.layout = layout
         self.step_seconds, self.shadow_tokens = step_seconds, shadow_tokens
         self.feature_names = feature_names(self.arms)
         self.action_space = spaces.Discrete(len(self.arms))
@@ -89,8 +92,9 @@ class PolicySwitchEnv(gymnasium.Env[Float32s, np.int64]):
             trace = generate(trace, trace_seed, timing=self.timing)
         low, high = self._sizes.tolist()
         self._cache_tokens = round(low * (high / low) ** self.np_random.random())
-        self.engine.reset(trace, self._cache_tokens, self.timing)
-        self._monitor = Monitor(self.arms, self._cache_tokens, trace.block_size, self.shadow_tokens)
+        self.engine.reset(trace, self._cache_tokens, self.timing, self.layout)
+        sizes = (self._cache_tokens, trace.block_size, self.shadow_tokens)
+        self._monitor = Monitor(self.arms, *sizes, layout=self.engine.layout)
         self._prompts_before = np.append(0, trace.prompt_tokens.cumsum())
         self._arm: int | None = None
         self._steps = self._switches = self._hit_tokens = self._lead_tokens = 0

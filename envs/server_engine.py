@@ -10,6 +10,7 @@ import numpy as np
 
 from wakman.arrays import Floats
 from wakman.cache.events import ADMIT, EVENT, FINISH, Events
+from wakman.cache.layout import Layout, group_count
 from wakman.cache.pool import PolicyFactory
 from wakman.cache.timing import Timing
 from wakman.envs.engine import Engine
@@ -34,8 +35,8 @@ class ServerEngine(Engine):
         self._pending: dict[Future[Completion], int] = {}
         self._found: dict[str, Any] | None = None
 
-    def pool(self) -> tuple[int, int]:
-        """The server's usable tokens, and its block size."""
+    def pool(self) -> tuple[int, int, Layout]:
+        """The server's usable tokens for each group, its block size and its layout."""
         status = self._client.control()
         if status["mode"] != "managing":
             cause = status["reason"] or "it was started to observe"
@@ -43,7 +44,7 @@ class ServerEngine(Engine):
         if len(status["engines"]) > 1:
             raise WakmanError("engine=server needs one pool, and that server is data-parallel")
         self._found = self._found or status
-        return status["cache_tokens"], status["block_size"]
+        return status["cache_tokens"], status["block_size"], Layout(**status["layout"])
 
     @property
     def done(self) -> bool:
@@ -68,7 +69,9 @@ class ServerEngine(Engine):
         self._pending.clear()
 
     def _prepare(self, capacity: int, block_size: int) -> int:
-        tokens, live_block_size = self.pool()
+        tokens, live_block_size, layout = self.pool()
+        if layout != self.layout:
+            raise WakmanError(f"the server has {layout}; leave cache unset")
         if block_size % live_block_size:
             raise WakmanError(
                 f"the server's blocks have {live_block_size} tokens, which do not divide the "
@@ -136,4 +139,5 @@ class ServerEngine(Engine):
         busy_blocks = prompts[list(self._pending.values())].sum() // self.served.block_size
         computed_tokens = prompts[number] + max(generated_tokens - 1, 0)
         counts = (prompts[number], generated_tokens, computed_tokens, hit_tokens)
-        self._records.append((self._now, kind, number, *counts, min(busy_blocks, self._capacity)))
+        busy_blocks = min(busy_blocks, self._capacity) * group_count(self.layout)
+        self._records.append((self._now, kind, number, *counts, busy_blocks))

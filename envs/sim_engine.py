@@ -1,6 +1,7 @@
 """The simulator as an engine."""
 
 from wakman.cache.events import Events
+from wakman.cache.layout import group_count
 from wakman.cache.pool import PolicyFactory, Pool
 from wakman.cache.simulator import Simulator
 from wakman.cache.table import GHOST_POOLS
@@ -17,7 +18,8 @@ class SimEngine(Engine):
         # A pool that can hold the whole trace evicts nothing, so it needs no more room or ghosts.
         ample = len(self.served.hashes) + len(self.served) + 1
         ghost_pools = 0 if capacity >= ample else GHOST_POOLS
-        self.pool = Pool(min(capacity, ample), self.served.block_size, Lru, ghost_pools)
+        blocks = min(capacity, ample) * group_count(self.layout)
+        self.pool = Pool(blocks, self.served.block_size, Lru, ghost_pools, self.layout)
         self._simulator = Simulator(self.served, self.pool, timing)
 
     def _advance(self, until: float) -> Events:

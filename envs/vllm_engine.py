@@ -13,7 +13,7 @@ from wakman.traffic.tokens import TokenScript
 from wakman.vllm.in_process import InProcessVllm
 from wakman.vllm.samples import Sample, to_events
 from wakman.vllm.seam import Seam
-from wakman.vllm.support import layout_obstacle
+from wakman.vllm.support import layout_obstacle, layout_of
 from wakman.vllm.tap import Tap
 
 
@@ -66,11 +66,16 @@ class VllmEngine(Engine):
             self._seam = None
 
     def _prepare(self, capacity: int, block_size: int) -> int:
-        if self._vllm is None or self._vllm.geometry != (capacity, block_size):
+        if self._vllm is None or self._vllm.geometry != (capacity, block_size, self.layout):
             self.close()
-            self._vllm = InProcessVllm(self._model, capacity, block_size, self._options)
+            self._vllm = InProcessVllm(
+                self._model, capacity, block_size, self._options, self.layout
+            )
         if obstacle := layout_obstacle(self._vllm.cache_manager):
             raise WakmanError(f"cannot switch this model's policy: {obstacle.reason}")
+        if (layout := layout_of(self._vllm.cache_manager)[0]) != self.layout:
+            settings = " ".join(f"cache.{name}={value}" for name, value in layout._asdict().items())
+            raise WakmanError(f"this model's cache has another layout; add {settings}")
         return self._vllm.most_tokens
 
     def _load(self, capacity: int, timing: Timing) -> None:

@@ -5,9 +5,10 @@ trace=FILE        a recording or Mooncake JSON Lines, plain or gzipped, in place
 block_size=N      tokens a block; 16 for a workload, and inferred for a trace
 replies=HOW       intact or rewritten: whether a reply comes back as it was generated
 agents=[A,B]      policies, selectors, belady, infinite, or paths of selector files
-arms=SET          what selectors choose from: paper (the default), classic, or a list
+arms=SET          what selectors choose from: all (the default), classic, paper, or a list
 seeds=[0,1,2]     a workload gives a trace for each
-cache.tokens=N    the pool's usable size (524288)
+cache=NAME        full (the default), or paper for the paper's sliding-window model
+cache.tokens=N    the pool's usable size, for each group (524288)
 timing=NAME       paced (the default) or serial
 engine=NAME       sim (the default), vllm (with engine.model=MODEL, a real model) or server
 engine.url=URL    of that server, whose cache is emptied for each run
@@ -52,6 +53,7 @@ def run(invocation: Invocation) -> None:
         settings.timing,
         settings.engine,
         settings.extensions,
+        settings.cache.layout(),
     )
     runs = comparison.run(settings.workers or cpu_count())
     results = list(tqdm(runs, total=len(comparison), unit="run", mininterval=1, leave=False))

@@ -31,7 +31,7 @@ class Invocation:
     def __init__(self, verb: str, arguments: Sequence[str]) -> None:
         self.verb, self.arguments = verb, list(arguments)
         given, search_path = _split(arguments)
-        self._given = {key for key in given if key not in _GROUPS or "." in given[key]}
+        self._given = set(given)
         # Hydra's grammar would misread a path with a comma, a bracket or an equals sign.
         paths = {key: given.pop(key) for key in _PATHS if key in given}
         if "trace" in paths and any(key.split(".")[0] == "workload" for key in given):
@@ -49,7 +49,7 @@ class Invocation:
             self._config = config
 
     def set_default(self, key: str, value: Any) -> None:
-        """Change a setting, unless the user gave it or a file for its group."""
+        """Change a setting, unless the user gave it or chose its group."""
         *outer, name = key.split(".")
         if not self._given.intersection([key, *outer]):
             OmegaConf.update(self._config, key, value)

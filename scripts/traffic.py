@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from wakman.agents.comparison import Scenario
+from wakman.cache.layout import Layout
 from wakman.cache.size import pool_blocks
 from wakman.conf.schema import Served, Switched
 from wakman.envs.server_engine import ServerEngine
@@ -16,12 +17,12 @@ from wakman.traffic.recording_reader import is_recording
 
 
 def chosen_traffic(invocation: Invocation) -> Trace | Workload:
-    """Unless `cache.tokens` was given, a server or a recording sets it."""
+    """Unless the cache was given, a server or a recording sets it."""
     settings: Served = invocation.settings
     traffic = _workload(settings) if settings.trace is None else _trace(invocation, settings.trace)
     if isinstance(settings, Switched) and settings.engine.url:
-        tokens, block_size = ServerEngine(settings.engine.url, 1).pool()
-        invocation.set_default("cache.tokens", tokens)
+        tokens, block_size, layout = ServerEngine(settings.engine.url, 1).pool()
+        _take_pool(invocation, tokens, layout)
         _tell(f"The server has a pool of {tokens:,} tokens, in blocks of {block_size}")
     pool_blocks(settings.cache.tokens, traffic.block_size)
     return traffic
@@ -51,13 +52,19 @@ def _trace(invocation: Invocation, path: str) -> Trace:
     recording = read_recording(path)
     if settings.replies or settings.block_size not in (None, recording.trace.block_size):
         raise WakmanError(f"{path} is a recording, which tells its own replies and block_size")
-    invocation.set_default("cache.tokens", recording.cache_tokens)
+    _take_pool(invocation, recording.cache_tokens, recording.layout)
     _tell(f"{_outline(path, recording.trace)}, from a pool of {recording.cache_tokens:,} tokens")
     if recording.shed:
         _tell(f"The server was too busy to record {recording.shed:,} other requests")
     if recording.cut_short:
         _tell("The file ends within one more request, which is left out")
     return recording.trace
+
+
+def _take_pool(invocation: Invocation, tokens: int, layout: Layout) -> None:
+    for name, value in {"tokens": tokens, **layout._asdict()}.items():
+        if value:
+            invocation.set_default(f"cache.{name}", value)
 
 
 def _outline(path: str, trace: Trace) -> str:

@@ -1,7 +1,7 @@
 """wakman train: train a selector.
 
-agent=NAME        ppo (the default) or linucb; --cfg shows the agent.* settings
-arms=SET          what it chooses from: paper (the default), classic, or a list of policies
+agent=NAME        ppo (the default), linucb or thompson; --cfg shows the agent.* settings
+arms=SET          what it chooses from: all (the default), classic, paper, or a list of policies
 steps=N           steps of 30 s to train for (100000)
 seed=N            for the episodes and the learner (0)
 init=DIR          continue from this earlier run, which may have used another engine
@@ -50,6 +50,7 @@ def run(invocation: Invocation) -> None:
             reward="lead",
             step_seconds=settings.step_seconds,
             shadow_tokens=settings.shadow_tokens,
+            layout=settings.cache.layout(),
         )
 
     origin = provenance(invocation)

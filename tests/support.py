@@ -17,7 +17,7 @@ ROOT = Path(__file__).parent.parent
 EXAMPLE_POLICY = ROOT / "docs" / "examples" / "fewest_uses.py"
 load_extensions([EXAMPLE_POLICY])
 
-COMPILED = ["lru", "s3fifo", "s3fifo_drain", "arc"]
+COMPILED = ["lru", "s3fifo", "s3fifo_drain", "arc", "lfu", "sieve", "lirs", "slru", "return_time"]
 POLICIES = [*COMPILED, "fewest_uses"]
 PAPER = parse_arms("paper")
 SERIAL, PACED = Timing("serial"), Timing("paced")

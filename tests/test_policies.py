@@ -125,7 +125,7 @@ def test_the_same_hash_in_another_group_is_another_content():
     blocks = np.empty(2, np.int32)
     pool.run(operations.allocate, blocks, 0.0)
     pool.run(operations.store, blocks, chain, 1, 0, Request(0, 0.0, 32, 0))
-    found = [tables.find_prefix(pool.table, chain, group, blocks)[0] for group in (0, 1)]
+    found = [tables.find_prefix(pool.table, chain, group, blocks) for group in (0, 1)]
     assert found == [0, 2]
 
 

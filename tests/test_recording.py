@@ -6,6 +6,7 @@ import pytest
 from support import PACED, ROOT, hits, tangled_trace
 
 from wakman.cache.events import ADMIT, FINISH
+from wakman.cache.size import Shape
 from wakman.envs import make_engine
 from wakman.errors import WakmanError
 from wakman.traffic import read_recording
@@ -28,7 +29,7 @@ def record(path, count=60, most_bytes=2**20, secret=None, engine=0, resets=lambd
         Timeline(start["time"] - 1, start["time"], start["hit_tokens"], resets(start["request"]))
         for start in starts[ends.records["request"]]
     ]
-    recorder = Recorder(path, engine, POOL // 16, 16, most_bytes, secret, now=0.0)
+    recorder = Recorder(path, engine, Shape(POOL // 16, 16), most_bytes, secret, now=0.0)
     recorder.write(ends, timelines, shed=0)
     recorder.close("done")
     return recorder, simulator.hit_tokens

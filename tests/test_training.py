@@ -5,7 +5,7 @@ import pytest
 import safetensors.numpy
 from support import SHORT, SHORT_POOL, hit_rate, read_csv
 
-from wakman.agents.linucb import LinUcbSettings
+from wakman.agents.bandits import LinUcbSettings
 from wakman.agents.ppo import PpoSettings
 from wakman.agents.training import Training
 from wakman.envs import PolicySwitchEnv

@@ -22,6 +22,11 @@ def require_positive(name: str, value: float, *, or_zero: bool = False) -> None:
         raise WakmanError(f"{name} must be {'0 or more' if or_zero else 'above 0'}, not {value}")
 
 
+def require_share(name: str, value: float) -> None:
+    if not 0 < value < 1:
+        raise WakmanError(f"{name} must be between 0 and 1, not {value}")
+
+
 def require_extra(module: str, extra: str, purpose: str) -> None:
     if find_spec(module) is None:
         raise WakmanError(

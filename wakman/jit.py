@@ -26,11 +26,19 @@ def kernel(function: Function, hold_gil: bool = False) -> Function:
 
     A server's scheduler holds the GIL through its calls: to win it back can take 5 ms.
     """
-    dispatcher = numba.njit(**OPTIONS | {"nogil": not hold_gil})(function)
+    return _cached(numba.njit(**OPTIONS | {"nogil": not hold_gil})(function), function)
+
+
+def _cached(dispatcher: Any, function: Function) -> Function:
     # numba raises RuntimeError where no folder is writable. Then every process compiles anew.
     with suppress(RuntimeError):
         dispatcher._cache = _PackageCache(function)
     return cast(Function, dispatcher)
+
+
+def subroutine(function: Function) -> Function:
+    """A kernel that is called and not inlined, because it is large: its callers compile sooner."""
+    return _cached(numba.njit(**OPTIONS | {"forceinline": False})(function), function)
 
 
 def portable(function: Function) -> Function:

@@ -14,6 +14,7 @@ import numpy as np
 
 from wakman.arrays import Int32s, Int64s
 from wakman.cache import table as tables
+from wakman.cache.layout import FULL, Layout
 from wakman.cache.table import GHOST_POOLS, BlockTable
 from wakman.jit import kernel, portable
 from wakman.policies.base import Policy, Request
@@ -27,18 +28,28 @@ _entry_points: dict[object, Callable[..., Any]] = {}
 
 class Pool:
     def __init__(
-        self, capacity: int, block_size: int, policy: PolicyFactory, ghost_pools: int = GHOST_POOLS
+        self,
+        capacity: int,
+        block_size: int,
+        policy: PolicyFactory,
+        ghost_pools: int = GHOST_POOLS,
+        layout: Layout = FULL,
     ) -> None:
-        self.table = tables.create(capacity, block_size, ghost_pools)
+        """`capacity` counts the blocks of all groups together."""
+        self.table = tables.create(capacity, block_size, ghost_pools, layout)
+        self._resting: dict[PolicyFactory, Policy] = {}
         self.scratch = np.empty(capacity, np.int32)
         self.switch(policy, now=0.0)
 
     def switch(self, policy: PolicyFactory, now: float, warm: bool = True) -> None:
         """Hand the pool to another policy. No block moves, and none is dropped."""
-        self._factory, self._policy = policy, policy(self.table)
-        self._compiled = self._policy.compiled()
         if not warm:
             tables.forget(self.table)
+            self._resting.clear()
+        self._factory, self._policy = policy, self._resting.get(policy) or policy(self.table)
+        self._compiled = self._policy.compiled()
+        if self._policy.resumes:
+            self._resting[policy] = self._policy
         self.run(_start, tables.evictable_blocks(self.table), float(now), hold_gil=True)
 
     def discard(self, blocks: Int32s, now: float) -> None:

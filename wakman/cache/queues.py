@@ -6,8 +6,9 @@ An id is in at most one of the queues at a time.
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from wakman.arrays import NONE, Int8s, Int32s, Int64s
+from wakman.arrays import NONE, Int32s, Int64s
 from wakman.jit import portable
 
 
@@ -15,7 +16,7 @@ class Queues(NamedTuple):
     # Each queue is a ring through its own sentinel, which is numbered after the ids.
     before: Int32s
     after: Int32s
-    home: Int8s
+    home: NDArray[np.signedinteger]
     """The queue that each id is in, or NONE."""
     sizes: Int64s
 
@@ -23,7 +24,8 @@ class Queues(NamedTuple):
 def create(ids: int, count: int) -> Queues:
     before, after = np.empty((2, ids + count), np.int32)
     before[ids:] = after[ids:] = np.arange(ids, ids + count)
-    return Queues(before, after, np.full(ids, NONE, np.int8), np.zeros(count, np.int64))
+    home = np.full(ids, NONE, np.int8 if count < 128 else np.int32)
+    return Queues(before, after, home, np.zeros(count, np.int64))
 
 
 @portable
@@ -50,11 +52,25 @@ def remove(queues: Queues, item: int) -> None:
 
 
 @portable
+def front(queues: Queues, queue: int) -> int:
+    """The first id of a queue that is not empty."""
+    return queues.after[len(queues.home) + queue]
+
+
+@portable
 def pop(queues: Queues, queue: int) -> int:
     """Take the id at the front of a queue that is not empty."""
-    item = queues.after[len(queues.home) + queue]
+    item = front(queues, queue)
     remove(queues, item)
     return item
+
+
+@portable
+def abandon(queues: Queues, queue: int) -> None:
+    """Empty a queue in O(1). Its ids keep a stale `home` until they are pushed again."""
+    sentinel = len(queues.home) + queue
+    queues.before[sentinel] = queues.after[sentinel] = sentinel
+    queues.sizes[queue] = 0
 
 
 @portable

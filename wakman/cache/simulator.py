@@ -1,9 +1,10 @@
-"""vLLM's scheduling of one full-attention pool, as a discrete-event simulation.
+"""vLLM's scheduling of one pool, as a discrete-event simulation.
 
 Requests are admitted in order of arrival, once all their tokens so far fit. A hit is the leading
 run of cached blocks, and stops one token short of the prompt. A request takes another block
 whenever its reply needs one. If none is free the newest request is preempted: it gives up its
-blocks, and resumes ahead of all new requests.
+blocks, and resumes ahead of all new requests. Blocks that leave a sliding window are released as
+the reply goes on.
 """
 
 import math
@@ -12,10 +13,11 @@ from typing import NamedTuple
 import numpy as np
 
 from wakman.arrays import Floats, Int32s, Int64s, Records
-from wakman.cache import heap, pool
+from wakman.cache import heap, holding
 from wakman.cache import table as tables
 from wakman.cache.events import ADMIT, EVENT, FINISH, PREEMPT, RESUME
 from wakman.cache.heap import Heap
+from wakman.cache.layout import group_count, passed_blocks
 from wakman.cache.pool import Pool
 from wakman.cache.table import BlockTable
 from wakman.cache.timing import Timing
@@ -23,7 +25,6 @@ from wakman.jit import portable
 from wakman.policies.base import Policy, Request
 from wakman.traffic.trace import Trace
 
-GROUP = 0
 _LOG_LENGTH = 4096
 
 _PROGRESS = np.dtype(
@@ -31,6 +32,8 @@ _PROGRESS = np.dtype(
         ("base", np.int64),  # Where the request's blocks lie in `held`.
         ("blocks", np.int64),
         ("stored", np.int64),
+        ("passed", np.int64),
+        ("junction", np.int64),
         ("taken_tokens", np.int64),
         ("computed_tokens", np.int64),
         ("decoding_since", np.float64),
@@ -73,8 +76,10 @@ class Simulator:
     def __init__(self, trace: Trace, blocks: Pool, timing: Timing) -> None:
         self._pool = blocks
         progress = np.zeros(len(trace), _PROGRESS)
+        width = np.diff(trace.offsets).max(initial=0) + 1
         if not timing.serial:
             progress["base"] = trace.offsets[:-1] + np.arange(len(trace))
+            width = len(trace.hashes) + len(trace)
         self._state = _State(
             trace.arrival,
             trace.prompt_tokens,
@@ -83,7 +88,7 @@ class Simulator:
             trace.hashes,
             *timing.pace(trace),
             progress,
-            np.empty(len(trace.hashes) + len(trace), np.int32),
+            np.empty((group_count(blocks.table.layout), width), np.int32),
             heap.create(len(trace)),
             np.empty(len(trace), np.int32),
             np.zeros(1, _CURSOR),
@@ -127,10 +132,12 @@ def _admit(table: BlockTable, policy: Policy, state: _State, number: int) -> Non
     cursor, progress, size = state.cursor[0], state.progress[number], table.block_size
     is_new = number == cursor["admitted"]
     tokens = state.prompt_tokens[number] if is_new else progress["computed_tokens"] + 1
-    hashes = state.hashes[state.offsets[number] :]
-    blocks = state.held[progress["base"] : progress["base"] + (tokens + size - 1) // size]
-    hits, free_hits = tables.find_prefix(table, hashes[: (tokens - 1) // size], GROUP, blocks)
-    if len(blocks) - hits + free_hits > tables.free_count(table):
+    hashes = state.hashes[state.offsets[number] :][: (tokens - 1) // size]
+    held, base, blocks = state.held, progress["base"], (tokens + size - 1) // size
+    hits, reach, passed = holding.find(table, hashes, held, base)
+    spare = tables.free_count(table) - (blocks - hits) * group_count(table.layout)
+    is_tight = spare < hits * group_count(table.layout)
+    if is_tight and spare < holding.free_among(table, held, base, passed, hits):
         cursor["blocked"] = 1
         return
 
@@ -138,13 +145,14 @@ def _admit(table: BlockTable, policy: Policy, state: _State, number: int) -> Non
         cursor["admitted"] += 1
     else:
         cursor["preempted"] -= 1
-    progress["blocks"], progress["stored"] = len(blocks), hits
+    progress["blocks"], progress["stored"], progress["passed"] = blocks, hits, passed
+    progress["junction"] = reach if reach > hits else 0
     progress["taken_tokens"] = progress["computed_tokens"] = tokens
     progress["decoding_since"] = cursor["now"] + state.prefill_seconds
     request = _view(state, number, tokens)
     _log(table, state, ADMIT if is_new else RESUME, request, hits * size if is_new else 0)
-    pool.claim(table, policy, blocks[:hits], is_new, request, state.scratch)
-    pool.allocate(table, policy, blocks[hits:], request.now)
+    holding.claim(table, policy, held, base, passed, hits, is_new, request, state.scratch)
+    holding.allocate(table, policy, held, base + hits, base + blocks, request.now)
     _store_full_blocks(table, policy, state, request)
     heap.push(state.running, number, _next_event(table, state, number))
 
@@ -157,16 +165,23 @@ def _decode(table: BlockTable, policy: Policy, state: _State, number: int) -> No
     # The token that was sampled last has no KV yet, and the reply's final token never gets any.
     request = _view(state, number, progress["computed_tokens"] + 1)
     _store_full_blocks(table, policy, state, request)
-    if request.generated_tokens == state.output_tokens[number]:
+    is_complete = request.generated_tokens == state.output_tokens[number]
+    behind = progress["computed_tokens"] - is_complete  # When it last asked for room.
+    if table.layout.window_groups and behind >= progress["taken_tokens"]:
+        passed = passed_blocks(table.layout, behind, table.block_size)
+        cursor["blocked"] &= passed == progress["passed"]
+        _release(table, policy, state, request, passed, True)
+        progress["passed"] = passed
+    if is_complete:
         kind = FINISH
-    elif tables.free_count(table) == 0:
+    elif tables.free_count(table) < group_count(table.layout):
         kind, number = PREEMPT, _newest(state.running)
         request = _view(state, number, state.progress[number]["computed_tokens"] + 1)
         state.preempted[cursor["preempted"]] = number
         cursor["preempted"] += 1
     else:
         end = progress["base"] + progress["blocks"]
-        pool.allocate(table, policy, state.held[end : end + 1], request.now)
+        holding.allocate(table, policy, state.held, end, end + 1, request.now)
         progress["blocks"] += 1
         heap.update(state.running, number, _next_event(table, state, number))
         return
@@ -174,18 +189,25 @@ def _decode(table: BlockTable, policy: Policy, state: _State, number: int) -> No
     cursor["blocked"] = kind == PREEMPT
     _log(table, state, kind, request, 0)
     heap.remove(state.running, number)
-    base, count = state.progress[number]["base"], state.progress[number]["blocks"]
-    pool.release(table, policy, state.held[base : base + count], request, state.scratch)
+    _release(table, policy, state, request, state.progress[number]["blocks"], False)
+
+
+@portable
+def _release(
+    table: BlockTable, policy: Policy, state: _State, request: Request, end: int, windows_only: bool
+) -> None:
+    base, passed = state.progress[request.number]["base"], state.progress[request.number]["passed"]
+    held, scratch = state.held, state.scratch
+    holding.release(table, policy, held, base, passed, end, windows_only, request, scratch)
 
 
 @portable
 def _store_full_blocks(table: BlockTable, policy: Policy, state: _State, request: Request) -> None:
-    progress = state.progress[request.number]
-    first, end = progress["stored"], progress["computed_tokens"] // table.block_size
-    blocks = state.held[progress["base"] + first : progress["base"] + end]
-    hashes = state.hashes[state.offsets[request.number] + first :]
-    pool.store(table, policy, blocks, hashes, GROUP, first, request)
-    progress["stored"] = end
+    progress, hashes = state.progress[request.number], state.hashes[state.offsets[request.number] :]
+    span = (progress["stored"], progress["computed_tokens"] // table.block_size)
+    base, junction = progress["base"], progress["junction"]
+    holding.store(table, policy, state.held, base, hashes, span, junction, request)
+    progress["stored"] = span[1]
 
 
 @portable

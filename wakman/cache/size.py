@@ -1,9 +1,26 @@
 """A pool's size, from tokens to blocks."""
 
+from typing import NamedTuple
+
+from wakman.cache.layout import FULL, Layout, group_count
 from wakman.errors import WakmanError
 
 DEFAULT_CACHE_TOKENS = 524_288
 _MOST_BLOCKS = 50_000_000  # Content ids are 32-bit, and a pool this large takes over 10 GB.
+
+
+class Shape(NamedTuple):
+    """A live pool."""
+
+    capacity: int
+    """Usable blocks, of all groups together."""
+    block_size: int
+    layout: Layout = FULL
+
+    @property
+    def cache_tokens(self) -> int:
+        """For each group."""
+        return self.capacity // group_count(self.layout) * self.block_size
 
 
 def pool_blocks(cache_tokens: int, block_size: int) -> int:

@@ -12,6 +12,7 @@ import numpy as np
 from wakman.arrays import NONE, Int32s, Int64s
 from wakman.cache import history, queues
 from wakman.cache.history import History
+from wakman.cache.layout import FULL, Layout
 from wakman.cache.queues import Queues
 from wakman.errors import PolicyError
 from wakman.jit import kernel, portable
@@ -25,6 +26,7 @@ class BlockTable(NamedTuple):
 
     capacity: int
     block_size: int
+    layout: Layout
     refs: Int32s
     """How many requests hold the block."""
     content: Int32s
@@ -40,10 +42,13 @@ class BlockTable(NamedTuple):
     blank_count: Int64s
 
 
-def create(capacity: int, block_size: int, ghost_pools: int = GHOST_POOLS) -> BlockTable:
+def create(
+    capacity: int, block_size: int, ghost_pools: int = GHOST_POOLS, layout: Layout = FULL
+) -> BlockTable:
     return BlockTable(
         capacity=capacity,
         block_size=block_size,
+        layout=layout,
         refs=np.zeros(capacity, np.int32),
         content=np.full(capacity, NONE, np.int32),
         position=np.zeros(capacity, np.int32),
@@ -82,16 +87,14 @@ def oldest(table: BlockTable, out: Int32s) -> None:
 
 
 @kernel
-def find_prefix(table: BlockTable, hashes: Int64s, group: int, out: Int32s) -> tuple[int, int]:
-    """Write the leading cached run's blocks to `out`. Return how many, and how many are free."""
-    free = 0
+def find_prefix(table: BlockTable, hashes: Int64s, group: int, out: Int32s) -> int:
+    """Write the leading cached run's blocks to `out`, and return how many."""
     for index in range(len(hashes)):
         content = history.find(table.history, history.key_of(hashes[index], group))
         if content == NONE or table.history.block[content] == NONE:
-            return index, free
+            return index
         out[index] = table.history.block[content]
-        free += table.refs[out[index]] == 0
-    return len(hashes), free
+    return len(hashes)
 
 
 @kernel

@@ -1,6 +1,6 @@
 """The interface of an eviction policy."""
 
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from wakman.arrays import NONE, Int32s
 from wakman.cache.table import BlockTable
@@ -22,6 +22,10 @@ class Policy:
     Every `blocks` is a non-empty array of block ids that is valid only during the call, and the
     table is already up to date. Blank blocks never reach a policy: the pool uses them first.
     """
+
+    resumes: ClassVar[bool] = False
+    """True to have `start` called on the same instance each time, so that it keeps what it has
+    learned. It hears nothing while another policy governs."""
 
     def __init__(self, table: BlockTable) -> None:
         """A subclass takes its parameters as keywords after `table`."""

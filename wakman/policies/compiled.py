@@ -31,7 +31,8 @@ class CompiledPolicy(Policy):
     """
 
     def __init_subclass__(cls) -> None:
-        fields = [name for base in reversed(cls.__mro__) for name in inspect.get_annotations(base)]
+        bases = [base for base in reversed(cls.__mro__) if issubclass(base, CompiledPolicy)]
+        fields = [name for base in bases for name in inspect.get_annotations(base)]
         # numba cannot pass an empty named tuple, so the first field is a filler.
         state: Any = namedtuple(f"{cls.__name__}State", ["filler", *fields])  # type: ignore[misc]
         # The disk cache finds the class again by these names.

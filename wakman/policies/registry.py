@@ -11,9 +11,14 @@ from wakman.cache.table import BlockTable
 from wakman.errors import WakmanError, unknown
 from wakman.policies.arc import Arc
 from wakman.policies.base import Policy
+from wakman.policies.lfu import Lfu
+from wakman.policies.lirs import Lirs
 from wakman.policies.lru import Lru
+from wakman.policies.return_time import ReturnTime
 from wakman.policies.s3fifo import S3Fifo
 from wakman.policies.s3fifo_drain import S3FifoDrain
+from wakman.policies.sieve import Sieve
+from wakman.policies.slru import Slru
 
 PolicyClass = TypeVar("PolicyClass", bound=type[Policy])
 
@@ -22,15 +27,31 @@ POLICIES: dict[str, type[Policy]] = {
     "s3fifo": S3Fifo,
     "s3fifo_drain": S3FifoDrain,
     "arc": Arc,
+    "lfu": Lfu,
+    "sieve": Sieve,
+    "lirs": Lirs,
+    "slru": Slru,
+    "return_time": ReturnTime,
 }
 
-_OTHER_AGENTS = ("belady", "infinite", "stock", "auto", "wakman", "wakman_tuned", "linucb", "ppo")
+_OTHER_AGENTS = (
+    "belady",
+    "infinite",
+    "stock",
+    "auto",
+    "wakman",
+    "wakman_tuned",
+    "linucb",
+    "thompson",
+    "ppo",
+)
 
 ARM_SETS = {
     "paper": ("lru", "s3fifo_drain"),
     "classic": ("lru", "s3fifo_drain", "s3fifo", "arc"),
+    "all": ("lru", "s3fifo_drain", "s3fifo", "arc", "return_time"),
 }
-DEFAULT_ARMS = "classic"
+DEFAULT_ARMS = "all"
 
 
 def register_policy(name: str) -> Callable[[PolicyClass], PolicyClass]:

@@ -10,7 +10,7 @@ import numpy as np
 from wakman.arrays import Int8s, Int32s
 from wakman.cache import queues
 from wakman.cache.table import BlockTable, uses
-from wakman.errors import WakmanError
+from wakman.errors import require_share
 from wakman.jit import portable
 from wakman.policies.base import Request
 from wakman.policies.tiered import TieredPolicy, add_ghost, enqueue, inherit_ghosts, take_ghost
@@ -52,8 +52,7 @@ class S3Fifo(SmallAndMain):
 
     def __init__(self, table: BlockTable, small_share: float = 0.1) -> None:
         super().__init__(table)
-        if not 0 < small_share < 1:
-            raise WakmanError(f"s3fifo's small_share must be between 0 and 1, not {small_share}")
+        require_share("s3fifo's small_share", small_share)
         self.small_size = max(1, int(table.capacity * small_share))
         self.ghost_size = table.capacity - self.small_size
 

@@ -9,7 +9,8 @@ from wakman.selection.monitor import Monitor
 
 
 class Auto(Selector):
-    """Starts on the first arm.
+    """Starts on `return_time` if that is an arm, since it evicts as LRU does until it has learned
+    better, and otherwise on the first arm.
 
     A lead is clear once it exceeds `margin`, as a share of prompt tokens, by `confidence` standard
     errors. Evidence halves every two minutes.
@@ -31,7 +32,9 @@ class Auto(Selector):
         self.margin, self.confidence, self.step_seconds = margin, confidence, step_seconds
 
     def choose(self, monitor: Monitor) -> int:
-        current = monitor.arm or 0
+        policies = [arm.policy for arm in self.arms]
+        first = policies.index("return_time") if "return_time" in policies else 0
+        current = first if monitor.arm is None else monitor.arm
         evidence = monitor.evidence("fast")
         leads = [evidence.lead(arm, over=current) for arm in range(len(self.arms))]
         assured = [lead - self.confidence * error for lead, error in leads]

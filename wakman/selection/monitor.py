@@ -8,6 +8,7 @@ import numpy as np
 
 from wakman.arrays import Float32s, Floats, Records
 from wakman.cache.events import Events
+from wakman.cache.layout import FULL, Layout, group_count
 from wakman.cache.size import pool_blocks
 from wakman.errors import require_positive
 from wakman.policies.registry import Arm
@@ -49,6 +50,7 @@ class Monitor:
         block_size: int,
         shadow_tokens: int | None = SHADOW_TOKENS,
         now: float = 0.0,
+        layout: Layout = FULL,
     ) -> None:
         """A shadow's block is `shadow_tokens` long, or as near below as whole live blocks come."""
         if shadow_tokens is None:
@@ -56,11 +58,14 @@ class Monitor:
         require_positive("shadow_tokens", shadow_tokens)
         self.arms = tuple(arms)
         self.capacity, self.block_size = pool_blocks(cache_tokens, block_size), block_size
+        """For each group."""
+        self.layout = layout
         self.arm: int | None = None
         """The arm that governed the last step, if one of `arms` did."""
         self._stride = min(max(shadow_tokens // block_size, 1), self.capacity)
+        blocks = self.capacity // self._stride * group_count(layout)
         self._shadows = {
-            arm.name: Shadow(self.capacity // self._stride, block_size * self._stride, arm)
+            arm.name: Shadow(blocks, block_size * self._stride, arm, layout=layout)
             for arm in [_LRU, *(arm for arm in arms if arm != _LRU)]
         }
         self._half_lives = np.array([*HALF_LIVES.values()])
@@ -76,7 +81,9 @@ class Monitor:
         feed = make_feed(events, self._stride)
         sightings = {name: shadow.follow(feed) for name, shadow in self._shadows.items()}
         hits = np.array([sightings[arm.name]["hit_tokens"] for arm in self.arms], np.float64)
-        self._step += [*features.total(events.records, sightings[_LRU.name]), *hits.sum(1)]
+        totals = features.total(events.records, sightings[_LRU.name])
+        totals = totals._replace(busy_blocks=totals.busy_blocks / group_count(self.layout))
+        self._step += [*totals, *hits.sum(1)]
         self._step_products += np.einsum("ar,br->ab", hits, hits)
         return sightings
 

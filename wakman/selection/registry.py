@@ -21,7 +21,7 @@ def _shipped(learner: str, arms: tuple[Arm, ...]) -> Selector:
         if set(parse_arms(name)) == set(arms):
             return load_selector(path)
     raise WakmanError(
-        f"{learner} is shipped for arms={' and '.join(files)} only; for other arms, run "
+        f"{learner} is shipped for arms={', '.join(files)} only; for other arms, run "
         f"`wakman train agent={learner} arms=...` and give the exported file as the agent"
     )
 
@@ -31,6 +31,7 @@ SELECTORS: dict[str, Callable[[tuple[Arm, ...]], Selector]] = {
     "wakman": lambda arms: Heuristic(),  # As published, so with the paper's arms.
     "wakman_tuned": lambda arms: Heuristic(arms, TUNED_WINDOW_SECONDS, TUNED_MARGIN),
     "linucb": partial(_shipped, "linucb"),
+    "thompson": partial(_shipped, "thompson"),
     "ppo": partial(_shipped, "ppo"),
 }
 

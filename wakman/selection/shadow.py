@@ -10,9 +10,10 @@ from typing import NamedTuple
 import numpy as np
 
 from wakman.arrays import NONE, Int32s, Int64s, Records, offsets_of
-from wakman.cache import history, pool
+from wakman.cache import history, holding
 from wakman.cache import table as tables
 from wakman.cache.events import ADMIT, RESUME, Events
+from wakman.cache.layout import FULL, Layout, group_count, passed_blocks
 from wakman.cache.pool import PolicyFactory, Pool
 from wakman.cache.table import GHOST_POOLS, BlockTable
 from wakman.jit import kernel
@@ -68,25 +69,30 @@ def make_feed(events: Events, stride: int) -> Feed:
 
 class Shadow:
     def __init__(
-        self, capacity: int, block_size: int, policy: PolicyFactory, ghost_pools: int = GHOST_POOLS
+        self,
+        capacity: int,
+        block_size: int,
+        policy: PolicyFactory,
+        ghost_pools: int = GHOST_POOLS,
+        layout: Layout = FULL,
     ) -> None:
-        self.pool = Pool(capacity, block_size, policy, ghost_pools)
-        self._held: dict[int, Int32s] = {}
+        self.pool = Pool(capacity, block_size, policy, ghost_pools, layout)
+        self._held: dict[int, tuple[Int32s, int]] = {}
 
     def follow(self, feed: Feed) -> Records:
         """Apply the events, and return a `SIGHTING` for each."""
-        blocks = np.empty(len(feed.hashes), np.int32)
-        counts = np.zeros(len(feed.records), np.int64)
+        held = np.empty((group_count(self.pool.table.layout), len(feed.hashes)), np.int32)
+        counts, passed = np.zeros((2, len(feed.records)), np.int64)
         sightings = np.zeros(len(feed.records), SIGHTING)
         requests, starts = feed.records["request"], feed.offsets
         for index in feed.closing.tolist():
-            held = self._held.pop(requests[index], blocks[:0])
-            counts[index] = len(held)
-            blocks[starts[index] : starts[index] + len(held)] = held
-        self.pool.run(_follow, feed, blocks, counts, sightings, self.pool.scratch)
+            blocks, passed[index] = self._held.pop(requests[index], (held[:, :0], 0))
+            counts[index] = blocks.shape[1]
+            held[:, starts[index] : starts[index] + counts[index]] = blocks
+        self.pool.run(_follow, feed, held, counts, passed, sightings, self.pool.scratch)
         for index in feed.opening.tolist():
-            held = blocks[starts[index] : starts[index] + counts[index]]
-            self._held[requests[index]] = held.copy()
+            blocks = held[:, starts[index] : starts[index] + counts[index]]
+            self._held[requests[index]] = blocks.copy(), passed[index]
         return sightings
 
 
@@ -94,38 +100,46 @@ def _follow(
     table: BlockTable,
     policy: Policy,
     feed: Feed,
-    all_blocks: Int32s,
+    held: Int32s,
     counts: Int64s,
+    passed: Int64s,
     sightings: Records,
     scratch: Int32s,
 ) -> None:
-    """`all_blocks` runs beside `feed.hashes`. The first `counts[i]` of event i's are held."""
+    """Each row of `held` runs beside `feed.hashes`. Event i holds its first `counts[i]` blocks."""
+    layout, size = table.layout, table.block_size
     for index in range(len(feed.records)):
-        event, start, end = feed.records[index], feed.offsets[index], feed.offsets[index + 1]
-        chain, blocks = feed.hashes[start:end], all_blocks[start:end]
+        event, base = feed.records[index], feed.offsets[index]
+        chain = feed.hashes[base : feed.offsets[index + 1]]
         request = Request(
             event["request"], event["time"], event["prompt_tokens"], event["generated_tokens"]
         )
-        is_new = event["kind"] == ADMIT
+        is_new, junction = event["kind"] == ADMIT, 0
         takes = is_new or event["kind"] == RESUME
         if takes:
-            reach = chain[: (event["computed_tokens"] - 1) // table.block_size]
-            counts[index] = tables.find_prefix(table, reach, _GROUP, blocks)[0]
+            prompt = chain[: (event["computed_tokens"] - 1) // size]
+            hits, reach, passed[index] = holding.find(table, prompt, held, base)
+            counts[index], junction = hits, reach if reach > hits else 0
             if is_new:
-                _sight(table, reach, counts[index], request.now, sightings[index : index + 1])
-            pool.claim(table, policy, blocks[: counts[index]], is_new, request, scratch)
+                _sight(table, prompt, hits, request.now, sightings[index : index + 1])
+            holding.claim(table, policy, held, base, passed[index], hits, is_new, request, scratch)
         elif feed.admission[index] != NONE:
-            counts[index] = counts[feed.admission[index]]
-            for place in range(counts[index]):
-                blocks[place] = all_blocks[feed.offsets[feed.admission[index]] + place]
+            earlier = feed.admission[index]
+            counts[index], passed[index] = counts[earlier], passed[earlier]
+            for group in range(len(held)):
+                for place in range(counts[index]):
+                    held[group, base + place] = held[group, feed.offsets[earlier] + place]
 
         first = counts[index]
-        counts[index] = min(len(blocks), first + tables.free_count(table))
-        fresh = blocks[first : counts[index]]
-        pool.allocate(table, policy, fresh, request.now)
-        pool.store(table, policy, fresh, chain[first:], _GROUP, first, request)
-        if not takes:
-            pool.release(table, policy, blocks[: counts[index]], request, scratch)
+        counts[index] = end = min(len(chain), first + tables.free_count(table) // len(held))
+        holding.allocate(table, policy, held, base + first, base + end, request.now)
+        holding.store(table, policy, held, base, chain, (first, end), junction, request)
+        # First what has left the window, and then, if the request is done, the rest.
+        stop = min(passed_blocks(layout, event["computed_tokens"], size), end)
+        for is_done in range(0 if layout.window_groups else 1, 1 if takes else 2):
+            stop = end if is_done else max(stop, passed[index])
+            start, passed[index] = passed[index], stop
+            holding.release(table, policy, held, base, start, stop, is_done == 0, request, scratch)
 
 
 @kernel

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from wakman.cache.events import Events
+from wakman.cache.size import Shape
 from wakman.errors import WakmanError
 from wakman.traffic.rekey import Rekeyer
 
@@ -56,8 +57,7 @@ class Recorder:
         self,
         path: Path,
         engine: int,
-        capacity: int,
-        block_size: int,
+        shape: Shape,
         most_bytes: int,
         secret: str | None,
         now: float,
@@ -73,9 +73,9 @@ class Recorder:
             "format_version": FORMAT_VERSION,
             "started": datetime.now(UTC).isoformat(),
             "engine": engine,
-            "block_size": block_size,
-            "pool_blocks": capacity,
-            "layout": [{"window": None}],
+            "block_size": shape.block_size,
+            "pool_blocks": shape.capacity,
+            "layout": shape.layout._asdict(),
             "key_id": self._rekey.key_id,
         }
         self._append(json.dumps(header).encode() + b"\n")

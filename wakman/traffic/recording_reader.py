@@ -10,6 +10,8 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from wakman.arrays import Floats, Int64s
+from wakman.cache.layout import Layout, make_layout
+from wakman.cache.size import Shape
 from wakman.errors import WakmanError
 from wakman.traffic.lines import open_unpacked
 from wakman.traffic.recording import CHECKSUM, FORMAT, FORMAT_VERSION, HEAD, Head
@@ -29,6 +31,8 @@ class Recording:
     hit_tokens: Int64s
     """By request: what the server found cached."""
     cache_tokens: int
+    """For each group."""
+    layout: Layout
     header: dict[str, Any]
     shed: int
     """Requests that the server was too busy to record."""
@@ -44,7 +48,7 @@ def is_recording(path: Path) -> bool:
 def read_recording(path: str | Path) -> Recording:
     with open_unpacked(Path(path)) as stream:
         header = _read_header(path, stream)
-        block_size = header["block_size"]
+        block_size, layout = header["block_size"], _layout(path, header)
         requests, cut_short = _read_requests(path, stream, block_size)
     if not requests:
         raise WakmanError(f"{path} holds no requests: the server had finished none")
@@ -67,7 +71,8 @@ def read_recording(path: str | Path) -> Recording:
         trace,
         columns.admitted - columns.arrived,
         columns.hit_tokens,
-        header["pool_blocks"] * block_size,
+        Shape(header["pool_blocks"], block_size, layout).cache_tokens,
+        layout,
         header,
         int(columns.shed.max()),
         cut_short,
@@ -90,6 +95,13 @@ def _read_header(path: str | Path, stream: BinaryIO) -> dict[str, Any]:
                 f"to {FORMAT_VERSION}; upgrade wakman"
             )
     return header
+
+
+def _layout(path: str | Path, header: dict[str, Any]) -> Layout:
+    try:
+        return make_layout(*(header["layout"][name] for name in Layout._fields))
+    except (KeyError, TypeError, ValueError):
+        raise WakmanError(f"{path}: its header has no layout that makes sense") from None
 
 
 def _read_requests(

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from wakman.cache.size import Shape
 from wakman.errors import WakmanError
 from wakman.policies.registry import Arm
 from wakman.selection.base import Selector
@@ -42,9 +43,8 @@ class Advice(NamedTuple):
 
 
 class Advisor:
-    def __init__(self, capacity: int, block_size: int, orders: Orders, patience: float) -> None:
-        self._capacity, self._block_size = capacity, block_size
-        self._ledger, self._guard = Ledger(capacity, block_size), Guard(patience)
+    def __init__(self, shape: Shape, orders: Orders, patience: float) -> None:
+        self._shape, self._ledger, self._guard = shape, Ledger(shape), Guard(patience)
         self._origin: float | None = None
         self._now, self._resets, self._unsure_until = 0.0, 0, -math.inf
         self._orders, self._monitor = orders, self._new_monitor(orders.selector)
@@ -97,8 +97,8 @@ class Advisor:
         }
 
     def _new_monitor(self, selector: Selector) -> Monitor:
-        tokens, size = self._capacity * self._block_size, self._block_size
-        return Monitor(selector.arms, tokens, size, selector.shadow_tokens, self._now)
+        sizes = (self._shape.cache_tokens, self._shape.block_size, selector.shadow_tokens)
+        return Monitor(selector.arms, *sizes, self._now, self._shape.layout)
 
     def _index(self, arm: Arm | None) -> int | None:
         return self._monitor.arms.index(arm) if arm in self._monitor.arms else None

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from wakman.cache.events import ADMIT, FINISH
+from wakman.cache.size import Shape
 from wakman.errors import WakmanError, unknown
 from wakman.policies.registry import Arm
 from wakman.traffic.recording import Recorder
@@ -63,7 +64,7 @@ class Governor:
             for arm in [*repertoire.policies.values(), LRU]:
                 self.seam.switch(arm, self._clock(), warm=False)
         orders = Orders(repertoire.selectors[settings.selector], None if self.seam else LRU)
-        advisor = Advisor(tap.capacity, tap.block_size, orders, settings.guard_seconds)
+        advisor = Advisor(tap.shape, orders, settings.guard_seconds)
         if self.seam:
             self._arm, self._heeded = advisor.advice.arm, advisor.advice
             self.seam.switch(self._arm, self._clock())
@@ -130,7 +131,8 @@ class Governor:
             "pinned": bool(self.seam and worker.orders.pinned),
             "policies": list(self._repertoire.policies),
             "selectors": list(self._repertoire.selectors),
-            "cache_tokens": tap.capacity * tap.block_size,
+            "cache_tokens": tap.shape.cache_tokens,
+            "layout": tap.layout._asdict(),
             "block_size": tap.block_size,
             "free_blocks": tap.blocks.get_num_free_blocks(),
             "requests": tap.requests,
@@ -147,8 +149,7 @@ class Governor:
         recorder = Recorder(
             Path(settings.record),
             self.engine,
-            tap.capacity,
-            tap.block_size,
+            tap.shape,
             round(settings.record_mib * 2**20),
             os.environ.get(RECORD_KEY_VARIABLE) or None,
             self._clock(),
@@ -222,7 +223,7 @@ def _rehearse(repertoire: Repertoire, block_size: int) -> None:
     ]
     for name, selector in repertoire.selectors.items():
         try:
-            advisor = Advisor(2 * len(digests), block_size, Orders(selector), patience=1)
+            advisor = Advisor(Shape(2 * len(digests), block_size), Orders(selector), patience=1)
             advisor.digest(samples, selector.step_seconds)
             advisor.report()
         except Exception as error:

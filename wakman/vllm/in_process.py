@@ -8,10 +8,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from wakman.cache.layout import FULL, Layout, group_count
 from wakman.errors import WakmanError
 from wakman.vllm.plugins import CPU_PLATFORM_VARIABLE, WEIGHTLESS_EXECUTOR
 
 WEIGHTLESS_MODEL = Path(__file__).parent / "weightless_model"
+WEIGHTLESS_LAYOUT = "wakman_weightless_layout"
+"""The key of vLLM's additional config under which the weightless executor finds its layout."""
 
 NO_TELEMETRY = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 LOOPBACK = {
@@ -35,14 +38,22 @@ class Script(NamedTuple):
 
 class InProcessVllm:
     def __init__(
-        self, model: str | None, capacity: int, block_size: int, options: Mapping[str, Any]
+        self,
+        model: str | None,
+        capacity: int,
+        block_size: int,
+        options: Mapping[str, Any],
+        layout: Layout = FULL,
     ) -> None:
-        """`capacity` counts usable blocks. Without a model, all but the forward pass is real."""
+        """`capacity` counts usable blocks for each group.
+
+        Without a model, all but the forward pass is real, and the cache has the layout given.
+        """
         on_cpu = _prepare_environment(weightless=not model)
         self._weightless = not model
-        self.geometry = (capacity, block_size)
+        self.geometry = (capacity, block_size, layout)
         try:
-            self.llm = _start(model, capacity, block_size, on_cpu, options)
+            self.llm = _start(model, capacity, block_size, layout, on_cpu, options)
         except WakmanError:
             raise
         except Exception as error:  # vLLM, pydantic and the hub each raise kinds of their own.
@@ -133,11 +144,16 @@ def _prepare_environment(weightless: bool) -> bool:
 
 
 def _start(
-    model: str | None, capacity: int, block_size: int, on_cpu: bool, options: Mapping[str, Any]
+    model: str | None,
+    capacity: int,
+    block_size: int,
+    layout: Layout,
+    on_cpu: bool,
+    options: Mapping[str, Any],
 ) -> Any:
     from vllm import LLM, EngineArgs
 
-    pool_tokens = capacity * block_size
+    pool_tokens, spare_tokens = capacity * block_size, block_size * bool(layout.window_groups)
     settings: dict[str, Any] = {
         "model": model or str(WEIGHTLESS_MODEL),
         "skip_tokenizer_init": True,
@@ -146,12 +162,17 @@ def _start(
         "async_scheduling": False,
         "use_tqdm_on_load": False,
         "block_size": block_size,
-        "num_gpu_blocks_override": capacity + 1,  # vLLM reserves one.
+        "num_gpu_blocks_override": capacity * group_count(layout) + 1,  # vLLM reserves one.
     }
+    if layout.dense:
+        settings["prefix_cache_retention_interval"] = None
+    if layout != FULL and not model:
+        config = {**options.get("additional_config", {}), WEIGHTLESS_LAYOUT: layout._asdict()}
+        options = {**options, "additional_config": config}
     if on_cpu or not model:
         settings |= {"enforce_eager": True, "dtype": "float32"}
     described = EngineArgs(**settings | dict(options)).create_model_config()
-    settings["max_model_len"] = min(described.max_model_len, pool_tokens)
+    settings["max_model_len"] = min(described.max_model_len, pool_tokens - spare_tokens)
     if not model:
         # As in the simulator, the pool alone limits what runs at once.
         settings |= {

@@ -8,6 +8,7 @@ import numpy as np
 
 from wakman.arrays import Bools, Floats, Records
 from wakman.cache.events import ADMIT, Events
+from wakman.cache.size import Shape
 from wakman.policies.lru import Lru
 from wakman.selection.shadow import Shadow, make_feed
 
@@ -15,8 +16,8 @@ from wakman.selection.shadow import Shadow, make_feed
 class Ledger:
     """Its LRU shadow keeps every hash. A thinned one rounds hits down, which would flatter us."""
 
-    def __init__(self, capacity: int, block_size: int) -> None:
-        self.shadow = Shadow(capacity, block_size, Lru, ghost_pools=0)
+    def __init__(self, shape: Shape) -> None:
+        self.shadow = Shadow(shape.capacity, shape.block_size, Lru, 0, shape.layout)
         self._prompt_tokens = self._hit_tokens = self._lru_hit_tokens = 0
         self._by_arm: dict[str, Counter[str]] = {}
 

@@ -7,6 +7,7 @@ take. So it can let go at any moment, and vLLM carries on as LRU.
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -46,8 +47,7 @@ class Seam:
     def __init__(self, tap: Tap, on_fault: Callable[[Exception], None] = reraise) -> None:
         self._tap, self._blocks, self._on_fault = tap, tap.blocks, on_fault
         self._queue = self._blocks.free_block_queue
-        self.pool = Pool(tap.capacity, tap.block_size, Lru)
-        self._bind()
+        self.forget_all()
         self.attached = tap.notes_deferred = True
         self._evicting = False
 
@@ -69,8 +69,8 @@ class Seam:
         self._bind()
 
     def forget_all(self) -> None:
-        """Start from a new table, under LRU. vLLM's pool must have just been reset."""
-        self.pool = Pool(self._tap.capacity, self._tap.block_size, Lru)
+        """Start from a new table, under LRU. vLLM's pool must be empty."""
+        self.pool = Pool(self._tap.capacity, self._tap.block_size, Lru, layout=self._tap.layout)
         self._bind()
 
     def detach(self) -> None:
@@ -168,9 +168,14 @@ class Seam:
         kv_cache_group_id: int,
         **_: Any,
     ) -> None:
-        first, end = num_cached_blocks, num_full_blocks
-        ids, keys = _ids(blocks[first:end]), keys_of(request.block_hashes[first:end])
-        self._store(ids, keys, kv_cache_group_id, first, self._tap.view(request))
+        group, view = self._tap.groups[kv_cache_group_id], self._tap.view(request)
+        spans = [(num_cached_blocks, num_full_blocks)]
+        if group >= self._tap.layout.full_groups:  # vLLM may have cached only some of them.
+            runs = groupby(range(*spans[0]), lambda place: blocks[place].block_hash is not None)
+            spans = [(run[0], run[-1] + 1) for run in (list(run) for kept, run in runs if kept)]
+        for first, end in spans:
+            keys = keys_of(request.block_hashes[first:end])
+            self._store(_ids(blocks[first:end]), keys, group, first, view)
 
     def _released(self, tail_first: list[Any]) -> None:
         tap = self._tap
@@ -185,7 +190,9 @@ class Seam:
 
 
 def _ids(blocks: Sequence[Any]) -> Int32s:
-    return np.array([block.block_id - RESERVED_BLOCKS for block in blocks], np.int32)
+    """The reserved block stands in for those before a window, and is left out."""
+    ids = [block.block_id - RESERVED_BLOCKS for block in blocks if block.block_id]
+    return np.array(ids, np.int32)
 
 
 # Compiled code checks no bounds, so these first make sure that the table agrees with vLLM.

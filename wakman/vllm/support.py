@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from wakman.cache.layout import Layout, make_layout
 from wakman.errors import WakmanError
 
 SUPPORTED = "0.30 to 0.35"
@@ -16,6 +17,7 @@ _INTERNALS = {
     ),
     ("kv_cache_utils", "FreeKVCacheBlockQueue"): ("popleft_n", "remove"),
 }
+_FULL, _WINDOW = "FullAttentionManager", "SlidingWindowManager"
 _ORDERED_CONNECTORS = ("UMBPStoreConnector", "HiSparseConnector")
 
 
@@ -49,6 +51,8 @@ def config_obstacle(config: Any) -> Obstacle | None:
         return Obstacle("the model is a diffusion model")
     if model.is_attention_free or model.is_hybrid:
         return Obstacle("the model has Mamba or other recurrent layers")
+    if getattr(model, "attention_chunk_size", None):
+        return Obstacle("the model has chunked local attention")
     if model.is_encoder_decoder:
         return Obstacle("the model has cross-attention")
     transfer = config.kv_transfer_config
@@ -60,14 +64,34 @@ def config_obstacle(config: Any) -> Obstacle | None:
 def layout_obstacle(manager: Any) -> Obstacle | None:
     """What the running engine's `KVCacheManager` shows."""
     groups = manager.coordinator.single_type_managers
-    kinds = [type(group).__name__ for group in groups]
+    kinds = sorted({type(group).__name__ for group in groups})
     if not groups:
         return Obstacle("the model keeps no KV cache")
-    if kinds != ["FullAttentionManager"]:
+    if kinds not in ([_FULL], [_FULL, _WINDOW]):
         return Obstacle(f"the model's cache has a layout that we do not manage: {', '.join(kinds)}")
-    if groups[0].block_size != manager.block_pool.hash_block_size:
+    if any(group.block_size != manager.block_pool.hash_block_size for group in groups):
         return Obstacle("the cache's blocks are larger than those that vLLM hashes")
+    if len({_window(group) for group in groups} - {None}) > 1:
+        return Obstacle("the model's sliding windows differ in length")
+    if _WINDOW in kinds and manager.coordinator.retention_interval:
+        return Obstacle("prefix_cache_retention_interval is neither 0 nor None")
     return None
+
+
+def layout_of(manager: Any) -> tuple[Layout, list[int]]:
+    """The layout, where there is no obstacle, and our number for each of vLLM's groups."""
+    windows = [_window(group) for group in manager.coordinator.single_type_managers]
+    order = sorted(range(len(windows)), key=lambda group: windows[group] is not None)
+    full_groups, dense = windows.count(None), manager.coordinator.retention_interval is None
+    layout = make_layout(full_groups, len(windows) - full_groups, windows[order[-1]] or 0, dense)
+    return layout, [order.index(group) for group in range(len(windows))]
+
+
+def _window(group: Any) -> int | None:
+    if type(group).__name__ != _WINDOW:
+        return None
+    # Earlier versions of vLLM keep it on the manager itself.
+    return getattr(group, "sliding_window", None) or group.manager_config.params.sliding_window
 
 
 def _ordered(connector: str | None, extra: Mapping[str, Any]) -> str | None:

@@ -7,9 +7,11 @@ from typing import Any
 
 from wakman.arrays import NONE
 from wakman.cache.events import ADMIT, FINISH, PREEMPT, RESUME
+from wakman.cache.size import Shape
 from wakman.policies.base import Request
 from wakman.vllm.patches import Patches, reraise
 from wakman.vllm.samples import Sample, Visit
+from wakman.vllm.support import layout_of
 
 RESERVED_BLOCKS = 1
 """vLLM never uses its block 0."""
@@ -35,6 +37,7 @@ class Tap:
         self.blocks = manager.block_pool
         self.capacity: int = self.blocks.num_gpu_blocks - RESERVED_BLOCKS
         self.block_size: int = manager.coordinator.single_type_managers[0].block_size
+        self.layout, self.groups = layout_of(manager)
         self.clock, self._sink = clock, sink
         self._between_requests, self._on_fault = between_requests, on_fault
         self.requests = self.prompt_tokens = self.hit_tokens = self.resets = 0
@@ -58,6 +61,10 @@ class Tap:
     def detach(self) -> None:
         self._attached = False
         self._patches.undo()
+
+    @property
+    def shape(self) -> Shape:
+        return Shape(self.capacity, self.block_size, self.layout)
 
     def view(self, request: Any) -> Request:
         """What a policy may know of one of vLLM's requests, or of None."""

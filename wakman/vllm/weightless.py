@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
+from vllm.v1 import kv_cache_interface as specs
+from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, SlidingWindowManager
 from vllm.v1.executor.abstract import Executor
-from vllm.v1.kv_cache_interface import AttentionSpec
 from vllm.v1.outputs import ModelRunnerOutput
 
-from wakman.vllm.in_process import Script
+from wakman.cache.layout import Layout
+from wakman.vllm.in_process import WEIGHTLESS_LAYOUT, Script
 
 _UNSCRIPTED_TOKEN = 0
 _OUTPUT_NEEDS_INDEX = "req_id_to_index" in inspect.signature(ModelRunnerOutput).parameters
@@ -70,14 +71,27 @@ class WeightlessExecutor(Executor):
         self._clock, self._tick_seconds = clock, tick_seconds
 
     def get_kv_cache_layer_configs(self) -> list[dict[str, Any]]:
-        layer = AttentionSpec(block_size=self.cache_config.block_size, **_LAYER)
-        return [{"attention": FullAttentionManager.layer_config(layer)}]
+        layer = specs.AttentionSpec(block_size=self.cache_config.block_size, **_LAYER)
+        return self._layers(
+            lambda: FullAttentionManager.layer_config(layer),
+            lambda tokens: SlidingWindowManager.layer_config(layer, sliding_window=tokens),
+        )
 
     def get_kv_cache_specs(self) -> list[dict[str, Any]]:
         """What earlier versions of vLLM ask for in place of the above."""
-        from vllm.v1.kv_cache_interface import FullAttentionSpec
+        layer = {"block_size": self.cache_config.block_size, **_LAYER}
+        return self._layers(
+            lambda: specs.FullAttentionSpec(**layer),
+            lambda tokens: specs.SlidingWindowSpec(**layer, sliding_window=tokens),
+        )
 
-        return [{"attention": FullAttentionSpec(block_size=self.cache_config.block_size, **_LAYER)}]
+    def _layers(
+        self, full: Callable[[], Any], window: Callable[[int], Any]
+    ) -> list[dict[str, Any]]:
+        layout = Layout(**self.vllm_config.additional_config.get(WEIGHTLESS_LAYOUT, {}))
+        layers = [full() for _ in range(layout.full_groups)]
+        layers += [window(layout.window_tokens) for _ in range(layout.window_groups)]
+        return [{f"layers.{index}.attention": layer for index, layer in enumerate(layers)}]
 
     def compile_or_warm_up_model(self) -> list[Any]:
         return []

@@ -1,4 +1,7 @@
-"""LinUCB (Li et al., WWW 2010): a ridge regression for each arm, explored by optimism.
+"""Contextual bandits with a ridge regression for each arm.
+
+LinUCB (Li et al., WWW 2010) explores by optimism, and Thompson sampling (Agrawal and Goyal, ICML
+2013) by drawing each arm's reward from its posterior.
 
 A switch pays off minutes later, and a bandit credits only the round in which it acts. So a round
 holds its arm for several steps, and its reward is the arm's lead over the shadow LRU in that time.
@@ -17,8 +20,8 @@ from wakman.selection.learned import Layer, Normalisation
 
 
 @dataclass
-class LinUcbSettings:
-    name: str = "linucb"
+class BanditSettings:
+    name: str = ""
     exploration: float = 0.2
     """The weight of an arm's uncertainty, in units of hit rate."""
     ridge: float = 0.1
@@ -31,9 +34,21 @@ class LinUcbSettings:
         require_positive("agent.hold_steps", self.hold_steps)
 
 
-class LinUcb(Learner):
-    def __init__(self, settings: LinUcbSettings, env: Env, seed: int) -> None:
+@dataclass
+class LinUcbSettings(BanditSettings):
+    name: str = "linucb"
+
+
+@dataclass
+class ThompsonSettings(BanditSettings):
+    name: str = "thompson"
+    exploration: float = 0.1
+
+
+class Bandit(Learner):
+    def __init__(self, settings: BanditSettings, env: Env, seed: int) -> None:
         self._settings, self._env, self._seed = settings, env, seed
+        self._rng = np.random.default_rng(seed)
         arms = len(env.get_wrapper_attr("arms"))
         width = len(env.get_wrapper_attr("feature_names")) + 1
         self._gram = np.zeros((arms, width, width))
@@ -71,6 +86,8 @@ class LinUcb(Learner):
     def _most_hopeful(self, context: Floats) -> int:
         solved = self._solve(np.broadcast_to(context, self._moments.shape))
         expected, uncertainty = (solved * self._moments).sum(1), np.sqrt(solved @ context)
+        if isinstance(self._settings, ThompsonSettings):
+            uncertainty *= self._rng.standard_normal(len(uncertainty))
         return int(np.argmax(expected + self._settings.exploration * uncertainty))
 
     def _solve(self, vectors: Floats) -> Floats:

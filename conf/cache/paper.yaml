@@ -1,0 +1,6 @@
+# The paper's model: one group with full attention and five with a sliding window share the pool.
+window_groups: 5
+window_tokens: 1024
+dense: true
+# The paper does not give its pool's size. This one fits its LRU column best.
+tokens: 450000

@@ -1,0 +1,61 @@
+"""LFU with dynamic ageing (Arlitt et al., 2000).
+
+A block's key is its count of uses plus the key of the last victim, and the lowest key goes first.
+So keys rise as the pool turns over, and old popularity fades. Counts are capped, which lets a ring
+of queues stand in for a heap.
+"""
+
+import numpy as np
+
+from wakman.arrays import Int8s, Int32s, Int64s
+from wakman.cache import queues
+from wakman.cache.queues import Queues
+from wakman.cache.table import BlockTable, uses
+from wakman.policies.base import Request
+from wakman.policies.compiled import CompiledPolicy
+
+_MAX_COUNT = 63
+_KEYS = _MAX_COUNT + 1
+
+
+class Lfu(CompiledPolicy):
+    count: Int8s
+    evictable: Queues
+    age: Int64s
+    ageing: bool
+
+    def __init__(self, table: BlockTable, ageing: bool = True) -> None:
+        self.count = np.zeros(table.capacity, np.int8)
+        self.evictable = queues.create(table.capacity, _KEYS)
+        self.age, self.ageing = np.zeros(1, np.int64), bool(ageing)
+
+    def start(self, table: BlockTable, evictable: Int32s, now: float) -> None:
+        for block in range(table.capacity):
+            self.count[block] = min(uses(table, block), _MAX_COUNT)
+        for block in evictable:
+            queues.push(self.evictable, self.count[block], block)
+
+    def on_store(self, table: BlockTable, blocks: Int32s, request: Request) -> None:
+        for block in blocks:
+            self.count[block] = 1
+
+    def on_hit(self, table: BlockTable, blocks: Int32s, request: Request) -> None:
+        for block in blocks:
+            self.count[block] = min(self.count[block] + 1, _MAX_COUNT)
+
+    def on_release(self, table: BlockTable, blocks: Int32s, request: Request) -> None:
+        for block in blocks:
+            queues.push(self.evictable, (self.age[0] + self.count[block]) % _KEYS, block)
+
+    def on_claim(self, table: BlockTable, blocks: Int32s) -> None:
+        for block in blocks:
+            queues.remove(self.evictable, block)
+
+    def evict(self, table: BlockTable, victims: Int32s, now: float) -> None:
+        key = self.age[0]
+        for index in range(len(victims)):
+            while self.evictable.sizes[key] == 0:
+                key = (key + 1) % _KEYS
+            victims[index] = queues.pop(self.evictable, key)
+        if self.ageing:
+            self.age[0] = key

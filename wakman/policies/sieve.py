@@ -1,0 +1,64 @@
+"""SIEVE (Zhang et al., NSDI 2024).
+
+A hand moves from the oldest block toward the newest, and then starts over. It spares a block that
+was hit since it last passed, and evicts any other. Spared blocks keep their places, so new ones
+that are not hit go quickly.
+"""
+
+import numpy as np
+
+from wakman.arrays import Bools, Int32s, Int64s
+from wakman.cache import queues
+from wakman.cache.queues import Queues
+from wakman.cache.table import BlockTable, uses
+from wakman.policies.base import Request
+from wakman.policies.compiled import CompiledPolicy
+
+
+class Sieve(CompiledPolicy):
+    visited: Bools
+    evictable: Queues
+    """Two queues: the blocks ahead of the hand, and those behind it."""
+    ahead: Int64s
+    """One number: which of them is which."""
+
+    def __init__(self, table: BlockTable) -> None:
+        self.visited = np.zeros(table.capacity, np.bool_)
+        self.evictable = queues.create(table.capacity, 2)
+        self.ahead = np.zeros(1, np.int64)
+
+    def start(self, table: BlockTable, evictable: Int32s, now: float) -> None:
+        for block in range(table.capacity):
+            self.visited[block] = uses(table, block) > 1
+        for block in evictable:
+            queues.push(self.evictable, self.ahead[0], block)
+
+    def on_store(self, table: BlockTable, blocks: Int32s, request: Request) -> None:
+        for block in blocks:
+            self.visited[block] = False
+
+    def on_hit(self, table: BlockTable, blocks: Int32s, request: Request) -> None:
+        for block in blocks:
+            self.visited[block] = True
+
+    def on_release(self, table: BlockTable, blocks: Int32s, request: Request) -> None:
+        for block in blocks:
+            queues.push(self.evictable, self.ahead[0], block)
+
+    def on_claim(self, table: BlockTable, blocks: Int32s) -> None:
+        for block in blocks:
+            queues.remove(self.evictable, block)
+
+    def evict(self, table: BlockTable, victims: Int32s, now: float) -> None:
+        count = 0
+        while count < len(victims):
+            if self.evictable.sizes[self.ahead[0]]:
+                block = queues.pop(self.evictable, self.ahead[0])
+                if self.visited[block]:
+                    self.visited[block] = False
+                    queues.push(self.evictable, 1 - self.ahead[0], block)
+                else:
+                    victims[count] = block
+                    count += 1
+            if self.evictable.sizes[self.ahead[0]] == 0:
+                self.ahead[0] = 1 - self.ahead[0]
