@@ -7,4 +7,4 @@ defaults:
   - engine: sim
   - _self_
 
-steps: 100000
+steps: 60000

@@ -2,7 +2,7 @@
 
 agent=NAME        ppo (the default), linucb or thompson; --cfg shows the agent.* settings
 arms=SET          what it chooses from: all (the default), classic, paper, or a list of policies
-steps=N           steps of 30 s to train for (100000)
+steps=N           steps of 30 s to train for (60000)
 seed=N            for the episodes and the learner (0)
 init=DIR          continue from this earlier run, which may have used another engine
 workload=NAME     random (the default), or any other that `compare` takes
