@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from wakman.agents.evaluation import evaluate, make_agent
+from wakman.cache.layout import FULL, Layout
 from wakman.cache.timing import Timing
 from wakman.envs import make_engine
 from wakman.extensions import load_extensions
@@ -21,6 +22,8 @@ COMPILED = ["lru", "s3fifo", "s3fifo_drain", "arc", "lfu", "sieve", "lirs", "slr
 POLICIES = [*COMPILED, "fewest_uses"]
 PAPER = parse_arms("paper")
 SERIAL, PACED = Timing("serial"), Timing("paced")
+
+HYBRIDS = [Layout(1, 5, 64, dense=True), Layout(1, 5, 64), Layout(2, 1, 41)]
 
 SHORT = Workload(seconds=600, length_scale=0.1)
 SHORT_POOL = 32_768
@@ -57,22 +60,26 @@ def renamed(trace, seed=0):
     return Trace(trace.arrival, *lengths, names[numbers], trace.block_size)
 
 
-def hits(agent, trace, cache_tokens, timing=SERIAL, engine=None):
+def hits(agent, trace, cache_tokens, timing=SERIAL, engine=None, layout=FULL):
     """Hit tokens for each request."""
     engine = engine or make_engine()
     agent = make_agent(agent, PAPER) if isinstance(agent, str) else agent
-    evaluate(agent, engine, trace, cache_tokens, timing)
+    evaluate(agent, engine, trace, cache_tokens, timing, layout)
     return engine.hit_tokens.copy()
 
 
-def hit_rate(agent, trace, cache_tokens, timing=PACED, engine=None):
-    return hits(agent, trace, cache_tokens, timing, engine).sum() / trace.prompt_tokens.sum()
+def hit_rate(agent, trace, cache_tokens, timing=PACED, engine=None, layout=FULL):
+    return (
+        hits(agent, trace, cache_tokens, timing, engine, layout).sum() / trace.prompt_tokens.sum()
+    )
 
 
-def switch_at_random(engine, trace, cache_tokens, timing, seed, arms=None, step_seconds=3.0):
+def switch_at_random(
+    engine, trace, cache_tokens, timing, seed, arms=None, step_seconds=3.0, layout=FULL
+):
     """Yield the events of each step. One switch in five is cold."""
     rng, arms, now = np.random.default_rng(seed), arms or parse_arms(POLICIES), 0.0
-    engine.reset(trace, cache_tokens, timing)
+    engine.reset(trace, cache_tokens, timing, layout)
     while not engine.done:
         engine.switch(arms[rng.integers(len(arms))], warm=rng.random() < 0.8)
         now += step_seconds

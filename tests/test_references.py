@@ -55,9 +55,10 @@ def flat(public_traces):
     return flat
 
 
-@pytest.mark.parametrize("name", ["lru", "belady"])
+@pytest.mark.parametrize("name", ["lru", "lfu", "belady"])
 def test_misses_equal_libcachesim(flat, name):
-    policy = Arm("lru") if name == "lru" else partial(Belady, trace=flat.trace)
+    policies = {"lru": Arm("lru"), "lfu": Arm("lfu", {"ageing": False})}
+    policy = policies.get(name) or partial(Belady, trace=flat.trace)
     for row in flat.expected:
         assert flat.misses(policy, int(row["blocks"])) == int(row[name])
 
@@ -71,3 +72,9 @@ def test_the_documented_adaptations_explain_every_difference(flat, name, model):
         assert flat.misses(Arm(name), size, ghost_pools=len(flat.ids) // size + 1) == adapted
         # The last adaptation: the table forgets a ghost after eight pools' worth of evictions.
         assert flat.misses(Arm(name), size) == pytest.approx(adapted, rel=0.001)
+
+
+@pytest.mark.parametrize("name", ["sieve", "lirs"])
+def test_misses_are_near_libcachesims(flat, name):
+    for row in flat.expected:
+        assert flat.misses(Arm(name), int(row["blocks"])) == pytest.approx(int(row[name]), rel=0.04)

@@ -5,7 +5,7 @@ import pytest
 import safetensors.numpy
 from support import SHORT, SHORT_POOL, hit_rate, read_csv
 
-from wakman.agents.bandits import LinUcbSettings
+from wakman.agents.bandits import LinUcbSettings, ThompsonSettings
 from wakman.agents.ppo import PpoSettings
 from wakman.agents.training import Training
 from wakman.envs import PolicySwitchEnv
@@ -15,7 +15,11 @@ from wakman.selection.file import load_checkpoint
 from wakman.traffic import Workload, generate
 
 BRIEF = ["workload=small", "cache.tokens=2048", "steps=64"]
-SETTINGS = [LinUcbSettings(hold_steps=10), PpoSettings(envs=4, rollout_steps=256)]
+SETTINGS = [
+    LinUcbSettings(hold_steps=10),
+    PpoSettings(envs=4, rollout_steps=256),
+    ThompsonSettings(hold_steps=10),
+]
 
 
 def short_env():

@@ -5,14 +5,15 @@ from contextlib import closing
 from dataclasses import replace
 
 import pytest
-from plugged import BLOCK, command, logged, prompt, serve
-from support import SERIAL, hits
+from plugged import BLOCK, assert_all_blocks_are_free, command, crowd, logged, prompt, serve
+from support import HYBRIDS, SERIAL, hits
 
+from wakman.cache.layout import FULL
 from wakman.envs import make_engine
 from wakman.errors import WakmanError
 from wakman.scripts.main import main
 from wakman.selection.registry import SHIPPED
-from wakman.traffic import Workload, generate
+from wakman.traffic import Workload, generate, read_recording
 from wakman.vllm.governor import Governor
 from wakman.vllm.in_process import InProcessVllm
 from wakman.vllm.repertoire import Repertoire
@@ -21,10 +22,10 @@ from wakman.vllm.settings import Settings
 pytestmark = pytest.mark.vllm
 
 
-def start(settings=None, capacity=32, **options):
+def start(settings=None, capacity=32, layout=FULL, **options):
     options |= {"scheduler_cls": "wakman.vllm.Scheduler"}
     options |= {"additional_config": {"wakman": settings}} if settings else {}
-    return closing(InProcessVllm(None, capacity, BLOCK, options))
+    return closing(InProcessVllm(None, capacity, BLOCK, options, layout))
 
 
 def test_unless_asked_for_nothing_of_ours_is_in_vllm():
@@ -80,6 +81,27 @@ def test_with_prefix_caching_off_there_is_one_warning_and_it_serves():
         assert serve(vllm, prompt(1), prompt(1)) == [0, 0]
         assert command(vllm.scheduler.wakman)["mode"] == "stock"
     assert lines == ["wakman leaves eviction stock, because prefix caching is off."]
+
+
+@pytest.mark.parametrize("layout", HYBRIDS[:2], ids=["dense", "sparse"])
+def test_a_sliding_window_model_is_managed_and_recorded(layout, tmp_path):
+    settings = {"selector": "return_time", "record": str(tmp_path / "r")}
+    options = {"async_scheduling": True, "max_num_batched_tokens": 200, "max_num_seqs": 64}
+    with start(settings, capacity=64, layout=layout, **options) as vllm:
+        outcomes, governor = crowd(vllm, 1500, lambda _: None), vllm.scheduler.wakman
+        assert outcomes["right"] + outcomes["aborted"] == 1500 and outcomes["preempted"]
+        assert serve(vllm, prompt(1, 40), prompt(1, 40)) == [0, 40]
+        assert command(governor)["mode"] == "managing"
+        assert_all_blocks_are_free(vllm, governor)
+    recording = read_recording(tmp_path / "r")
+    assert (recording.layout, recording.cache_tokens) == (layout, 64 * BLOCK)
+
+
+def test_a_layout_that_we_cannot_manage_gets_one_warning_and_serves():
+    with logged() as lines, start(layout=HYBRIDS[1], prefix_cache_retention_interval=64) as vllm:
+        assert serve(vllm, prompt(1), prompt(1)) == [0, 4]
+        assert command(vllm.scheduler.wakman)["mode"] == "stock"
+    assert len(lines) == 1 and "retention_interval" in lines[0]
 
 
 def test_kv_events_tell_of_our_victims():

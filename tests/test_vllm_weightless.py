@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from support import (
+    HYBRIDS,
     PACED,
     POLICIES,
     SERIAL,
@@ -19,6 +20,7 @@ from support import (
 
 from wakman.agents.evaluation import evaluate
 from wakman.cache.events import ADMIT, FINISH, PREEMPT, RESUME
+from wakman.cache.layout import Layout
 from wakman.cache.table import evictable_blocks
 from wakman.envs import PolicySwitchEnv, make_engine
 from wakman.scripts.main import main
@@ -54,6 +56,23 @@ class TestEngine:
         for ours, theirs in zip(simulated, real, strict=True):
             assert ours.records.tolist() == theirs.records.tolist()
             assert ours.offsets.tolist() == theirs.offsets.tolist()
+
+    @pytest.mark.parametrize("layout", HYBRIDS, ids=str)
+    def test_with_sliding_windows_it_equals_the_simulator(self, vllm, layout):
+        trace = tangled_trace(0, count=400)
+        for agent in ("lru", "s3fifo_drain", "return_time"):
+            found = hits(agent, trace, POOL_TOKENS, SERIAL, vllm, layout).tolist()
+            assert found == hits(agent, trace, POOL_TOKENS, layout=layout).tolist()
+            assert found != hits(agent, trace, POOL_TOKENS).tolist()
+
+    @pytest.mark.parametrize("dense", [True, False])
+    def test_with_sliding_windows_paced_it_is_within_a_point(self, vllm, dense):
+        trace = generate(Workload(seconds=400, length_scale=0.2), 0, "30-30-40")
+        real, simulated = (
+            hit_rate("s3fifo_drain", trace, 32_768, PACED, engine, Layout(1, 2, 200, dense))
+            for engine in (vllm, None)
+        )
+        assert real == pytest.approx(simulated, abs=0.01)
 
     def test_the_environment_sees_the_same_on_either_engine(self, vllm):
         trace = tangled_trace(4, gap=2)

@@ -25,9 +25,11 @@ _HIDDEN = 32
 _KNOTS = 16  # The bins' logits are blended from this many outputs, which keeps a curve smooth.
 _WIDTH = _HIDDEN + _KNOTS
 # Hopeful about ages that it has yet to see, or it would never keep a block long enough to profit.
-_PRIOR_LOGITS = np.log(0.4 * np.diff(EDGES) / (EDGES[1:] + 10))
+_PRIOR_LOGITS = np.log(0.4 * np.diff(EDGES) / (EDGES[1:] + 3))
 # Estimates are noisy, and without this a newcomer's lucky one displaces a block that has waited.
 _PATIENCE = (1 + np.minimum(EDGES[:-1], 300) / 10) ** 0.1
+# The young bins are narrow, so their hazards and errors are small, and they would learn slowly.
+_EMPHASIS = np.exp((_PRIOR_LOGITS[-1] - _PRIOR_LOGITS) / 2)
 _ROW_RATE, _OUTPUT_RATE = 0.05, 0.3
 _ENERGY_KEPT = np.float32(0.9995)  # Below 1, so that learning never stops and drift is followed.
 
@@ -110,6 +112,7 @@ def learn(
     for age_bin in range(bins):
         error = model.hazard[age_bin] * (1 - share if age_bin > return_bin else 1)
         error -= share if age_bin == return_bin else 0
+        error *= _EMPHASIS[age_bin]
         knot, upper = _knot(age_bin)
         errors[knot] += error * (1 - upper)
         errors[knot + 1] += error * upper

@@ -277,17 +277,17 @@ def _forget_blocks(log: Stays, ranking: Ranking, table: BlockTable) -> None:
 def _inherit(
     log: Stays, model: Hazards, ranking: Ranking, table: BlockTable, blocks: Int32s, now: float
 ) -> None:
-    """Guess the stays from the table: toward a chain's head, uses rise by one for each turn."""
+    """Guess the stays from the table. Short ones are lumped together, which keeps a switch quick."""
     first, child = 0, NONE
     while first < len(blocks):
         end = min(first + max(len(blocks) // _MOST_INHERITED, 1), len(blocks))
         while (
             end < len(blocks)
             and table.position[blocks[end]] == table.position[blocks[end - 1]] - 1
-            and uses(table, blocks[end]) <= uses(table, blocks[end - 1]) + 2
+            and uses(table, blocks[end]) <= uses(table, blocks[end - 1]) + stays.USES_A_TURN
         ):
             end += 1
-        tail, is_shared = blocks[first], uses(table, blocks[first]) > 2
+        tail, is_shared = blocks[first], uses(table, blocks[first]) > stays.USES_A_TURN
         turn = 0 if is_shared else uses(table, blocks[end - 1]) - 1
         slot = _open(
             log,

@@ -37,6 +37,9 @@ GENERATED, PRIVATE, SHARED = range(3)
 ) = range(13)
 TABLE_FEATURES = SHARED_GAP
 
+USES_A_TURN = 2
+"""Toward a chain's head, uses rise by one for each turn. A step above this is a shared prefix."""
+
 _SPARE_STAYS = 16_384
 _REQUESTS = 8192
 _LEAST_COVERAGE = 0.9  # A request that takes up less of a stay shares it, and does not continue it.
@@ -67,6 +70,8 @@ _CONTEXT = np.dtype(
         ("admitted", np.float64),
         ("known", np.int64),  # The leading blocks that were cached or ghosts.
         ("parent", np.int64),  # The serial of the stay that the last of those was in.
+        ("last_uses", np.int64),  # Of that block.
+        ("first_uses", np.int64),  # Of the first block from which uses fall by small steps to that.
     ]
 )
 
@@ -116,7 +121,7 @@ def note_uses(stays: Stays, table: BlockTable, blocks: Int32s, request: Request)
     context = stays.contexts[request.number % _REQUESTS]
     if context["number"] != request.number:
         context["number"], context["admitted"] = request.number, request.now
-        context["known"] = context["parent"] = 0
+        context["known"] = context["parent"] = context["last_uses"] = 0
     serial, slot, place = 0, NONE, 0.0
     for block in blocks:
         content = table.content[block]
@@ -130,7 +135,10 @@ def note_uses(stays: Stays, table: BlockTable, blocks: Int32s, request: Request)
                 place = place_of(request.now - stays.records[slot]["released"])
         if table.group[block] == 0 and table.position[block] == context["known"]:
             context["known"] += 1
-            context["parent"] = serial
+            context["parent"], count = serial, table.history.uses[content]
+            if not 0 <= context["last_uses"] - count <= USES_A_TURN:
+                context["first_uses"] = count
+            context["last_uses"] = count
         if slot != NONE and latest & 1 == 0:
             stays.latest[content] = latest + 1
             stays.records[slot]["returned"] += 1
@@ -144,13 +152,12 @@ def lineage_of(stays: Stays, request: Request) -> Lineage:
     if context["number"] != request.number:
         return Lineage(0, MISSING, MISSING, output, 0)
     known, slot = context["known"], slot_of(stays, context["parent"])
+    if slot == NONE:  # Then the table alone must tell the turn.
+        turn = context["first_uses"] - 1 if context["last_uses"] == 2 else 0
+        return Lineage(turn, MISSING, MISSING, output, known)
     parent = stays.records[slot]
     left = 0 if parent["kind"] == GENERATED else parent["end"] - known
-    if (
-        slot == NONE
-        or parent["kind"] == SHARED
-        or left > max(1, (1 - _LEAST_COVERAGE) * parent["blocks"])
-    ):
+    if parent["kind"] == SHARED or left > max(1, (1 - _LEAST_COVERAGE) * parent["blocks"]):
         return Lineage(0, MISSING, MISSING, output, known)
     turn, gap = parent["turn"] + 1, place_of(context["admitted"] - parent["released"])
     mean_gap = _blend(parent["mean_gap"], gap, min(turn, _TURNS))
