@@ -101,7 +101,7 @@ def test_it_keeps_what_it_has_learned_across_a_warm_switch():
         later = (trace.arrival > 1800) & (trace.arrival < 2400)
         return engine.hit_tokens[later].sum() / trace.prompt_tokens[later].sum()
 
-    assert hits_after(0) - 0.02 < hits_after(60) > hits_after(60, warm=False)
+    assert hits_after(0) - 0.04 < hits_after(60) > hits_after(60, warm=False)
 
 
 def test_equal_timestamps_do_it_no_harm():

@@ -1,9 +1,11 @@
+import re
 from dataclasses import replace
 
 import numpy as np
 import pytest
-from support import PACED, SERIAL, SHORT, SHORT_POOL, hits, tangled_trace, trace_of
+from support import PACED, ROOT, SERIAL, SHORT, SHORT_POOL, hits, tangled_trace, trace_of
 
+from wakman import jit
 from wakman.cache.events import ADMIT, FINISH, PREEMPT, RESUME
 from wakman.envs import make_engine
 from wakman.jit import source_stamp
@@ -76,3 +78,11 @@ def test_an_edit_to_any_kernel_source_changes_the_cache_key(tmp_path):
         (tmp_path / "policies" / "callee.py").write_text(source)
         stamps.add(source_stamp.__wrapped__(tmp_path))
     assert len(stamps) == 2
+
+
+def test_every_file_with_a_kernel_is_in_the_stamp():
+    package = ROOT / "wakman"
+    stamped = {path for pattern in jit._KERNEL_SOURCES for path in package.glob(pattern)}
+    marked = re.compile(r"^@(kernel|portable|subroutine)$", re.MULTILINE)
+    found = {path for path in package.rglob("*.py") if marked.search(path.read_text())}
+    assert found and found <= stamped

@@ -90,7 +90,7 @@ def test_a_sliding_window_model_is_managed_and_recorded(layout, tmp_path):
     with start(settings, capacity=64, layout=layout, **options) as vllm:
         outcomes, governor = crowd(vllm, 1500, lambda _: None), vllm.scheduler.wakman
         assert outcomes["right"] + outcomes["aborted"] == 1500 and outcomes["preempted"]
-        assert serve(vllm, prompt(1, 40), prompt(1, 40)) == [0, 40]
+        assert serve(vllm, prompt(77, 40), prompt(77, 40)) == [0, 40]
         assert command(governor)["mode"] == "managing"
         assert_all_blocks_are_free(vllm, governor)
     recording = read_recording(tmp_path / "r")

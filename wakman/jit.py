@@ -18,7 +18,11 @@ from numba.extending import register_jitable
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 OPTIONS = {"nogil": True, "_nrt": False, "error_model": "numpy", "forceinline": True}
-_KERNEL_SOURCES = ("*.py", "cache/*.py", "policies/*.py", "selection/*.py", "traffic/*.py")
+OPTIONS["no_cfunc_wrapper"] = True  # Nothing calls us from C, and it would take time to compile.
+_KERNEL_SOURCES = (
+    *("*.py", "cache/*.py", "policies/*.py"),
+    *("selection/shadow.py", "traffic/generator.py", "traffic/rekey.py"),
+)
 
 
 def kernel(function: Function, hold_gil: bool = False) -> Function:

@@ -24,7 +24,7 @@ class Queues(NamedTuple):
 def create(ids: int, count: int) -> Queues:
     before, after = np.empty((2, ids + count), np.int32)
     before[ids:] = after[ids:] = np.arange(ids, ids + count)
-    home = np.full(ids, NONE, np.int8 if count < 128 else np.int32)
+    home: NDArray[np.signedinteger] = np.full(ids, NONE, "int8" if count < 128 else "int32")
     return Queues(before, after, home, np.zeros(count, np.int64))
 
 

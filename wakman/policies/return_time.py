@@ -277,7 +277,7 @@ def _forget_blocks(log: Stays, ranking: Ranking, table: BlockTable) -> None:
 def _inherit(
     log: Stays, model: Hazards, ranking: Ranking, table: BlockTable, blocks: Int32s, now: float
 ) -> None:
-    """Guess the stays from the table. Short ones are lumped together, which keeps a switch quick."""
+    """Guess the stays from the table. Short ones are lumped, which keeps a switch quick."""
     first, child = 0, NONE
     while first < len(blocks):
         end = min(first + max(len(blocks) // _MOST_INHERITED, 1), len(blocks))
