@@ -43,6 +43,8 @@ class Comparison:
     engine: EngineSettings
     extensions: Sequence[str] = ()
     layout: Layout = FULL
+    warm_up: float = 0.0
+    """The share of each trace's requests that are served first, and not counted."""
 
     def __len__(self) -> int:
         return len(self.scenarios) * len(self.seeds) * len(self.agents)
@@ -72,13 +74,14 @@ class Comparison:
         if isinstance(trace, Workload):
             trace = generate(trace, job.seed, job.scenario.mix, self.timing)
         switches = evaluate(job.agent, engine, trace, self.cache_tokens, self.timing, self.layout)
+        first = int(self.warm_up * len(trace))
         result = Result(
             workload=job.scenario.name,
             agent=job.name,
             seed=job.seed,
             cache_tokens=self.cache_tokens,
-            prompt_tokens=int(trace.prompt_tokens.sum()),
-            hit_tokens=int(engine.hit_tokens.sum()),
+            prompt_tokens=int(trace.prompt_tokens[first:].sum()),
+            hit_tokens=int(engine.hit_tokens[first:].sum()),
             switches=switches,
             requests=len(trace),
             rejected=engine.rejected,

@@ -62,6 +62,7 @@ class Compare(Switched):
     agents: list[str] = MISSING
     seeds: list[int] | None = None
     workers: int | None = None
+    warm_up: float = 0.0
 
     def __post_init__(self) -> None:
         for name, values in (("agents", self.agents), ("seeds", self.seeds)):
@@ -69,6 +70,8 @@ class Compare(Switched):
                 raise WakmanError(f"{name} must list one or more, each once, not {values}")
         for seed in self.seeds or ():
             require_positive("a seed", seed, or_zero=True)
+        if not 0 <= self.warm_up < 1:
+            raise WakmanError(f"warm_up must be a share from 0 to below 1, not {self.warm_up}")
         if self.workers is not None:
             require_positive("workers", self.workers)
 

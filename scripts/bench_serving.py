@@ -71,10 +71,8 @@ class _Run:
             before = time.process_time() - self._engine.scripting_seconds
             self._advance(governor, start + TIMED_SECONDS)
             seconds = time.process_time() - self._engine.scripting_seconds - before
-            if plugged and (governor.mode != "managing" or governor.status()["shed_requests"]):
-                raise WakmanError(
-                    f"the plugin did not do all its work: {governor.reason or 'shed'}"
-                )
+            if plugged:
+                _check(governor)
         first, end = self._trace.arrival.searchsorted([start, start + TIMED_SECONDS])
         return float(end - first) / seconds
 
@@ -91,6 +89,7 @@ class _Run:
             for index, name in enumerate(order, 1):
                 switch({"policy": name}, lambda: False)
                 self._advance(governor, start + TIMED_SECONDS * index / len(order))
+            _check(governor)
         return max(switches), max(calls)
 
     def _reset(self) -> None:
@@ -110,10 +109,17 @@ class _Run:
             governor.worker.catch_up()
 
 
+def _check(governor: Governor) -> None:
+    if governor.mode != "managing" or governor.status()["shed_requests"]:
+        raise WakmanError(
+            f"the plugin did not do all its work: {governor.reason or 'it shed some'}"
+        )
+
+
 def _timed(function: Callable[..., Any], seconds: list[float]) -> Callable[..., None]:
-    def timed(*arguments: Any) -> None:
+    def timed(*arguments: Any, **keywords: Any) -> None:
         started = time.perf_counter()
-        function(*arguments)
+        function(*arguments, **keywords)
         seconds.append(time.perf_counter() - started)
 
     return timed

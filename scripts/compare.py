@@ -1,12 +1,13 @@
 """wakman compare: run policies and selectors on the same traffic.
 
-workload=NAME     paper20 (the default), drift, random, small, a mix such as 70-0-30, or a .yaml
+workload=NAME     paper20 (the default), drift, ablations, random, small, a mix (70-0-30) or a .yaml
 trace=FILE        a recording or Mooncake JSON Lines, plain or gzipped, in place of a workload
 block_size=N      tokens a block; 16 for a workload, and inferred for a trace
 replies=HOW       intact or rewritten: whether a reply comes back as it was generated
 agents=[A,B]      policies, selectors, belady, infinite, or paths of selector files
 arms=SET          what selectors choose from: all (the default), classic, paper, or a list
 seeds=[0,1,2]     a workload gives a trace for each
+warm_up=SHARE     leave this first part of the requests out of the hit rate (0)
 cache=NAME        full (the default), or paper for the paper's sliding-window model
 cache.tokens=N    the pool's usable size, for each group (524288)
 timing=NAME       paced (the default) or serial
@@ -54,6 +55,7 @@ def run(invocation: Invocation) -> None:
         settings.engine,
         settings.extensions,
         settings.cache.layout(),
+        settings.warm_up,
     )
     runs = comparison.run(settings.workers or cpu_count())
     results = list(tqdm(runs, total=len(comparison), unit="run", mininterval=1, leave=False))

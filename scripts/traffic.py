@@ -32,7 +32,7 @@ def chosen_scenarios(invocation: Invocation) -> list[Scenario]:
     traffic = chosen_traffic(invocation)
     if isinstance(traffic, Trace):
         return [Scenario(Path(invocation.settings.trace).name, traffic)]
-    return [Scenario(name, traffic, mix) for name, mix in traffic.scenarios().items()]
+    return [Scenario(name, *scenario) for name, scenario in traffic.scenarios().items()]
 
 
 def _workload(settings: Served) -> Workload:

@@ -1,7 +1,6 @@
 import numpy as np
 import pytest
 from support import (
-    COMPILED,
     PACED,
     PAPER,
     SERIAL,
@@ -17,6 +16,7 @@ from wakman.agents.evaluation import evaluate
 from wakman.cache.events import ADMIT, no_events
 from wakman.envs import PolicySwitchEnv, make_engine
 from wakman.policies import Arm
+from wakman.policies.registry import ARM_SETS, parse_arms
 from wakman.selection import Auto, Heuristic, Monitor
 from wakman.selection.registry import make_selector
 from wakman.selection.shadow import Shadow, make_feed
@@ -37,7 +37,7 @@ def shadow_hits(shadow, stride, steps):
     return found
 
 
-@pytest.mark.parametrize("name", COMPILED)
+@pytest.mark.parametrize("name", [arm.name for arm in parse_arms("classic")])
 def test_an_unthinned_shadow_gets_the_hits_of_its_policy(name):
     trace = tangled_trace(2)
     # With no partial blocks, a shadow holds just what the live pool would.
@@ -132,3 +132,11 @@ def test_auto_finds_the_better_arm_and_keeps_to_it(mix, best, arms):
     trace, engine = hour(mix), make_engine()
     assert evaluate(Auto(arms), engine, trace, POOL, PACED) <= 4
     assert engine.hit_tokens.sum() / trace.prompt_tokens.sum() > hit_rate(best, trace, POOL) - 0.015
+
+
+@pytest.mark.parametrize("arms", ARM_SETS)
+@pytest.mark.parametrize("name", ["linucb", "thompson", "ppo"])
+def test_each_learner_is_shipped_for_each_set_of_arms(name, arms):
+    selector = make_selector(name, parse_arms(arms))
+    assert selector.arms == parse_arms(arms) and selector.provenance["learner"] == name
+    assert not selector.provenance["commit"].endswith("dirty")

@@ -105,3 +105,13 @@ def test_a_longer_reply_gets_hashes_of_its_own():
 def test_a_trace_whose_arrays_disagree_is_refused(arrival, prompts, hashes, cause):
     with pytest.raises(WakmanError, match=cause):
         Trace(arrival, prompts, [0, 0], hashes, 4)
+
+
+def test_each_ablation_moves_its_own_parameter():
+    factors = {name: [2.0] for name in ("turns", "input_length", "gap", "services")}
+    scenarios = Workload(mixes=["30-30-40"], ablations=factors).scenarios()
+    plain, turns, length, gap, services = (workload for workload, _ in scenarios.values())
+    assert list(scenarios)[:2] == ["30-30-40", "30-30-40 turns*2"]
+    assert (turns.single, turns.multi.turns.typical()) == (plain.single, 6)
+    assert length.single.new_input.typical() == 4096 and gap.multi.gap.typical() == 120
+    assert (services.single.services, services.multi) == (200, plain.multi)

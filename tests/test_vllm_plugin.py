@@ -257,6 +257,16 @@ def test_blank_blocks_go_first_and_then_a_chains_tail(vllm, policy, switched):
         assert serve(vllm, prompt(2, blocks=57), chain)[-1] == CAPACITY - 58
 
 
+def test_a_reply_can_be_hit_while_it_is_still_being_generated(vllm):
+    with plugged(vllm, selector="arc") as governor:
+        vllm.submit(prompt(1), [7] * 200)
+        for _ in range(60):
+            vllm.step()
+        assert serve(vllm, prompt(1) + [7] * 50) == [7, 0]
+        assert governor.mode == "managing"
+        assert_all_blocks_are_free(vllm, governor)
+
+
 def test_a_request_that_waits_or_is_preempted_counts_once(vllm):
     with plugged(vllm, selector="arc") as governor:
         prompts = [prompt(name % 5, blocks=30) for name in range(12)]

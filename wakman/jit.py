@@ -21,7 +21,7 @@ OPTIONS = {"nogil": True, "_nrt": False, "error_model": "numpy", "forceinline": 
 OPTIONS["no_cfunc_wrapper"] = True  # Nothing calls us from C, and it would take time to compile.
 _KERNEL_SOURCES = (
     *("*.py", "cache/*.py", "policies/*.py"),
-    *("selection/shadow.py", "traffic/generator.py", "traffic/rekey.py"),
+    *("selection/shadow.py", "traffic/generator.py", "traffic/rekey.py", "vllm/seam.py"),
 )
 
 

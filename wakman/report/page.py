@@ -19,7 +19,7 @@ _TEMPLATES = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_STYLE: Any = {
+STYLE: Any = {
     "text.parse_math": False,  # Names are the user's, and may hold a dollar sign.
     "svg.hashsalt": "wakman",  # The same figure gives the same bytes.
     "axes.spines.top": False,
@@ -46,7 +46,7 @@ def regret_figure(summary: Summary) -> bytes:
     labels = [
         name if len(name) <= _LONGEST_LABEL else f"…{name[-_LONGEST_LABEL:]}" for name in names
     ]
-    with matplotlib.rc_context(_STYLE):
+    with matplotlib.rc_context(STYLE):
         figure = Figure(figsize=(7, 1.1 + 0.4 * len(order)), layout="constrained")
         axes = figure.subplots()
         axes.axvline(0, color="0.6", linewidth=0.8, zorder=0)

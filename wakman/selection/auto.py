@@ -22,7 +22,7 @@ class Auto(Selector):
         self,
         arms: str | Sequence[ArmSpec] = DEFAULT_ARMS,
         margin: float = 0.002,
-        confidence: float = 1.0,
+        confidence: float = 2.0,
         step_seconds: float = 10.0,
     ) -> None:
         require_positive("margin", margin, or_zero=True)

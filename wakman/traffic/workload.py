@@ -1,12 +1,13 @@
 """The description of generated traffic. The defaults are the WAKMan paper's."""
 
+import math
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from wakman.arrays import Floats
-from wakman.errors import WakmanError, require_positive
+from wakman.errors import WakmanError, require_positive, unknown
 from wakman.traffic.distribution import Distribution
 from wakman.traffic.trace import check_replies
 
@@ -15,6 +16,7 @@ PAPER_MIXES = (
     *("70-20-10", "10-20-70", "70-30-0", "30-30-40", "30-40-30", "0-30-70", "50-50-0"),
     *("0-50-50", "30-70-0", "20-70-10", "10-70-20", "0-70-30", "0-100-0"),
 )
+ABLATIONS = ("turns", "input_length", "gap", "services")
 MIX_NAME = re.compile(r"(\d{1,3})-(\d{1,3})-(\d{1,3})")
 
 
@@ -121,6 +123,8 @@ class Workload:
     jitter: float = 0.0
     """Above 0, each trace draws its own services, and scales the rate and each median by a
     lognormal factor with this sigma."""
+    ablations: dict[str, list[float]] = field(default_factory=dict)
+    """A comparison gets one more row for each of these factors on one parameter."""
     drift: Drift = field(default_factory=Drift)
     single: Conversations = field(default_factory=_single_turn)
     multi: Conversations = field(default_factory=_multi_turn)
@@ -132,13 +136,41 @@ class Workload:
         if len(set(self.mixes)) < len(self.mixes):
             raise WakmanError("workload.mixes names a mix twice")
         check_replies(self.replies)
+        for parameter, factors in self.ablations.items():
+            if parameter not in ABLATIONS:
+                raise unknown("ablation", parameter, ABLATIONS)
+            for factor in factors:
+                require_positive(f"each of workload.ablations.{parameter}", factor)
         for name in ("seconds", "rate", "block_size", "length_scale"):
             require_positive(f"workload.{name}", getattr(self, name))
         for name in ("service_seed", "jitter"):
             require_positive(f"workload.{name}", getattr(self, name), or_zero=True)
 
-    def scenarios(self) -> dict[str, str | None]:
-        """What a comparison reports apart: each row's name, and its mix if it stays on one."""
-        if self.drift.share or not self.mixes:
-            return {self.name: None}
-        return {mix: mix for mix in self.mixes}
+    def scenarios(self) -> dict[str, tuple["Workload", str | None]]:
+        """What a comparison reports apart, by name. Each has its mix, if it stays on one."""
+        stays = self.mixes and not self.drift.share
+        mixes: dict[str, str | None] = (
+            {mix: mix for mix in self.mixes} if stays else {self.name: None}
+        )
+        variants = {"": self} | {
+            f" {parameter}*{factor:g}": self._ablated(parameter, factor)
+            for parameter, factors in self.ablations.items()
+            for factor in factors
+        }
+        return {
+            name + suffix: (variant, mix)
+            for name, mix in mixes.items()
+            for suffix, variant in variants.items()
+        }
+
+    def _ablated(self, parameter: str, factor: float) -> "Workload":
+        def changed(kind: Conversations) -> Conversations:
+            if parameter == "services":
+                return replace(kind, services=math.ceil(kind.services * factor))
+            name = "new_input" if parameter == "input_length" else parameter
+            if name == "turns" and kind.turns.typical() == 1:  # Single-turn traffic must stay so.
+                return kind
+            return replace(kind, **{name: getattr(kind, name).scaled(factor)})
+
+        single, multi, agentic = map(changed, (self.single, self.multi, self.agentic))
+        return replace(self, single=single, multi=multi, agentic=agentic)

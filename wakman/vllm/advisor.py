@@ -84,6 +84,11 @@ class Advisor:
         self._follow(samples[first:], origin)
         self._pass_time(now - origin)
 
+    @property
+    def next_choice(self) -> float:
+        """By the samples' clock."""
+        return math.inf if self._origin is None else self._origin + self._step_end
+
     def report(self) -> dict[str, Any]:
         monitor = self._monitor
         values = [round(value, 4) for value in monitor.observation().tolist()]

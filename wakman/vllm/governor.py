@@ -104,6 +104,8 @@ class Governor:
         """Obey a PUT's body, if any. Return the status, or an `error` with its HTTP `code`."""
         try:
             self._heed()
+            if self.worker:
+                self.worker.hurry()  # Someone is watching, and may soon ask again.
             if command and (refusal := self._obey(command, reset)):
                 return refusal
         except Exception as error:

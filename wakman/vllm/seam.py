@@ -8,7 +8,7 @@ take. So it can let go at any moment, and vLLM carries on as LRU.
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -38,6 +38,18 @@ class OutOfStepError(WakmanError):
     """vLLM changed its pool in a way that the seam did not see."""
 
 
+class _Reply(NamedTuple):
+    """Generated blocks that vLLM has cached and we have not yet, to save a call for each.
+
+    They are in use, so the table can do without them until one is hit or released.
+    """
+
+    request: Any
+    position: int
+    blocks: list[Any]
+    digests: list[bytes]
+
+
 class Seam:
     """Attach it while vLLM's pool is empty. It starts on LRU.
 
@@ -49,12 +61,10 @@ class Seam:
         self._queue = self._blocks.free_block_queue
         self.forget_all()
         self.attached = tap.notes_deferred = True
-        self._evicting = False
 
         self._patches = Patches()
         wrap = self._patches.wrap
         self._stock_touch = wrap(self._blocks, "touch", self._touch)
-        self._stock_new = wrap(self._blocks, "get_new_blocks", self._get_new_blocks)
         self._stock_pop = wrap(self._queue, "popleft_n", self._popleft_n)
         self._stock_cache = wrap(self._blocks, "cache_full_blocks", self._cache_full_blocks)
         self._stock_free = wrap(self._blocks, "free_blocks", self._free_blocks)
@@ -71,6 +81,8 @@ class Seam:
     def forget_all(self) -> None:
         """Start from a new table, under LRU. vLLM's pool must be empty."""
         self.pool = Pool(self._tap.capacity, self._tap.block_size, Lru, layout=self._tap.layout)
+        self._replies: dict[str, _Reply] = {}
+        self._one_block = np.empty(1, np.int32)
         self._bind()
 
     def detach(self) -> None:
@@ -84,10 +96,10 @@ class Seam:
         self._store = self.pool.bind(_store, blocks, np.empty(0, np.int64), 0, 0, request)
         self._release = self.pool.bind(_release, blocks, scratch, request)
 
-    def _mirror(self, change: Callable[..., None], *arguments: Any) -> None:
+    def _mirror(self, change: Callable[..., None], *arguments: Any, **keywords: Any) -> None:
         if self.attached:
             try:
-                change(*arguments)
+                change(*arguments, **keywords)
             except Exception as error:
                 self._give_up(error)
 
@@ -103,23 +115,20 @@ class Seam:
         if blocks:
             self._mirror(self._claimed, blocks)
 
-    def _get_new_blocks(self, *arguments: Any, **keywords: Any) -> list[Any]:
-        self._evicting = True
-        try:
-            return self._stock_new(*arguments, **keywords)
-        finally:
-            self._evicting = False
-
     def _popleft_n(self, n: int) -> list[Any]:
-        if not self._evicting:
+        if self._tap.focus is None:  # No request is being given room, so this is no eviction.
             self._give_up(OrderNeededError("popleft_n"))
         taken: list[Any] = []
-        self._mirror(self._take, n, taken)
+        try:  # As `_mirror`, without the cost of another call for each block of a reply.
+            if self.attached:
+                self._take(n, taken)
+        except Exception as error:
+            self._give_up(error)
         return taken if len(taken) == n else taken + self._stock_pop(n - len(taken))
 
     def _cache_full_blocks(self, *arguments: Any, **keywords: Any) -> None:
         self._stock_cache(*arguments, **keywords)
-        self._mirror(lambda: self._stored(*arguments, **keywords))
+        self._mirror(self._stored, *arguments, **keywords)
 
     def _free_blocks(self, ordered_blocks: Iterable[Any], *hints: Any, **named_hints: Any) -> None:
         tail_first = list(ordered_blocks)
@@ -148,10 +157,15 @@ class Seam:
     def _claimed(self, blocks: Sequence[Any]) -> None:
         """It is no hit when a request resumes, or a connector pins blocks to copy them."""
         tap = self._tap
-        self._claim(_ids(blocks), tap.admitting, self.pool.scratch, tap.view(tap.focus))
+        arguments = (_ids(blocks), tap.admitting, self.pool.scratch, tap.view(tap.focus))
+        if not self._claim(*arguments):
+            self._store_replies(*self._replies)
+            if not self._claim(*arguments):
+                raise OutOfStepError("vLLM took a cached block that we hold to be blank")
 
     def _take(self, count: int, taken: list[Any]) -> None:
-        chosen, blocks, remove = np.empty(count, np.int32), self._blocks.blocks, self._queue.remove
+        chosen = self._one_block if count == 1 else np.empty(count, np.int32)
+        blocks, remove = self._blocks.blocks, self._queue.remove
         self._allocate(chosen, self._tap.clock(), self._queue.num_free_blocks)
         for index in chosen.tolist():
             block = blocks[index + RESERVED_BLOCKS]
@@ -168,8 +182,16 @@ class Seam:
         kv_cache_group_id: int,
         **_: Any,
     ) -> None:
+        first, end = num_cached_blocks, num_full_blocks
+        if first * block_size >= request.num_prompt_tokens and len(self._tap.groups) == 1:
+            reply = self._replies.get(request.request_id)
+            if reply is None:
+                reply = self._replies[request.request_id] = _Reply(request, first, [], [])
+            reply.blocks.extend(blocks[first:end])
+            reply.digests.extend(request.block_hashes[first:end])
+            return
         group, view = self._tap.groups[kv_cache_group_id], self._tap.view(request)
-        spans = [(num_cached_blocks, num_full_blocks)]
+        spans = [(first, end)]
         if group >= self._tap.layout.full_groups:  # vLLM may have cached only some of them.
             runs = groupby(range(*spans[0]), lambda place: blocks[place].block_hash is not None)
             spans = [(run[0], run[-1] + 1) for run in (list(run) for kept, run in runs if kept)]
@@ -177,13 +199,21 @@ class Seam:
             keys = keys_of(request.block_hashes[first:end])
             self._store(_ids(blocks[first:end]), keys, group, first, view)
 
+    def _store_replies(self, *names: str) -> None:
+        for name in names:
+            if reply := self._replies.pop(name, None):
+                view = self._tap.view(reply.request)
+                self._store(_ids(reply.blocks), keys_of(reply.digests), 0, reply.position, view)
+
     def _released(self, tail_first: list[Any]) -> None:
         tap = self._tap
+        self._store_replies(*([tap.focus.request_id] if tap.focus else self._replies))
         deferred = None if tap.focus else tap.deferred.pop(tail_first[0].block_id, None)
         request = deferred._replace(now=tap.clock()) if deferred else tap.view(tap.focus)
         self._release(_ids(tail_first[::-1]), self.pool.scratch, request)
 
     def _discarded(self, block_ids: Iterable[int]) -> None:
+        self._store_replies(*self._replies)
         ids = np.fromiter(block_ids, np.int32) - RESERVED_BLOCKS
         self.pool.discard(ids[ids >= 0], self._tap.clock())
         self._bind()
@@ -205,13 +235,15 @@ def _claim(
     is_hit: bool,
     scratch: Int32s,
     request: Request,
-) -> None:
+) -> bool:
+    """Return False, with nothing changed, if a block lacks the content that it should have."""
     for block in blocks:
         if not 0 <= block < table.capacity:
             raise OutOfStepError("vLLM took a block from outside the pool")
         if table.content[block] == NONE and (is_hit or table.refs[block] == 0):
-            raise OutOfStepError("vLLM took a cached block that we hold to be blank")
+            return False
     pool.claim(table, policy, blocks, is_hit, request, scratch)
+    return True
 
 
 def _allocate(table: BlockTable, policy: Policy, out: Int32s, now: float, free: int) -> None:

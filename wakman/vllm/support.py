@@ -12,7 +12,7 @@ SUPPORTED = "0.30 to 0.35"
 _INTERNALS = {
     ("kv_cache_manager", "KVCacheManager"): ("allocate_slots", "free", "reset_prefix_cache"),
     ("block_pool", "BlockPool"): (
-        *("cache_full_blocks", "evict_blocks", "free_blocks", "get_new_blocks"),
+        *("cache_full_blocks", "evict_blocks", "free_blocks"),
         *("get_num_free_blocks", "reset_prefix_cache", "touch"),
     ),
     ("kv_cache_utils", "FreeKVCacheBlockQueue"): ("popleft_n", "remove"),

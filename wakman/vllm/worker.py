@@ -19,7 +19,9 @@ QUEUE_BLOCKS = 1_000_000
 
 _SAMPLE_BLOCKS = 10
 _BATCH_BLOCKS = 20_000  # Bounds how long the Python between two kernels keeps the GIL.
-_POLL_SECONDS = 2.0
+# A round of work has a fixed cost, so it waits for a step's end, a lull or this long.
+_ROUND_SECONDS = 10.0
+_LULL_SECONDS = 2.0
 _LOG_SECONDS = 600.0
 _STOP_SECONDS = 5.0
 
@@ -39,7 +41,7 @@ class Worker:
         """Requests that the shadows and the recording never saw."""
         self._queue: deque[Sample] = deque()
         self._put_blocks = self._taken_blocks = self._shed_seen = 0
-        self._poll_at, self._log_at = 0.0, clock() + _LOG_SECONDS
+        self._round_at, self._log_at = 0.0, clock() + _LOG_SECONDS
         self._stopping = False
         self._wake, self._working = threading.Event(), threading.Lock()
         self._thread = threading.Thread(target=self._run, name="wakman", daemon=True)
@@ -65,8 +67,7 @@ class Worker:
             return
         self._put_blocks += len(sample.digests) + _SAMPLE_BLOCKS
         self._queue.append(sample)
-        if now >= self._poll_at or waiting >= QUEUE_BLOCKS // 8:
-            self._poll_at = now + _POLL_SECONDS
+        if now >= self._round_at or waiting >= QUEUE_BLOCKS // 8:
             self._wake.set()
 
     def hurry(self) -> None:
@@ -76,13 +77,14 @@ class Worker:
         """Do all that is due, on the calling thread."""
         with self._working:
             now = self._clock()  # Read first: every earlier sample is in the queue by now.
+            self._round_at = now + _ROUND_SECONDS
             self.advisor.obey(self.orders)
             for batch in self._batches():
                 shedding, self._shed_seen = self.shed > self._shed_seen, self.shed
                 self._record(batch)
                 self.advisor.digest(batch, batch[-1].record[0], shedding)
-                self.report = self.advisor.report()
             self.advisor.digest([], now)
+            self._round_at = min(self._round_at, self.advisor.next_choice)
             self.report = self.advisor.report()
             if now >= self._log_at:
                 self._log_at = now + _LOG_SECONDS
@@ -91,9 +93,10 @@ class Worker:
     def _run(self) -> None:
         try:
             while not self._stopping:
-                self._wake.wait(_POLL_SECONDS)
-                self._wake.clear()
-                self.catch_up()
+                put_blocks = self._put_blocks
+                if self._wake.wait(_LULL_SECONDS) or put_blocks == self._put_blocks:
+                    self._wake.clear()
+                    self.catch_up()
             self.catch_up()
             self._log_gains()
         except Exception as error:

@@ -1,0 +1,41 @@
+"""Finds the pool of `cache=paper`: the size at which LRU comes nearest to the paper's LRU column.
+
+Run it as `python -m wakman.scripts.fit_paper_pool`. Nothing else is fitted to the paper's results.
+"""
+
+from statistics import fmean
+
+from joblib import cpu_count
+
+from wakman.agents.comparison import Comparison, Scenario
+from wakman.conf.schema import Compare
+from wakman.policies import Arm
+from wakman.report.paper import PAPER_HIT_RATES
+from wakman.scripts.invocation import Invocation
+
+SIZES = range(400_000, 520_000, 20_000)
+_SEED = 10_000
+
+
+def main() -> None:
+    settings: Compare = Invocation("compare", ["cache=paper"]).settings
+    scenarios = [Scenario(mix, settings.workload, mix) for mix in PAPER_HIT_RATES]
+    for tokens in SIZES:
+        comparison = Comparison(
+            scenarios,
+            [_SEED],
+            {"lru": Arm("lru")},
+            tokens,
+            settings.timing,
+            settings.engine,
+            layout=settings.cache.layout(),
+        )
+        errors = [
+            100 * result.hit_rate - PAPER_HIT_RATES[result.workload].lru
+            for result in comparison.run(cpu_count())
+        ]
+        print(f"{tokens:,}: mean error {fmean(map(abs, errors)):.2f}, bias {fmean(errors):+.2f}")
+
+
+if __name__ == "__main__":
+    main()
