@@ -17,14 +17,14 @@ class EngineSettings:
     name: str = "sim"
     model: str | None = None
     """A model's name or folder for vLLM to serve. Without one it runs weightless."""
-    url: str | None = None
-    """Of a server that `wakman serve` started."""
     time_scale: float = 1.0
     """With a model or a server: the seconds of the trace that pass in a second of wall time."""
     tick_seconds: float = 0.2
     """Weightless and paced: the trace time from one step of vLLM to the next."""
     options: dict[str, Any] = field(default_factory=dict)
     """Further keywords for `vllm.LLM`."""
+    url: str | None = None
+    """Of a server that `wakman serve` started."""
 
     def __post_init__(self) -> None:
         if self.name not in ENGINES:

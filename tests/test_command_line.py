@@ -32,7 +32,12 @@ def write_trace(path, *lengths):
 
 def test_compare_prints_and_stores_what_the_agents_get(capsys):
     workload = ["workload.mixes=[0-0-100,50-50-0]", "workload.seconds=300", "block_size=128"]
-    agents = ["agents=[lru,wakman,ppo,infinite]", "seeds=[3,4]", "cache.tokens=200000"]
+    agents = [
+        "agents=[lru,wakman,ppo,infinite]",
+        "seeds=[3,4]",
+        "cache.tokens=200000",
+        "arms=paper",
+    ]
     assert main(["compare", *workload, *agents, "timing=serial", "workers=1", "out=run"]) == 0
     rows = read_csv(Path("run/results.csv"))
     assert len(rows) == 2 * 4 * 2

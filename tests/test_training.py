@@ -23,7 +23,7 @@ SETTINGS = [
 
 
 def short_env():
-    return PolicySwitchEnv(SHORT, cache_tokens=SHORT_POOL, reward="lead")
+    return PolicySwitchEnv(SHORT, "paper", cache_tokens=SHORT_POOL, reward="lead")
 
 
 @pytest.mark.parametrize("settings", SETTINGS, ids=lambda settings: settings.name)
@@ -31,7 +31,7 @@ def test_a_learner_finds_the_arm_that_each_traffic_needs(settings, tmp_path):
     workload = Workload(mixes=["0-100-0", "0-0-100"], seconds=900, rate=0.75, block_size=512)
 
     def make_env():
-        return PolicySwitchEnv(workload, cache_tokens=262_144, reward="lead")
+        return PolicySwitchEnv(workload, "paper", cache_tokens=262_144, reward="lead")
 
     Training(settings, make_env, 4096, 0, {}).run(tmp_path / "checkpoint")
     selector = load_selector(tmp_path / "checkpoint")

@@ -18,7 +18,7 @@ from numba.extending import register_jitable
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 OPTIONS = {"nogil": True, "_nrt": False, "error_model": "numpy", "forceinline": True}
-OPTIONS["no_cfunc_wrapper"] = True  # Nothing calls us from C, and it would take time to compile.
+OPTIONS["no_cfunc_wrapper"] = True  # Little is called from C, and a wrapper takes time to compile.
 _KERNEL_SOURCES = (
     *("*.py", "cache/*.py", "policies/*.py"),
     *("selection/shadow.py", "traffic/generator.py", "traffic/rekey.py", "vllm/seam.py"),
@@ -31,6 +31,20 @@ def kernel(function: Function, hold_gil: bool = False) -> Function:
     A server's scheduler holds the GIL through its calls: to win it back can take 5 ms.
     """
     return _cached(numba.njit(**OPTIONS | {"nogil": not hold_gil})(function), function)
+
+
+def c_function(function: Callable[..., None], argument_types: tuple[Any, ...]) -> int:
+    """Compile a function for these types, and return an address at which C could call it."""
+    dispatcher: Any = _c_dispatcher(function)
+    dispatcher.compile(argument_types)
+    result = dispatcher.overloads[argument_types]
+    return result.library.get_pointer_to_function(result.fndesc.llvm_cfunc_wrapper_name)
+
+
+@cache
+def _c_dispatcher(function: Callable[..., None]) -> Any:
+    wrappers = {"forceinline": False, "no_cfunc_wrapper": False, "no_cpython_wrapper": True}
+    return _cached(numba.njit(**OPTIONS | wrappers)(function), function)
 
 
 def _cached(dispatcher: Any, function: Function) -> Function:

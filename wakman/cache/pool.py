@@ -1,8 +1,8 @@
 """A block table with the policy that governs it.
 
 The simulator, the shadows and the seam in vLLM all change a pool through the four operations here,
-which is why a policy behaves alike in each. The operations are compiled together with a compiled
-policy, and run as plain Python around any other.
+which is why a policy behaves alike in each. The operations run compiled around a compiled policy,
+and as plain Python around any other.
 """
 
 from collections.abc import Callable
@@ -47,7 +47,7 @@ class Pool:
             tables.forget(self.table)
             self._resting.clear()
         self._factory, self._policy = policy, self._resting.get(policy) or policy(self.table)
-        self._compiled = self._policy.compiled()
+        self._compiled = self._policy.compiled(self.table)
         if self._policy.resumes:
             self._resting[policy] = self._policy
         self.run(_start, tables.evictable_blocks(self.table), float(now), hold_gil=True)
@@ -75,11 +75,10 @@ class Pool:
         """
         if self._compiled is None:
             return partial(operation, self.table, self._policy)
-        key = (operation, type(self._compiled))
-        if key not in _entry_points:
+        if operation not in _entry_points:
             signature = tuple(map(numba.typeof, (self.table, self._compiled, *example)))
-            _entry_points[key] = _compile(operation, True).compile(signature)
-        return partial(_entry_points[key], self.table, self._compiled)
+            _entry_points[operation] = _compile(operation, True).compile(signature)
+        return partial(_entry_points[operation], self.table, self._compiled)
 
 
 def _start(table: BlockTable, policy: Policy, evictable: Int32s, now: float) -> None:

@@ -51,6 +51,6 @@ class Policy:
         """Fill `victims` with distinct evictable blocks, and forget them. There are enough."""
         raise NotImplementedError
 
-    def compiled(self) -> Any | None:
+    def compiled(self, table: BlockTable) -> Any | None:
         """A stand-in with the same hooks that compiled code can call, if there is one."""
         return None
