@@ -78,3 +78,13 @@ def test_other_spellings_read_alike(tmp_path, content):
 def test_a_broken_file_is_refused_with_its_cause(tmp_path, content, cause):
     with pytest.raises(WakmanError, match=f"trace.jsonl.*{cause}"):
         read(tmp_path, content)
+
+
+def test_ids_saved_with_a_point_are_read_unless_digits_were_lost(tmp_path):
+    path = tmp_path / "trace.jsonl"
+    line = '{"timestamp": 0, "input_length": 33, "output_length": 1, "hash_ids": [%s, 2, 3]}\n'
+    path.write_text(line % "1" + line % "1.0")
+    assert read_mooncake(path, 16).hashes.tolist() == [0, 1, 0, 1]
+    path.write_text(line % "1e19")
+    with pytest.raises(WakmanError, match="line 1: hash_ids"):
+        read_mooncake(path, 16)

@@ -59,6 +59,8 @@ def _parse(line: str) -> LoggedRequest:
     if missing := [name for name in _FIELDS if name not in row]:
         raise WakmanError(f"no {', '.join(missing)}; a request needs {', '.join(_FIELDS)}")
     ids = row["hash_ids"]
+    if isinstance(ids, list) and float in map(type, ids):
+        ids = [int(id_) if _is_exact_integer(id_) else id_ for id_ in ids]
     if not isinstance(ids, list) or not set(map(type, ids)) <= {int, str}:
         raise WakmanError("hash_ids must be a list of integers or strings")
     return LoggedRequest(
@@ -67,6 +69,11 @@ def _parse(line: str) -> LoggedRequest:
         _length(row, "output_length", least=0),
         list(map(str, ids)),
     )
+
+
+def _is_exact_integer(value: Any) -> bool:
+    """A larger float has lost digits, so that different ids could read as one."""
+    return isinstance(value, float) and value.is_integer() and abs(value) < 2**53
 
 
 def _number(row: dict[str, Any], name: str) -> float:
