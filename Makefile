@@ -12,6 +12,7 @@ compare: $(VENV)/.base
 
 ## Installs everything, vLLM included, then lints, type-checks and tests.
 ## The tests that start vLLM run beside the others, and report when those have ended.
+test: export OMP_NUM_THREADS = 1
 test: lint
 	$(BIN)/pytest -m "vllm and not gpu" -p no:cacheprovider $(ARGS) > build/vllm-tests.log 2>&1 & \
 	$(BIN)/pytest -m "not vllm" $(ARGS); ours=$$?; \

@@ -135,7 +135,7 @@ def test_bench_writes_both_speeds_and_their_ratio():
         ("compare workload.rate=-1", "workload.rate must be above 0"),
         ("compare workload.multi.gap.median=soon", "needs numbers"),
         ("compare timing=fast", "unknown timing 'fast'; choose from: paced, serial"),
-        ("compare engine=sglang", "unknown engine 'sglang'; choose from: sim, vllm"),
+        ("compare engine=sglang", "unknown engine 'sglang'; choose from: server, sim, vllm"),
         ("compare engine.model=some/model", "need engine=vllm"),
         ("compare replies=lost", "unknown replies 'lost'; choose from: intact, rewritten"),
         ("compare cache.tokens=3", r"cache.tokens must be from 16 \(one block\)"),

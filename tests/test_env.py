@@ -160,7 +160,7 @@ def test_requests_too_large_are_reported():
 
 @pytest.mark.parametrize("action", [2, -1, 0.5, "lru"])
 def test_an_action_that_is_no_arm_is_refused(action):
-    env = PolicySwitchEnv(TRACE)
+    env = PolicySwitchEnv(TRACE, "paper")
     env.reset()
     with pytest.raises(WakmanError, match="choose from: 0, 1"):
         env.step(action)
