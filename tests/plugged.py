@@ -1,6 +1,7 @@
 """A real vLLM in this process, with the plugin attached as a server would have it."""
 
 import logging
+import os
 from collections import Counter
 from contextlib import contextmanager
 
@@ -14,6 +15,9 @@ from wakman.vllm.repertoire import Repertoire
 from wakman.vllm.settings import Settings
 
 BLOCK = 16
+SOAK = bool(os.environ.get("WAKMAN_SOAK"))
+"""Set it for the full-length runs, which take about six minutes more."""
+CROWD = 20_000 if SOAK else 4000
 
 
 class Clock:
@@ -92,7 +96,7 @@ def crowd(vllm, requests, between_steps, seed=0, clients=64):
         for output in vllm.step():
             right = output.outputs[0].token_ids == replies.pop(output.request_id)
             outcomes["right" if right else "wrong"] += 1
-        if rng.random() < 0.005:
+        if rng.random() < 0.02:
             outcomes["reset"] += engine.reset_prefix_cache(reset_running_requests=True)
     return outcomes
 

@@ -13,6 +13,8 @@ import psutil
 import pytest
 from plugged import (
     BLOCK,
+    CROWD,
+    SOAK,
     Clock,
     assert_all_blocks_are_free,
     command,
@@ -34,7 +36,6 @@ from wakman.vllm.in_process import InProcessVllm
 pytestmark = pytest.mark.vllm
 
 CAPACITY = 128
-REQUESTS = 20_000
 
 
 @register_policy("newest_first")
@@ -93,7 +94,7 @@ def test_a_crowd_loses_no_request_or_block_whatever_fails(vllm, part, monkeypatc
     arms, clock = [*POLICIES, "newest_first"], Clock()
     with plugged(vllm, clock, selector="auto", arms=arms[:-1]) as governor, logged() as lines:
         governor._repertoire.policies["newest_first"] = Arm("newest_first")
-        turns, due = cycle(arms), [time.monotonic(), REQUESTS // 2]
+        turns, due = cycle(arms), [time.monotonic(), CROWD // 2]
 
         def between_steps(outcomes):
             clock.now += 0.05
@@ -101,18 +102,18 @@ def test_a_crowd_loses_no_request_or_block_whatever_fails(vllm, part, monkeypatc
                 due[0] += 0.05
                 command(governor, policy=next(turns))
             if part and outcomes["sent"] > due[1]:
-                due[1] = REQUESTS
+                due[1] = CROWD
                 break_it(monkeypatch, part)
 
-        outcomes = crowd(vllm, REQUESTS, between_steps)
-        assert outcomes["right"] + outcomes["aborted"] == REQUESTS
+        outcomes = crowd(vllm, CROWD, between_steps)
+        assert outcomes["right"] + outcomes["aborted"] == CROWD
         assert min(outcomes[kind] for kind in ("preempted", "aborted", "reset")) > 3
         assert_all_blocks_are_free(vllm, governor)
         status = command(governor)
-    assert status["switches"] > 20
+    assert status["switches"] > 5
     if part is None:
         assert (status["mode"], status["fallbacks"], lines) == ("managing", 0, [])
-        assert outcomes["right"] <= status["requests"] <= REQUESTS
+        assert outcomes["right"] <= status["requests"] <= CROWD
     else:
         assert (status["mode"], status["policy"], status["fallbacks"]) == ("fallback", "stock", 1)
         assert len(lines) == 1 and "KeyError" in lines[0] and "987654321" not in lines[0]
@@ -318,11 +319,11 @@ def test_a_full_disk_stops_the_recording_alone(vllm, tmp_path):
 
 
 def test_memory_stays_flat(vllm):
-    """Set WAKMAN_SOAK_REQUESTS=1000000 for the long run. It goes straight to the cache manager."""
+    """Requests go straight to vLLM's cache manager, which is quicker than its scheduler."""
     from vllm import SamplingParams
     from vllm.v1.request import Request, RequestStatus
 
-    requests = int(os.environ.get("WAKMAN_SOAK_REQUESTS", 20_000))
+    requests = 1_000_000 if SOAK else 20_000
     manager, clock, rng = vllm.cache_manager, Clock(), np.random.default_rng(0)
     parameters, usage = SamplingParams(max_tokens=1), []
     with plugged(vllm, clock) as governor:

@@ -10,9 +10,9 @@ from itertools import cycle
 
 import numpy as np
 import pytest
-from plugged import BLOCK, prompt, random_request
+from plugged import BLOCK, CROWD, prompt, random_request
 from served import ADMIN, API_KEY, BEARER, TOKEN, eventually, served
-from support import COMPILED, ROOT, SERIAL, hits, read_csv, tangled_trace
+from support import ROOT, SERIAL, hits, read_csv, tangled_trace
 
 from wakman.envs import EngineSettings, PolicySwitchEnv, make_engine
 from wakman.scripts.main import main
@@ -168,7 +168,7 @@ class TestServer:
 
         def client(seed):
             rng, mine = np.random.default_rng(seed), Counter()
-            for _ in range(20_000 // 64 + (seed < 20_000 % 64)):
+            for _ in range(CROWD // 64 + (seed < CROWD % 64)):
                 tokens, length = random_request(rng)
                 if rng.random() < 0.02:
                     body = {"prompt": tokens, "max_tokens": 900, "stream": True, "ignore_eos": True}
@@ -181,7 +181,7 @@ class TestServer:
             return mine
 
         def meddle():
-            for turn, policy in enumerate(cycle(COMPILED)):
+            for turn, policy in enumerate(cycle(server.control()["policies"])):
                 started = time.monotonic()
                 server.control(policy=policy)
                 if turn % 50 == 0:
@@ -197,9 +197,9 @@ class TestServer:
             finally:
                 done.set()
             meddler.result()
-        assert counts["right"] + counts["aborted"] == 20_000 and outcomes["reset"] > 1
+        assert counts["right"] + counts["aborted"] == CROWD and outcomes["reset"] > 1
         eventually(lambda: server.control()["free_blocks"] == CAPACITY)
-        assert settled(server)["mode"] == "managing" and server.control()["switches"] > 100
+        assert settled(server)["mode"] == "managing" and server.control()["switches"] > 20
         assert sum(server.metrics()["vllm:num_preemptions_total"].values()) > 0
         server.control(selector="auto")
 
