@@ -22,6 +22,7 @@ def trace_run(path: str, tokens: int, part: str) -> str:
 
 EXPERIMENTS = {
     "deployment": f"agents=[{_KNOWN},return_time,auto,ppo] {_SEEDS}",
+    "policy-intact": f"replies=intact agents=[lru,return_time] arms=[lru] {_SEEDS}",
     "deployment-intact": f"replies=intact agents=[lru,arc,return_time,auto,ppo] {_SEEDS}",
     **{
         trace_run(path, tokens, part): f"trace=traces/{path} timing=serial cache.tokens={tokens} "

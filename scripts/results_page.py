@@ -64,6 +64,7 @@ def render(folder: Path) -> dict[str, str | bytes]:
 def _parts(runs: dict[str, Run]) -> Iterator[str]:
     for name, title in (
         ("deployment", "Deployment: the 20 mixes"),
+        ("policy-intact", "return_time with replies that return intact"),
         ("deployment-intact", "Deployment: replies that return intact"),
         ("drift-all", "Deployment: drift"),
         ("selection-paper", "Selection: the paper's arms"),
