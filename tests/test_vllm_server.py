@@ -168,8 +168,9 @@ class TestServer:
 
         def client(seed):
             rng, mine = np.random.default_rng(seed), Counter()
-            for _ in range(CROWD // 64 + (seed < CROWD % 64)):
+            for turn in range(CROWD // 64 + (seed < CROWD % 64)):
                 tokens, length = random_request(rng)
+                length += 200 * (turn == 0)  # Together these outgrow the pool, and some must yield.
                 if rng.random() < 0.02:
                     body = {"prompt": tokens, "max_tokens": 900, "stream": True, "ignore_eos": True}
                     with server.connect() as connection:
