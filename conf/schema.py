@@ -8,45 +8,12 @@ from omegaconf import MISSING
 
 from wakman.agents.bandits import LinUcbSettings, ThompsonSettings
 from wakman.agents.ppo import PpoSettings
-from wakman.cache.layout import Layout, make_layout
-from wakman.cache.size import DEFAULT_CACHE_TOKENS
 from wakman.cache.timing import Timing
+from wakman.conf.traffic_schema import Output, Served
 from wakman.envs.engines import EngineSettings
 from wakman.errors import WakmanError, require_positive
 from wakman.policies.registry import DEFAULT_ARMS
 from wakman.selection.monitor import SHADOW_TOKENS, STEP_SECONDS
-from wakman.traffic import Workload
-
-
-@dataclass
-class Cache:
-    tokens: int = DEFAULT_CACHE_TOKENS
-    """For each group."""
-    full_groups: int = 1
-    window_groups: int = 0
-    window_tokens: int = 1024
-    dense: bool = False
-
-    def __post_init__(self) -> None:
-        self.layout()
-
-    def layout(self) -> Layout:
-        return make_layout(self.full_groups, self.window_groups, self.window_tokens, self.dense)
-
-
-@dataclass
-class Output:
-    out: str | None = None
-    overwrite: bool = False
-
-
-@dataclass
-class Served(Output):
-    workload: Workload = field(default_factory=Workload)
-    trace: str | None = None
-    block_size: int | None = None
-    replies: str | None = None
-    cache: Cache = field(default_factory=Cache)
 
 
 @dataclass

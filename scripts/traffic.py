@@ -8,7 +8,8 @@ from typing import Any
 from wakman.agents.comparison import Scenario
 from wakman.cache.layout import Layout
 from wakman.cache.size import pool_blocks
-from wakman.conf.schema import Served, Switched
+from wakman.conf.schema import Switched
+from wakman.conf.traffic_schema import Served
 from wakman.envs.server_engine import ServerEngine
 from wakman.errors import WakmanError
 from wakman.scripts.invocation import Invocation

@@ -6,6 +6,7 @@ from support import HYBRIDS, PACED, SERIAL, SHORT, hits, switch_at_random, tangl
 
 from wakman.cache.events import ADMIT, PREEMPT
 from wakman.cache.layout import Layout, group_count
+from wakman.cache.pool import Pool
 from wakman.envs import PolicySwitchEnv, make_engine
 from wakman.errors import WakmanError
 from wakman.policies import Arm
@@ -24,7 +25,7 @@ def test_a_sparse_window_is_kept_at_a_prompts_end_and_at_a_junction():
 @pytest.mark.parametrize("layout", HYBRIDS, ids=str)
 def test_no_block_is_lost_under_preemption_and_switches(layout):
     engine, arms = make_engine(), [Arm("arc"), Arm("return_time"), Arm("fewest_uses")]
-    shadow = Shadow(20 * group_count(layout), 32, Arm("return_time"), layout=layout)
+    shadow = Shadow(Pool(20 * group_count(layout), 32, Arm("return_time"), layout=layout))
     steps = list(
         switch_at_random(engine, tangled_trace(0, gap=0.1), 512, PACED, 0, arms, 3, layout)
     )
@@ -43,7 +44,7 @@ def test_a_shadow_stays_near_its_policy(dense):
     trace = generate(SHORT, 0, "30-30-40")
     engine.reset(trace, 16_384, PACED, layout)
     events = engine.advance(np.inf)
-    seen = Shadow(6 * 1024, 16, Arm("lru"), layout=layout).follow(make_feed(events, 1))
+    seen = Shadow(Pool(6 * 1024, 16, Arm("lru"), layout=layout)).follow(make_feed(events, 1))
     lead = seen["hit_tokens"][events.records["kind"] == ADMIT].sum() - engine.hit_tokens.sum()
     assert abs(lead) < 0.02 * trace.prompt_tokens.sum() < engine.hit_tokens.sum() / 5
 

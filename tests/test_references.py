@@ -9,6 +9,7 @@ from support import hits, read_csv
 from textbook import arc_misses, s3fifo_misses
 
 from wakman.cache.events import ADMIT, EVENT, FINISH, Events
+from wakman.cache.pool import Pool
 from wakman.policies import Arm
 from wakman.policies.belady import Belady
 from wakman.selection.shadow import Shadow, make_feed
@@ -44,7 +45,7 @@ class Flat:
         self.feed = make_feed(events, stride=1)
 
     def misses(self, policy, size, **memory):
-        shadow = Shadow(size, 2, policy, **memory)
+        shadow = Shadow(Pool(size, 2, policy, **memory))
         return len(self.ids) - np.count_nonzero(shadow.follow(self.feed)["hit_tokens"])
 
 

@@ -14,6 +14,7 @@ from support import (
 
 from wakman.agents.evaluation import evaluate
 from wakman.cache.events import ADMIT, no_events
+from wakman.cache.pool import Pool
 from wakman.envs import PolicySwitchEnv, make_engine
 from wakman.policies import Arm
 from wakman.policies.registry import ARM_SETS, parse_arms
@@ -43,20 +44,20 @@ def test_an_unthinned_shadow_gets_the_hits_of_its_policy(name):
     # With no partial blocks, a shadow holds just what the live pool would.
     trace = trace.select(trace.prompt_tokens % 16 == 0)
     steps = switch_at_random(make_engine(), trace, 768, SERIAL, 0, PAPER)
-    assert shadow_hits(Shadow(48, 16, Arm(name)), 1, steps) == hits(name, trace, 768).tolist()
+    assert shadow_hits(Shadow(Pool(48, 16, Arm(name))), 1, steps) == hits(name, trace, 768).tolist()
 
 
 @pytest.mark.parametrize("arm", PAPER, ids=lambda arm: arm.name)
 def test_a_thinned_shadow_stays_near_its_policy_whatever_the_live_one(arm):
     trace = generate(Workload(seconds=1200), 0, "30-30-40")
     steps = switch_at_random(make_engine(), trace, POOL, PACED, 0, PAPER, 30.0)
-    found = sum(shadow_hits(Shadow(POOL // 128, 128, arm), 8, steps))
+    found = sum(shadow_hits(Shadow(Pool(POOL // 128, 128, arm)), 8, steps))
     assert found / trace.prompt_tokens.sum() == pytest.approx(hit_rate(arm, trace, POOL), abs=0.015)
 
 
 @pytest.mark.parametrize("capacity", [1, 5, 24])
 def test_a_shadow_too_small_for_the_load_loses_no_block(capacity):
-    engine, shadow = make_engine(), Shadow(capacity, 32, Arm("s3fifo_drain"))
+    engine, shadow = make_engine(), Shadow(Pool(capacity, 32, Arm("s3fifo_drain")))
     shadow_hits(shadow, 2, switch_at_random(engine, tangled_trace(3), 768, PACED, 0, PAPER))
     shadow_hits(shadow, 2, [engine.advance(np.inf)])
     table = shadow.pool.table

@@ -80,9 +80,17 @@ def test_an_edit_to_any_kernel_source_changes_the_cache_key(tmp_path):
     assert len(stamps) == 2
 
 
-def test_every_file_with_a_kernel_is_in_the_stamp():
+def test_a_kernel_outside_the_stamp_is_called_by_none_in_another_file():
     package = ROOT / "wakman"
-    stamped = {path for pattern in jit._KERNEL_SOURCES for path in package.glob(pattern)}
-    marked = re.compile(r"^@(kernel|portable|subroutine)$", re.MULTILINE)
-    found = {path for path in package.rglob("*.py") if marked.search(path.read_text())}
-    assert found and found <= stamped
+    stamped = {path for pattern in jit._SHARED_SOURCES for path in package.glob(pattern)}
+    sources = {path: path.read_text() for path in package.rglob("*.py")}
+    marked = re.compile(r"^@(?:kernel|portable|subroutine)\ndef (\w+)", re.MULTILINE)
+    compiled = {path: text for path, text in sources.items() if "wakman.jit import" in text}
+    names = [
+        (path, name) for path in set(sources) - stamped for name in marked.findall(sources[path])
+    ]
+    assert names
+    for path, name in names:
+        module = f"{path.parent.name}.{path.stem}"
+        uses = re.compile(rf"{module} import .*\b{name}\b|\b{path.stem}\.{name}\(")
+        assert not [other for other, text in compiled.items() if uses.search(text)]

@@ -19,10 +19,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 OPTIONS = {"nogil": True, "_nrt": False, "error_model": "numpy", "forceinline": True}
 OPTIONS["no_cfunc_wrapper"] = True  # Little is called from C, and a wrapper takes time to compile.
-_KERNEL_SOURCES = (
-    *("*.py", "cache/*.py", "policies/*.py"),
-    *("selection/shadow.py", "traffic/generator.py", "traffic/rekey.py", "vllm/seam.py"),
-)
+# A kernel calls only into these files and its own.
+_SHARED_SOURCES = ("arrays.py", "jit.py", "pointers.py", "runs.py", "cache/*.py", "policies/*.py")
 
 
 def kernel(function: Function, hold_gil: bool = False) -> Function:
@@ -66,9 +64,9 @@ def portable(function: Function) -> Function:
 
 @cache
 def source_stamp(package: Path = Path(__file__).parent) -> str:
-    """A digest of every file that a kernel may call into."""
+    """A digest of every file that a kernel in another may call into."""
     digest = hashlib.sha256()
-    for pattern in _KERNEL_SOURCES:
+    for pattern in _SHARED_SOURCES:
         for path in sorted(package.glob(pattern)):
             digest.update(path.read_bytes())
     return digest.hexdigest()
@@ -93,6 +91,7 @@ class _PackageCache(FunctionCache):
 
     def _choose_file(self, signature: Any) -> None:
         suffix = hashlib.sha256(str(signature).encode()).hexdigest()[:12]
-        self._cache_file = IndexDataCacheFile(
-            self._cache_path, f"{self._impl.filename_base}.{suffix}", source_stamp()
-        )
+        own_source = Path(self._py_func.__code__.co_filename).read_bytes()
+        stamp = source_stamp(), hashlib.sha256(own_source).hexdigest()
+        name = f"{self._impl.filename_base}.{suffix}"
+        self._cache_file = IndexDataCacheFile(self._cache_path, name, stamp)

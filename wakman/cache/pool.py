@@ -78,7 +78,9 @@ class Pool:
         if operation not in _entry_points:
             signature = tuple(map(numba.typeof, (self.table, self._compiled, *example)))
             _entry_points[operation] = _compile(operation, True).compile(signature)
-        return partial(_entry_points[operation], self.table, self._compiled)
+        bound: Any = partial(_entry_points[operation], self.table, self._compiled)
+        bound.policy = self._policy  # The handle is a bare address of memory that the policy owns.
+        return bound
 
 
 def _start(table: BlockTable, policy: Policy, evictable: Int32s, now: float) -> None:

@@ -51,7 +51,8 @@ class CompiledPolicy(Policy):
         kind = self.State  # type: ignore[attr-defined]
         # The memory points into these arrays, so the policy keeps both for as long as it lives.
         self._pointees = table, kind(False, *(getattr(self, field) for field in kind._fields[1:]))
-        self._memory = np.empty(_STATE_WORDS, np.int64)
+        if not hasattr(self, "_memory"):  # A policy that resumes keeps its address.
+            self._memory = np.empty(_STATE_WORDS, np.int64)
         if not _write(self._memory.ctypes.data, self._memory.nbytes, self._pointees):
             raise TypeError(f"{type(self).__name__} has too many arrays to be compiled")
         if kind not in _functions:

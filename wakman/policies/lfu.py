@@ -9,24 +9,22 @@ import numpy as np
 
 from wakman.arrays import Int8s, Int32s, Int64s
 from wakman.cache import queues
-from wakman.cache.queues import Queues
 from wakman.cache.table import BlockTable, uses
 from wakman.policies.base import Request
-from wakman.policies.compiled import CompiledPolicy
+from wakman.policies.queued import QueuedPolicy
 
 _MAX_COUNT = 63
 _KEYS = _MAX_COUNT + 1
 
 
-class Lfu(CompiledPolicy):
+class Lfu(QueuedPolicy):
     count: Int8s
-    evictable: Queues
     age: Int64s
     ageing: bool
 
     def __init__(self, table: BlockTable, ageing: bool = True) -> None:
+        super().__init__(table, _KEYS)
         self.count = np.zeros(table.capacity, np.int8)
-        self.evictable = queues.create(table.capacity, _KEYS)
         self.age, self.ageing = np.zeros(1, np.int64), bool(ageing)
 
     def start(self, table: BlockTable, evictable: Int32s, now: float) -> None:
@@ -46,10 +44,6 @@ class Lfu(CompiledPolicy):
     def on_release(self, table: BlockTable, blocks: Int32s, request: Request) -> None:
         for block in blocks:
             queues.push(self.evictable, (self.age[0] + self.count[block]) % _KEYS, block)
-
-    def on_claim(self, table: BlockTable, blocks: Int32s) -> None:
-        for block in blocks:
-            queues.remove(self.evictable, block)
 
     def evict(self, table: BlockTable, victims: Int32s, now: float) -> None:
         key = self.age[0]

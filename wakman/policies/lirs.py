@@ -10,19 +10,17 @@ import numpy as np
 
 from wakman.arrays import Int8s, Int32s, Int64s
 from wakman.cache import queues
-from wakman.cache.queues import Queues
 from wakman.cache.table import BlockTable, free_count, uses
 from wakman.errors import require_share
 from wakman.jit import portable
 from wakman.policies.base import Request
-from wakman.policies.compiled import CompiledPolicy
+from wakman.policies.queued import QueuedPolicy
 
 HIR, LIR = 0, 1
 
 
-class Lirs(CompiledPolicy):
+class Lirs(QueuedPolicy):
     status: Int8s
-    evictable: Queues
     stamp: Int64s
     """By content, so that a ghost has one too."""
     clock: Int64s
@@ -30,8 +28,8 @@ class Lirs(CompiledPolicy):
 
     def __init__(self, table: BlockTable, hir_share: float = 0.01) -> None:
         require_share("lirs's hir_share", hir_share)
+        super().__init__(table)
         self.status = np.zeros(table.capacity, np.int8)
-        self.evictable = queues.create(table.capacity, 2)
         self.stamp = np.zeros(len(table.history.key), np.int64)
         self.clock, self.hir_share = np.zeros(1, np.int64), float(hir_share)
 
@@ -55,10 +53,6 @@ class Lirs(CompiledPolicy):
             for block in blocks:
                 self.status[block] = LIR
         _enqueue(self, table, blocks)
-
-    def on_claim(self, table: BlockTable, blocks: Int32s) -> None:
-        for block in blocks:
-            queues.remove(self.evictable, block)
 
     def evict(self, table: BlockTable, victims: Int32s, now: float) -> None:
         for index in range(len(victims)):

@@ -9,22 +9,19 @@ import numpy as np
 
 from wakman.arrays import Bools, Int32s, Int64s
 from wakman.cache import queues
-from wakman.cache.queues import Queues
 from wakman.cache.table import BlockTable, uses
 from wakman.policies.base import Request
-from wakman.policies.compiled import CompiledPolicy
+from wakman.policies.queued import QueuedPolicy
 
 
-class Sieve(CompiledPolicy):
+class Sieve(QueuedPolicy):
     visited: Bools
-    evictable: Queues
-    """Two queues: the blocks ahead of the hand, and those behind it."""
     ahead: Int64s
-    """One number: which of them is which."""
+    """One number: which queue has the blocks ahead of the hand. The other has those behind."""
 
     def __init__(self, table: BlockTable) -> None:
+        super().__init__(table)
         self.visited = np.zeros(table.capacity, np.bool_)
-        self.evictable = queues.create(table.capacity, 2)
         self.ahead = np.zeros(1, np.int64)
 
     def start(self, table: BlockTable, evictable: Int32s, now: float) -> None:
@@ -44,10 +41,6 @@ class Sieve(CompiledPolicy):
     def on_release(self, table: BlockTable, blocks: Int32s, request: Request) -> None:
         for block in blocks:
             queues.push(self.evictable, self.ahead[0], block)
-
-    def on_claim(self, table: BlockTable, blocks: Int32s) -> None:
-        for block in blocks:
-            queues.remove(self.evictable, block)
 
     def evict(self, table: BlockTable, victims: Int32s, now: float) -> None:
         count = 0

@@ -8,26 +8,24 @@ import numpy as np
 
 from wakman.arrays import Int8s, Int32s
 from wakman.cache import queues
-from wakman.cache.queues import Queues
 from wakman.cache.table import BlockTable, free_count, uses
 from wakman.errors import require_share
 from wakman.jit import portable
 from wakman.policies.base import Request
-from wakman.policies.compiled import CompiledPolicy
+from wakman.policies.queued import QueuedPolicy
 
 PROBATION, PROTECTED = 0, 1
 
 
-class Slru(CompiledPolicy):
+class Slru(QueuedPolicy):
     segment: Int8s
-    evictable: Queues
     protected_share: float
     """Of the free blocks, since no segment can count on those in use."""
 
     def __init__(self, table: BlockTable, protected_share: float = 0.8) -> None:
         require_share("slru's protected_share", protected_share)
+        super().__init__(table)
         self.segment = np.zeros(table.capacity, np.int8)
-        self.evictable = queues.create(table.capacity, 2)
         self.protected_share = float(protected_share)
 
     def start(self, table: BlockTable, evictable: Int32s, now: float) -> None:
@@ -45,10 +43,6 @@ class Slru(CompiledPolicy):
 
     def on_release(self, table: BlockTable, blocks: Int32s, request: Request) -> None:
         _enqueue(self, table, blocks)
-
-    def on_claim(self, table: BlockTable, blocks: Int32s) -> None:
-        for block in blocks:
-            queues.remove(self.evictable, block)
 
     def evict(self, table: BlockTable, victims: Int32s, now: float) -> None:
         for index in range(len(victims)):

@@ -8,30 +8,20 @@ from wakman.cache.queues import Queues
 from wakman.cache.table import BlockTable
 from wakman.jit import portable
 from wakman.policies.base import Request
-from wakman.policies.compiled import CompiledPolicy
+from wakman.policies.queued import QueuedPolicy
 
 
-class TieredPolicy(CompiledPolicy):
-    """A block leaves its tier's queue while in use, and joins the back when released.
-
-    That keeps a chain's head behind its tail, which a fixed place in the queue would not.
-    """
-
+class TieredPolicy(QueuedPolicy):
     tier: Int8s
-    evictable: Queues
     ghosts: Queues
 
     def __init__(self, table: BlockTable) -> None:
+        super().__init__(table)
         self.tier = np.zeros(table.capacity, np.int8)
-        self.evictable = queues.create(table.capacity, 2)
         self.ghosts = queues.create(len(table.history.key), 2)
 
     def on_release(self, table: BlockTable, blocks: Int32s, request: Request) -> None:
         enqueue(self, blocks)
-
-    def on_claim(self, table: BlockTable, blocks: Int32s) -> None:
-        for block in blocks:
-            queues.remove(self.evictable, block)
 
 
 @portable

@@ -12,6 +12,7 @@ import numpy as np
 
 from wakman.cache.events import ADMIT, FINISH, Events
 from wakman.cache.layout import group_count
+from wakman.cache.pool import Pool
 from wakman.errors import require_positive
 from wakman.policies.registry import ArmSpec, parse_arms
 from wakman.selection.base import Selector
@@ -65,7 +66,9 @@ class Heuristic(Selector):
         records = np.concatenate([prompts.records for prompts in window])
         capacity, layout = monitor.capacity * group_count(monitor.layout), monitor.layout
         free_blocks = max(round(capacity - records["busy_blocks"].mean()), 1)
-        shadows = [Shadow(free_blocks, monitor.block_size, arm, layout=layout) for arm in self.arms]
+        shadows = [
+            Shadow(Pool(free_blocks, monitor.block_size, arm, layout=layout)) for arm in self.arms
+        ]
         hits = np.zeros(len(shadows), np.int64)
         for prompts in window:
             in_turn = prompts.select(np.arange(len(prompts.records)).repeat(2))

@@ -9,6 +9,7 @@ import numpy as np
 from wakman.arrays import Float32s, Floats, Records
 from wakman.cache.events import Events
 from wakman.cache.layout import FULL, Layout, group_count
+from wakman.cache.pool import Pool
 from wakman.cache.size import pool_blocks
 from wakman.errors import require_positive
 from wakman.policies.registry import Arm
@@ -65,7 +66,7 @@ class Monitor:
         self._stride = min(max(shadow_tokens // block_size, 1), self.capacity)
         blocks = self.capacity // self._stride * group_count(layout)
         self._shadows = {
-            arm.name: Shadow(blocks, block_size * self._stride, arm, layout=layout)
+            arm.name: Shadow(Pool(blocks, block_size * self._stride, arm, layout=layout))
             for arm in [_LRU, *(arm for arm in arms if arm != _LRU)]
         }
         self._half_lives = np.array([*HALF_LIVES.values()])

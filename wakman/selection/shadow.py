@@ -13,9 +13,9 @@ from wakman.arrays import NONE, Int32s, Int64s, Records, offsets_of
 from wakman.cache import history, holding
 from wakman.cache import table as tables
 from wakman.cache.events import ADMIT, RESUME, Events
-from wakman.cache.layout import FULL, Layout, group_count, passed_blocks
-from wakman.cache.pool import PolicyFactory, Pool
-from wakman.cache.table import GHOST_POOLS, BlockTable
+from wakman.cache.layout import group_count, passed_blocks
+from wakman.cache.pool import Pool
+from wakman.cache.table import BlockTable
 from wakman.jit import kernel
 from wakman.policies.base import Policy, Request
 
@@ -68,15 +68,8 @@ def make_feed(events: Events, stride: int) -> Feed:
 
 
 class Shadow:
-    def __init__(
-        self,
-        capacity: int,
-        block_size: int,
-        policy: PolicyFactory,
-        ghost_pools: int = GHOST_POOLS,
-        layout: Layout = FULL,
-    ) -> None:
-        self.pool = Pool(capacity, block_size, policy, ghost_pools, layout)
+    def __init__(self, pool: Pool) -> None:
+        self.pool = pool
         self._held: dict[int, tuple[Int32s, int]] = {}
 
     def follow(self, feed: Feed) -> Records:

@@ -8,6 +8,7 @@ import numpy as np
 
 from wakman.arrays import Bools, Floats, Records
 from wakman.cache.events import ADMIT, Events
+from wakman.cache.pool import Pool
 from wakman.cache.size import Shape
 from wakman.policies.lru import Lru
 from wakman.selection.shadow import Shadow, make_feed
@@ -17,7 +18,7 @@ class Ledger:
     """Its LRU shadow keeps every hash. A thinned one rounds hits down, which would flatter us."""
 
     def __init__(self, shape: Shape) -> None:
-        self.shadow = Shadow(shape.capacity, shape.block_size, Lru, 0, shape.layout)
+        self.shadow = Shadow(Pool(shape.capacity, shape.block_size, Lru, 0, shape.layout))
         self._prompt_tokens = self._hit_tokens = self._lru_hit_tokens = 0
         self._by_arm: dict[str, Counter[str]] = {}
 
