@@ -2,6 +2,7 @@
 name: random
 mixes: []
 jitter: 0.25
+intact_share: 0.3
 drift:
   share: 0.4
   min_seconds: 600

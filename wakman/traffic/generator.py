@@ -36,11 +36,20 @@ def generate(
     workload: Workload, seed: int, mix: str | None = None, timing: Timing | None = None
 ) -> Trace:
     """Without `mix`, the workload draws one, or drifts. `timing` says when each reply ends."""
+    return generate_with_kinds(workload, seed, mix, timing)[0]
+
+
+def generate_with_kinds(
+    workload: Workload, seed: int, mix: str | None = None, timing: Timing | None = None
+) -> tuple[Trace, Int64s]:
+    """Also each request's index in `KINDS`. That is for reports, and no agent may see it."""
     require_positive("seed", seed, or_zero=True)
     percentages = [] if mix is None else np.rint(100 * mix_shares(mix)).astype(int).tolist()
     rng = np.random.default_rng([seed, len(percentages), *percentages])
     if workload.jitter:
         workload = _jittered(workload, rng)
+    if workload.intact_share and rng.random() < workload.intact_share:
+        workload = replace(workload, replies="intact")
     times, shares = mix_schedule(workload, rng, mix)
     parts = []
     for index, kind in enumerate((workload.single, workload.multi, workload.agentic)):
@@ -61,13 +70,14 @@ def generate(
     offsets = offsets_of((requests.prompt_tokens + requests.output_tokens) // workload.block_size)
     hashes = np.empty(offsets[-1], np.int64)
     _write_chains(requests, workload.block_size, offsets, hashes)
-    return Trace(
+    trace = Trace(
         requests.arrival,
         requests.prompt_tokens,
         requests.output_tokens,
         hashes,
         workload.block_size,
     )
+    return trace, np.repeat(np.arange(len(parts)), [len(part.arrival) for part in parts])[order]
 
 
 def mix_schedule(

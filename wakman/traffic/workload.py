@@ -16,6 +16,7 @@ PAPER_MIXES = (
     *("70-20-10", "10-20-70", "70-30-0", "30-30-40", "30-40-30", "0-30-70", "50-50-0"),
     *("0-50-50", "30-70-0", "20-70-10", "10-70-20", "0-70-30", "0-100-0"),
 )
+KINDS = ("single-turn", "multi-turn", "agentic")
 ABLATIONS = ("turns", "input_length", "gap", "services")
 MIX_NAME = re.compile(r"(\d{1,3})-(\d{1,3})-(\d{1,3})")
 
@@ -114,6 +115,8 @@ class Workload:
     rate: float = 1.5
     """A kind's conversations start at rate * share / median turns a second."""
     replies: str = "rewritten"
+    intact_share: float = 0.0
+    """The share of traces whose replies return intact, whatever `replies` says."""
     block_size: int = 16
     length_scale: float = 1.0
     """Multiplies every length, to suit a small model."""
@@ -136,6 +139,8 @@ class Workload:
         if len(set(self.mixes)) < len(self.mixes):
             raise WakmanError("workload.mixes names a mix twice")
         check_replies(self.replies)
+        if not 0 <= self.intact_share <= 1:
+            raise WakmanError("workload.intact_share must be between 0 and 1")
         for parameter, factors in self.ablations.items():
             if parameter not in ABLATIONS:
                 raise unknown("ablation", parameter, ABLATIONS)

@@ -1,0 +1,54 @@
+"""The look of every figure."""
+
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import matplotlib
+from matplotlib.figure import Figure
+
+PALETTE = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#999999")
+"""After Okabe and Ito (2008), for colour-blind readers."""
+MARKERS = "osD^vP*X<>hp"
+DIVERGING = "PuOr"
+"""Orange below 0, and purple above."""
+
+_STYLE: Any = {
+    "text.parse_math": False,  # Names are the user's, and may hold a dollar sign.
+    "svg.hashsalt": "wakman",  # The same figure gives the same bytes.
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.edgecolor": "0.5",
+    "axes.titlesize": "medium",
+    "legend.frameon": False,
+    "font.size": 10,
+}
+_LONGEST_LABEL = 34
+
+
+@contextmanager
+def drawing(width: float, height: float) -> Iterator[Figure]:
+    """Sizes are in inches, and 6 of width still read on a phone. Save the figure within the block."""
+    with matplotlib.rc_context(_STYLE):
+        yield Figure(figsize=(width, height), layout="constrained")
+
+
+def svg_of(figure: Figure) -> bytes:
+    svg = io.BytesIO()
+    figure.savefig(svg, format="svg", metadata={"Date": None, "Creator": None})
+    return svg.getvalue()
+
+
+def line_style(index: int) -> dict[str, Any]:
+    """Lines differ in their markers too, so that none is told by its colour alone."""
+    colour, marker = PALETTE[index % len(PALETTE)], MARKERS[index % len(MARKERS)]
+    return {"color": colour, "marker": marker, "markersize": 4, "linewidth": 1.4}
+
+
+def label_of(name: str) -> str:
+    """A user's name, short enough for an axis. SVG cannot hold control characters."""
+    text = "".join(letter if letter.isprintable() else "?" for letter in name)
+    if len(text) > _LONGEST_LABEL:
+        text = f"{text[:10]}…{text[11 - _LONGEST_LABEL :]}"
+    return f" {text}" if text.startswith("_") else text  # A legend would leave it out.
