@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from wakman.agents.learner import Env, Learner
+from wakman.agents.learner import Env, Learner, LearnerSettings, Network, Stage
 from wakman.arrays import Float32s, Floats
 from wakman.errors import require_positive
 from wakman.selection.file import Tensors
@@ -20,8 +20,7 @@ from wakman.selection.learned import Layer, Normalisation
 
 
 @dataclass
-class BanditSettings:
-    name: str = ""
+class BanditSettings(LearnerSettings):
     exploration: float = 0.2
     """The weight of an arm's uncertainty, in units of hit rate."""
     ridge: float = 0.1
@@ -32,6 +31,9 @@ class BanditSettings:
         require_positive("agent.exploration", self.exploration, or_zero=True)
         require_positive("agent.ridge", self.ridge)
         require_positive("agent.hold_steps", self.hold_steps)
+
+    def build(self, envs: Sequence[Env], stage: Stage) -> Learner:
+        return Bandit(self, envs[0], stage)
 
 
 @dataclass
@@ -46,16 +48,17 @@ class ThompsonSettings(BanditSettings):
 
 
 class Bandit(Learner):
-    def __init__(self, settings: BanditSettings, env: Env, seed: int) -> None:
-        self._settings, self._env, self._seed = settings, env, seed
-        self._rng = np.random.default_rng(seed)
+    def __init__(self, settings: BanditSettings, env: Env, stage: Stage) -> None:
+        self._settings, self._env, self._stage = settings, env, stage
+        self._rng = np.random.default_rng(stage.seed)
         arms = len(env.get_wrapper_attr("arms"))
         width = len(env.get_wrapper_attr("feature_names")) + 1
         self._gram = np.zeros((arms, width, width))
         self._moments = np.zeros((arms, width))
 
-    def learn(self, steps: int) -> None:
-        observation, before = self._env.reset(seed=self._seed)
+    def learn(self) -> None:
+        observation, before = self._env.reset(seed=self._stage.seed)
+        steps = self._stage.steps
         while steps > 0:
             context = np.append(observation.astype(float), 1.0)
             arm = self._most_hopeful(context)
@@ -72,10 +75,11 @@ class Bandit(Learner):
             if truncated and steps > 0:
                 observation, before = self._env.reset()
 
-    def network(self) -> tuple[Normalisation, Sequence[Layer]]:
+    def network(self) -> Network:
         weights: Float32s = self._solve(self._moments).astype(np.float32)
         zeros = np.zeros(weights.shape[1] - 1, np.float32)
-        return Normalisation(zeros, zeros + 1, 1.0), [Layer(weights[:, :-1], weights[:, -1])]
+        layer = Layer(weights[:, :-1], weights[:, -1])
+        return Network(Normalisation(zeros, zeros + 1, 1.0), (layer,))
 
     def state(self) -> Tensors:
         return {"gram": self._gram, "moments": self._moments}

@@ -2,6 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import gymnasium
 import numpy as np
@@ -12,15 +14,41 @@ from wakman.selection.learned import Layer, Normalisation
 
 Env = gymnasium.Env[Float32s, np.int64]
 
+EXPERIENCE = "experience."
+"""Starts the names of tensors that suit one run only, and that a later run does not take up."""
+
+
+class Stage(NamedTuple):
+    """The part of a run between two checkpoints. It begins with new episodes."""
+
+    steps_before: int
+    steps: int
+    run_steps: int
+    seed: int
+
+    def share_left(self, steps_taken: int) -> float:
+        """Of the whole run, once this stage has taken so many steps."""
+        return max(1 - (self.steps_before + steps_taken) / self.run_steps, 0)
+
+
+class Network(NamedTuple):
+    """The best arm scores highest."""
+
+    normalisation: Normalisation
+    layers: tuple[Layer, ...]
+    activation: str = "tanh"
+
 
 class Learner(ABC):
-    @abstractmethod
-    def learn(self, steps: int) -> None:
-        """Take at least this many steps, over all of the learner's environments together."""
+    """Built anew for each stage and given the last one's state, so a resumed run is the same."""
 
     @abstractmethod
-    def network(self) -> tuple[Normalisation, Sequence[Layer]]:
-        """What has been learned so far, with tanh between layers. The best arm scores highest."""
+    def learn(self) -> None:
+        """Take at least the stage's steps, over all of the environments together."""
+
+    @abstractmethod
+    def network(self) -> Network:
+        """What has been learned so far."""
 
     @abstractmethod
     def state(self) -> Tensors:
@@ -28,4 +56,16 @@ class Learner(ABC):
 
     @abstractmethod
     def restore(self, state: Tensors) -> None:
-        """The tensors have the names and shapes that `state` gives."""
+        """The tensors have the names and shapes that `state` gives, but may lack `EXPERIENCE`."""
+
+
+@dataclass
+class LearnerSettings(ABC):
+    name: str = ""
+
+    @property
+    def most_envs(self) -> int:
+        return 1
+
+    @abstractmethod
+    def build(self, envs: Sequence[Env], stage: Stage) -> Learner: ...

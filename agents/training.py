@@ -1,8 +1,6 @@
-"""Trains a learner, with a progress bar and a checkpoint that is kept current."""
+"""Trains a learner in stages, with a progress bar and a checkpoint after each."""
 
-import time
-from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from statistics import fmean
@@ -12,18 +10,25 @@ import gymnasium
 import numpy as np
 from tqdm import tqdm
 
-from wakman.agents.bandits import Bandit, BanditSettings
-from wakman.agents.learner import Env, Learner
-from wakman.agents.ppo import Ppo, PpoSettings
+from wakman.agents.learner import EXPERIENCE, Env, Learner, LearnerSettings, Stage
 from wakman.arrays import Float32s
 from wakman.envs.policy_switch import PolicySwitchEnv
 from wakman.envs.sim_engine import SimEngine
 from wakman.errors import WakmanError
-from wakman.selection.file import load_checkpoint, save_selector
+from wakman.selection.file import Tensors, load_checkpoint, save_selector
 from wakman.selection.learned import LearnedSelector
 
-_CHECKPOINT_SECONDS = 60
+EPISODE_COUNTS = (
+    *("steps", "cache_tokens", "prompt_tokens", "hit_tokens", "lead_tokens", "lead_on_best_tokens"),
+    *("switches", "rejected"),
+)
+
+_SIMULATED_STAGE, _REAL_STAGE = 8192, 256
 _RECENT_EPISODES = 100
+_CURVE_POINTS = 20
+_EPISODES = f"{EXPERIENCE}episodes"
+
+Episode = dict[str, Any]
 
 
 class Training:
@@ -31,29 +36,77 @@ class Training:
 
     def __init__(
         self,
-        settings: BanditSettings | PpoSettings,
+        settings: LearnerSettings,
         make_env: Callable[[], PolicySwitchEnv],
         steps: int,
         seed: int,
         provenance: Mapping[str, Any],
+        checkpoint_steps: int | None = None,
     ) -> None:
-        self._env = make_env()
+        self._settings, self._env, self._seed = settings, make_env(), seed
         self._steps, self.steps_taken, self.rejected = steps, 0, 0
         self._provenance = {**provenance, "learner": settings.name, "seed": seed}
-        self._leads: deque[float] = deque(maxlen=_RECENT_EPISODES)
-        self.episodes: list[dict[str, Any]] = []
-        """The last info of each finished episode, with the run's `steps` by then."""
-        self._envs = [self._env]
-        if isinstance(settings, PpoSettings) and isinstance(self._env.engine, SimEngine):
-            self._envs += [make_env() for _ in range(settings.envs - 1)]
-        watched = [_Watched(env, self._on_step) for env in self._envs]
-        self.learner: Learner = (
-            Ppo(settings, watched, seed, steps)
-            if isinstance(settings, PpoSettings)
-            else Bandit(settings, watched[0], seed)
-        )
+        self.episodes: list[Episode] = []
+        """The `EPISODE_COUNTS` of each finished episode. `steps` is the run's by then."""
+        simulated = isinstance(self._env.engine, SimEngine)
+        self._stage_steps = checkpoint_steps or (_SIMULATED_STAGE if simulated else _REAL_STAGE)
+        others = [make_env() for _ in range(settings.most_envs - 1 if simulated else 0)]
+        self._envs = [_Watched(env, self._on_step) for env in (self._env, *others)]
+        self.learner = self._next_learner()
 
     def continue_from(self, checkpoint: Path) -> None:
+        """Start from what another run has learned."""
+        earlier, state = self._read(checkpoint)
+        self.learner.restore(_lasting(state))
+        self._provenance["continues"] = earlier.provenance
+
+    def resume(self, checkpoint: Path) -> None:
+        """Take up this same run where it stopped."""
+        earlier, state = self._read(checkpoint)
+        self._provenance, self.steps_taken = earlier.provenance, earlier.provenance["steps"]
+        self.episodes = [
+            dict(zip(EPISODE_COUNTS, row, strict=True)) for row in state[_EPISODES].tolist()
+        ]
+        self.learner = self._next_learner(state)
+
+    def run(
+        self, checkpoint: Path, on_episode: Callable[[Episode], None] = lambda episode: None
+    ) -> None:
+        self._on_episode = on_episode
+        with ExitStack() as stack:
+            for env in self._envs:
+                stack.callback(env.close)
+            done = min(self.steps_taken, self._steps)
+            bar = tqdm(total=self._steps, initial=done, unit="step", mininterval=1)
+            self._bar = stack.enter_context(bar)
+            while self.steps_taken < self._steps:
+                self.learner.learn()
+                counts = [[episode[name] for name in EPISODE_COUNTS] for episode in self.episodes]
+                state = self.learner.state() | {_EPISODES: np.array(counts, np.int64)}
+                save_selector(self.selector(), checkpoint, state)
+                self.learner = self._next_learner(state)
+
+    def selector(self) -> LearnedSelector:
+        return LearnedSelector(
+            self._env.arms,
+            self._env.feature_names,
+            *self.learner.network(),
+            self._env.step_seconds,
+            self._env.shadow_tokens,
+            {**self._provenance, "steps": self.steps_taken, "curve": _curve(self.episodes)},
+        )
+
+    def _next_learner(self, state: Tensors | None = None) -> Learner:
+        # Drawn, because SB3 counts up from a seed, and nearby runs would share episodes.
+        seed = int(np.random.default_rng([self._seed, self.steps_taken]).integers(2**31))
+        steps = max(min(self._stage_steps, self._steps - self.steps_taken), 1)
+        stage = Stage(self.steps_taken, steps, self._steps, seed)
+        learner = self._settings.build(self._envs, stage)
+        if state:
+            learner.restore(state)
+        return learner
+
+    def _read(self, checkpoint: Path) -> tuple[LearnedSelector, Tensors]:
         earlier, state = load_checkpoint(checkpoint)
         mine = self.selector()
         if not state:
@@ -69,30 +122,7 @@ class Training:
                 raise WakmanError(f"{checkpoint} has {what}={theirs}, but this run has {ours}")
         if earlier.features != mine.features or _shapes(state) != _shapes(self.learner.state()):
             raise WakmanError(f"{checkpoint} has other features or tensors than this learner")
-        self.learner.restore(state)
-        self._provenance["continues"] = earlier.provenance
-
-    def run(self, checkpoint: Path) -> None:
-        """The checkpoint is also written if training is interrupted or fails after a step."""
-        self._checkpoint, self._saved_at = checkpoint, time.monotonic()
-        with ExitStack() as stack:
-            for env in self._envs:
-                stack.callback(env.close)
-            stack.callback(self._save)
-            self._bar = stack.enter_context(tqdm(total=self._steps, unit="step", mininterval=1))
-            self.learner.learn(self._steps)
-
-    def selector(self) -> LearnedSelector:
-        normalisation, layers = self.learner.network()
-        return LearnedSelector(
-            self._env.arms,
-            self._env.feature_names,
-            normalisation,
-            tuple(layers),
-            step_seconds=self._env.step_seconds,
-            shadow_tokens=self._env.shadow_tokens,
-            provenance={**self._provenance, "steps": self.steps_taken},
-        )
+        return earlier, state
 
     def _on_step(self, ended: bool, info: dict[str, Any]) -> None:
         self.steps_taken += 1
@@ -100,16 +130,24 @@ class Training:
         if info["seconds"] == self._env.step_seconds:
             self.rejected += info["rejected"]
         if ended:
-            self.episodes.append({"steps": self.steps_taken, **info})
-            self._leads.append(info["lead_tokens"] / max(info["prompt_tokens"], 1))
-            self._bar.set_postfix_str(f"{100 * fmean(self._leads):+.2f} points on LRU", False)
-        if time.monotonic() - self._saved_at > _CHECKPOINT_SECONDS:
-            self._save()
+            found = {"steps": self.steps_taken, **info}
+            self.episodes.append({name: found[name] for name in EPISODE_COUNTS})
+            gain = mean_points(self.episodes[-_RECENT_EPISODES:], "lead_tokens")
+            self._bar.set_postfix_str(f"{gain:+.2f} points on LRU", False)
+            self._on_episode(self.episodes[-1])
 
-    def _save(self) -> None:
-        if self.steps_taken:
-            save_selector(self.selector(), self._checkpoint, self.learner.state())
-        self._saved_at = time.monotonic()
+
+def mean_points(episodes: Sequence[Episode], count: str) -> float:
+    """A count of tokens, in percent of each episode's prompt tokens."""
+    return fmean(100 * episode[count] / max(episode["prompt_tokens"], 1) for episode in episodes)
+
+
+def _curve(episodes: Sequence[Episode]) -> list[tuple[int, float]]:
+    size = -(-len(episodes) // _CURVE_POINTS) or 1
+    parts = [episodes[first : first + size] for first in range(0, len(episodes), size)]
+    return [
+        (part[-1]["steps"], round(mean_points(part, "lead_on_best_tokens"), 3)) for part in parts
+    ]
 
 
 class _Watched(gymnasium.Wrapper[Float32s, np.int64, Float32s, np.int64]):
@@ -127,5 +165,9 @@ def _hidden_sizes(selector: LearnedSelector) -> list[int]:
     return [len(layer.bias) for layer in selector.layers[:-1]]
 
 
-def _shapes(tensors: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
-    return {name: tensor.shape for name, tensor in tensors.items()}
+def _lasting(state: Tensors) -> Tensors:
+    return {name: tensor for name, tensor in state.items() if not name.startswith(EXPERIENCE)}
+
+
+def _shapes(state: Tensors) -> dict[str, tuple[int, ...]]:
+    return {name: tensor.shape for name, tensor in _lasting(state).items()}

@@ -19,7 +19,7 @@ from wakman.selection.features import feature_names
 from wakman.selection.monitor import SHADOW_TOKENS, STEP_SECONDS, Monitor
 from wakman.traffic import Trace, Workload, generate
 
-REWARDS = ("hit_rate", "lead")
+REWARDS = ("hit_rate", "lead", "lead_on_best")
 _EPISODE_SEEDS = (2**32, 2**62)  # Far from the small seeds that comparisons use.
 
 
@@ -36,7 +36,8 @@ class PolicySwitchEnv(gymnasium.Env[Float32s, np.int64]):
     ## Reward
     With `reward="hit_rate"`, the step's hit tokens over the episode's prompt tokens, so that the
     rewards sum to the episode's hit rate. `reward="lead"` subtracts the hits of a shadow LRU,
-    which leaves the best actions as they are and removes most of the noise.
+    which leaves the best actions as they are and removes most of the noise. `"lead_on_best"`
+    subtracts those of the arm's shadow that has been leading, which removes more.
 
     ## Episode
     `traffic` is a trace to replay, or a workload from which each episode draws a new one.
@@ -46,7 +47,7 @@ class PolicySwitchEnv(gymnasium.Env[Float32s, np.int64]):
 
     ## Info
     The episode so far: `seconds`, `prompt_tokens`, `hit_tokens`, `hit_rate`, `switches`, and
-    `lead_tokens`, the hits beyond the shadow LRU's.
+    `lead_tokens` and `lead_on_best_tokens`, the hits beyond those shadows'.
     Also `cache_tokens`, and `rejected`: the trace's requests that are too large to be served.
     On a server, `ttft_mean` is the mean of the seconds to the first token.
     """
@@ -97,7 +98,8 @@ class PolicySwitchEnv(gymnasium.Env[Float32s, np.int64]):
         self._monitor = Monitor(self.arms, *sizes, layout=self.engine.layout)
         self._prompts_before = np.append(0, trace.prompt_tokens.cumsum())
         self._arm: int | None = None
-        self._steps = self._switches = self._hit_tokens = self._lead_tokens = 0
+        self._steps = self._switches = 0
+        self._tokens = dict.fromkeys(REWARDS, 0)
         return self._monitor.observation(), self._info()
 
     def step(self, action: np.int64 | int) -> tuple[Float32s, float, bool, bool, dict[str, Any]]:
@@ -110,12 +112,15 @@ class PolicySwitchEnv(gymnasium.Env[Float32s, np.int64]):
             self.engine.switch(self.arms[arm])
         self._steps += 1
         now = self._steps * self.step_seconds
-        self._monitor.follow(self.engine.advance(now))
+        best = self.arms[self._monitor.evidence("slow").hits.argmax()]
+        sightings = self._monitor.follow(self.engine.advance(now))
         totals = self._monitor.end_step(now, arm)
-        hits, lead = int(totals.hit_tokens), int(totals.hit_tokens - totals.lru_hits)
-        self._hit_tokens += hits
-        self._lead_tokens += lead
-        reward = (lead if self._reward == "lead" else hits) / max(int(self._prompts_before[-1]), 1)
+        marks = (0, totals.lru_hits, sightings[best.name]["hit_tokens"].sum())
+        gained = {
+            name: int(totals.hit_tokens - mark) for name, mark in zip(REWARDS, marks, strict=True)
+        }
+        self._tokens = {name: self._tokens[name] + gained[name] for name in REWARDS}
+        reward = gained[self._reward] / max(int(self._prompts_before[-1]), 1)
         return self._monitor.observation(), reward, False, self.engine.done, self._info()
 
     def close(self) -> None:
@@ -127,10 +132,11 @@ class PolicySwitchEnv(gymnasium.Env[Float32s, np.int64]):
         info = {
             "seconds": seconds,
             "prompt_tokens": prompt_tokens,
-            "hit_tokens": self._hit_tokens,
-            "hit_rate": self._hit_tokens / max(prompt_tokens, 1),
+            "hit_tokens": self._tokens["hit_rate"],
+            "hit_rate": self._tokens["hit_rate"] / max(prompt_tokens, 1),
             "switches": self._switches,
-            "lead_tokens": self._lead_tokens,
+            "lead_tokens": self._tokens["lead"],
+            "lead_on_best_tokens": self._tokens["lead_on_best"],
             "cache_tokens": self._cache_tokens,
             "rejected": self.engine.rejected,
         }

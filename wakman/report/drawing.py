@@ -29,7 +29,7 @@ _LONGEST_LABEL = 34
 
 @contextmanager
 def drawing(width: float, height: float) -> Iterator[Figure]:
-    """Sizes are in inches, and 6 of width still read on a phone. Save the figure within the block."""
+    """In inches: a width of 6 still reads on a phone. Save the figure within the block."""
     with matplotlib.rc_context(_STYLE):
         yield Figure(figsize=(width, height), layout="constrained")
 

@@ -1,0 +1,179 @@
+"""What every Stable-Baselines3 algorithm with an MLP shares. SB3 is imported only to train."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, SupportsFloat
+
+import gymnasium
+import numpy as np
+
+from wakman.agents.learner import EXPERIENCE, Env, Learner, LearnerSettings, Network, Stage
+from wakman.arrays import Float32s
+from wakman.errors import WakmanError, require_extra, require_positive
+from wakman.selection.file import Tensors
+from wakman.selection.learned import ACTIVATIONS, Layer, LearnedSelector, Normalisation
+
+_STATISTICS = ("mean", "var", "count")
+_BUFFER = ("observations", "next_observations", "actions", "rewards", "dones", "timeouts")
+_LEAST_VARIANCE = 1e-3  # So that a feature which hardly moved in training is not magnified later.
+_LEAST_RATE = 0.02
+
+
+@dataclass
+class Sb3Settings(LearnerSettings):
+    envs: int = 16
+    """Episodes in progress at once, so that an update sees many mixes. vLLM runs one."""
+    batch_size: int = 256
+    learning_rate: float = 1e-3
+    """At the start. It falls to nearly 0 by the end of the run."""
+    gamma: float = 0.97
+    """The discount per step. With 30-second steps, 0.97 looks about 17 minutes ahead."""
+    switch_cost: float = 0.02
+    """Points of an episode's hit rate, charged for each switch. Among arms that do equally well,
+    it teaches the selector to keep the one that it has."""
+    hidden_sizes: list[int] = field(default_factory=lambda: [64, 64])
+
+    def __post_init__(self) -> None:
+        require_positive("agent.envs", self.envs)
+        require_positive("agent.learning_rate", self.learning_rate)
+        require_positive("agent.switch_cost", self.switch_cost, or_zero=True)
+        for size in self.hidden_sizes:
+            require_positive("each of agent.hidden_sizes", size)
+        if self.batch_size < 2:
+            raise WakmanError(f"agent.batch_size must be 2 or more, not {self.batch_size}")
+        if not 0 <= self.gamma <= 1:
+            raise WakmanError(f"agent.gamma must be between 0 and 1, not {self.gamma}")
+
+    @property
+    def most_envs(self) -> int:
+        return self.envs
+
+    def build(self, envs: Sequence[Env], stage: Stage) -> Learner:
+        return Sb3Learner(self, envs, stage)
+
+    @abstractmethod
+    def make_model(self, stage: Stage, **common: Any) -> Any:
+        """`common` has the keywords that all of SB3's algorithms take."""
+
+
+class Sb3Learner(Learner):
+    def __init__(self, settings: Sb3Settings, envs: Sequence[Env], stage: Stage) -> None:
+        require_extra("stable_baselines3", "rl", f"training {settings.name}")
+        import torch
+        from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
+
+        def learning_rate(left_of_stage: float) -> float:
+            left = stage.share_left(round((1 - left_of_stage) * stage.steps))
+            return settings.learning_rate * max(left, _LEAST_RATE)
+
+        torch.set_num_threads(1)  # The network is tiny, and more threads would only wait.
+        scored = DummyVecEnv([partial(_InPoints, env, settings.switch_cost) for env in envs])
+        self._envs = VecNormalize(scored, gamma=settings.gamma, epsilon=_LEAST_VARIANCE)
+        self._steps = stage.steps
+        self.model = settings.make_model(
+            stage,
+            policy="MlpPolicy",
+            env=self._envs,
+            learning_rate=learning_rate,
+            gamma=settings.gamma,
+            policy_kwargs={"net_arch": list(settings.hidden_sizes)},
+            device="cpu",
+            seed=stage.seed,
+        )
+        adam = self.model.policy.optimizer
+        for weights in adam.param_groups[0]["params"]:  # As Adam would, at its first step.
+            moments = {name: torch.zeros_like(weights) for name in ("exp_avg", "exp_avg_sq")}
+            adam.state[weights] = {"step": torch.tensor(0.0), **moments}
+
+    def learn(self) -> None:
+        self.model.learn(self._steps)
+
+    def network(self) -> Network:
+        return network_of(self.model)
+
+    def state(self) -> Tensors:
+        state = {name: _array(tensor) for name, tensor in self._tensors().items()}
+        for name, (owner, part) in self._attributes().items():
+            state[name] = np.array(getattr(owner, part))
+        return state
+
+    def restore(self, state: Tensors) -> None:
+        for name, tensor in self._tensors().items():
+            tensor.copy_(tensor.new_tensor(state[name]))
+        for name, (owner, part) in self._attributes().items():
+            if name in state:
+                setattr(owner, part, state[name].copy() if state[name].ndim else state[name].item())
+
+    def _tensors(self) -> dict[str, Any]:
+        policy = self.model.policy
+        tensors = {f"policy.{name}": tensor for name, tensor in policy.state_dict().items()}
+        for index, moments in enumerate(policy.optimizer.state.values()):
+            tensors |= {f"adam.{index}.{name}": tensor for name, tensor in moments.items()}
+        return tensors
+
+    def _attributes(self) -> dict[str, tuple[Any, str]]:
+        running = {"observations": self._envs.obs_rms, "returns": self._envs.ret_rms}
+        found = {
+            f"{name}.{part}": (running[name], part) for name in running for part in _STATISTICS
+        }
+        if buffer := getattr(self.model, "replay_buffer", None):
+            found |= {EXPERIENCE + part: (buffer, part) for part in (*_BUFFER, "pos", "full")}
+        return found
+
+
+def selector_of(model: Any) -> LearnedSelector:
+    """The selector that acts as this SB3 model does, when that predicts deterministically.
+
+    The model needs an MLP policy and a `PolicySwitch-v0` environment, with `VecNormalize` or not.
+    """
+    if model.get_env() is None:
+        raise WakmanError("the model has no environment to tell its arms; call set_env first")
+    arms, features, step_seconds, shadow_tokens = (
+        model.get_env().get_attr(name, 0)[0]
+        for name in ("arms", "feature_names", "step_seconds", "shadow_tokens")
+    )
+    provenance = {"learner": type(model).__name__.lower(), "steps": model.num_timesteps}
+    return LearnedSelector(
+        arms, features, *network_of(model), step_seconds, shadow_tokens, provenance
+    )
+
+
+def network_of(model: Any) -> Network:
+    policy = model.policy
+    if hasattr(policy, "q_net"):
+        extractor, parts = policy.q_net.features_extractor, [*policy.q_net.q_net]
+    elif hasattr(policy, "mlp_extractor") and not hasattr(policy, "lstm_actor"):
+        extractor = policy.pi_features_extractor
+        parts = [*policy.mlp_extractor.policy_net, policy.action_net]
+    else:
+        raise WakmanError(f"cannot export a {type(policy).__name__}: it is no plain MLP")
+    activations = {type(part).__name__.lower() for part in parts[1::2]} or {"tanh"}
+    if type(extractor).__name__ != "FlattenExtractor" or not activations < set(ACTIVATIONS):
+        raise WakmanError("a selector file holds a plain MLP, with Tanh or ReLU between its layers")
+
+    zeros = np.zeros(model.observation_space.shape, np.float32)
+    normalisation = Normalisation(zeros, zeros + 1, 1.0)
+    if (scaling := model.get_vec_normalize_env()) and scaling.norm_obs:
+        std = np.sqrt(scaling.obs_rms.var + scaling.epsilon).astype(np.float32)
+        mean = scaling.obs_rms.mean.astype(np.float32)
+        normalisation = Normalisation(mean, std, scaling.clip_obs)
+    layers = tuple(Layer(_array(part.weight), _array(part.bias)) for part in parts[::2])
+    return Network(normalisation, layers, activations.pop())
+
+
+class _InPoints(gymnasium.Wrapper[Float32s, np.int64, Float32s, np.int64]):
+    def __init__(self, env: Env, switch_cost: float) -> None:
+        super().__init__(env)
+        self._switch_cost, self._switches = switch_cost, 0
+
+    def step(self, action: np.int64) -> tuple[Float32s, SupportsFloat, bool, bool, dict[str, Any]]:
+        observation, reward, terminated, truncated, info = super().step(action)
+        switched, self._switches = info["switches"] > self._switches, info["switches"]
+        points = 100 * float(reward) - self._switch_cost * switched
+        return observation, points, terminated, truncated, info
+
+
+def _array(tensor: Any) -> Any:
+    return tensor.detach().cpu().numpy().copy()
