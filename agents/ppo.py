@@ -7,12 +7,13 @@ from typing import Any
 from wakman.agents.learner import Stage
 from wakman.agents.sb3 import Sb3Settings
 from wakman.errors import WakmanError, require_positive
+from wakman.policies.registry import POLICIES
 
 
 @dataclass
 class PpoSettings(Sb3Settings):
     name: str = "ppo"
-    rollout_steps: int = 1024
+    rollout_steps: int = 512
     """Steps between updates, over all environments. A shorter run makes one update."""
     epochs: int = 10
     """Passes over each rollout."""
@@ -20,13 +21,17 @@ class PpoSettings(Sb3Settings):
     """Higher trusts the rewards more, and the value estimates less."""
     clip_range: float = 0.2
     """How far an update may change the chance of an action."""
-    entropy_weight: float = 0.003
+    entropy_weight: float = 0.001
+    head_start: float = 4.0
+    """Added to the first logit of a policy that learns as it governs, such as `return_time`.
+    That pays only when kept for minutes, which uniform exploration would never do."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         for name in ("rollout_steps", "epochs", "clip_range"):
             require_positive(f"agent.{name}", getattr(self, name))
-        require_positive("agent.entropy_weight", self.entropy_weight, or_zero=True)
+        for name in ("entropy_weight", "head_start"):
+            require_positive(f"agent.{name}", getattr(self, name), or_zero=True)
         if not 0 <= self.gae_lambda <= 1:
             raise WakmanError(f"agent.gae_lambda must be between 0 and 1, not {self.gae_lambda}")
 
@@ -39,7 +44,7 @@ class PpoSettings(Sb3Settings):
         batches = math.ceil(steps_per_env * envs / self.batch_size)
         while steps_per_env * envs % batches:  # SB3 wants batches of equal size.
             batches -= 1
-        return PPO(
+        model = PPO(
             n_steps=steps_per_env,
             batch_size=steps_per_env * envs // batches,
             n_epochs=self.epochs,
@@ -48,3 +53,8 @@ class PpoSettings(Sb3Settings):
             ent_coef=self.entropy_weight,
             **common,
         )
+        for index, arm in enumerate(common["env"].get_attr("arms", 0)[0]):
+            model.policy.action_net.bias.data[index] = (
+                self.head_start * POLICIES[arm.policy].resumes
+            )
+        return model

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, median
 from typing import Any, SupportsFloat
 
 import gymnasium
@@ -132,22 +132,21 @@ class Training:
         if ended:
             found = {"steps": self.steps_taken, **info}
             self.episodes.append({name: found[name] for name in EPISODE_COUNTS})
-            gain = mean_points(self.episodes[-_RECENT_EPISODES:], "lead_tokens")
+            gain = fmean(_points(self.episodes[-_RECENT_EPISODES:], "lead_tokens"))
             self._bar.set_postfix_str(f"{gain:+.2f} points on LRU", False)
             self._on_episode(self.episodes[-1])
 
 
-def mean_points(episodes: Sequence[Episode], count: str) -> float:
-    """A count of tokens, in percent of each episode's prompt tokens."""
-    return fmean(100 * episode[count] / max(episode["prompt_tokens"], 1) for episode in episodes)
+def _points(episodes: Sequence[Episode], count: str) -> list[float]:
+    return [100 * episode[count] / max(episode["prompt_tokens"], 1) for episode in episodes]
 
 
 def _curve(episodes: Sequence[Episode]) -> list[tuple[int, float]]:
+    """Medians, since a shadow is far from the live pool in the few episodes that overfill it."""
     size = -(-len(episodes) // _CURVE_POINTS) or 1
     parts = [episodes[first : first + size] for first in range(0, len(episodes), size)]
-    return [
-        (part[-1]["steps"], round(mean_points(part, "lead_on_best_tokens"), 3)) for part in parts
-    ]
+    leads = [median(_points(part, "lead_on_best_tokens")) for part in parts]
+    return [(part[-1]["steps"], round(lead, 3)) for part, lead in zip(parts, leads, strict=True)]
 
 
 class _Watched(gymnasium.Wrapper[Float32s, np.int64, Float32s, np.int64]):

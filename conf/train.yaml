@@ -7,4 +7,4 @@ defaults:
   - engine: sim
   - _self_
 
-steps: 60000
+steps: 30000

@@ -2,7 +2,7 @@
 
 agent=NAME        ppo (the default), linucb or thompson; --cfg shows the agent.* settings
 arms=SET          what it chooses from: all (the default), classic, paper, or a list of policies
-steps=N           steps of 30 s to train for (60000)
+steps=N           steps of 30 s to train for (30000)
 seed=N            for the episodes and the learner (0)
 init=DIR          continue from this earlier run, which may have used another engine
 workload=NAME     random (the default), or any other that `compare` takes
@@ -18,7 +18,7 @@ overwrite=true    replace an earlier run in that folder
 
 import shlex
 
-from wakman.agents.training import Training
+from wakman.agents.training import EPISODE_COUNTS, Training
 from wakman.conf.schema import Train
 from wakman.envs import PolicySwitchEnv
 from wakman.extensions import load_extensions
@@ -28,10 +28,6 @@ from wakman.scripts.run_folder import CHECKPOINT, RunFolder, find_checkpoint, pr
 from wakman.scripts.traffic import chosen_traffic
 
 _SIMULATED_SPREAD = 3.0  # vLLM must restart for each new size, so there the default is one size.
-_EPISODE_COLUMNS = (
-    *("steps", "cache_tokens", "prompt_tokens", "hit_tokens", "hit_rate", "lead_tokens"),
-    *("switches", "rejected"),
-)
 
 
 def run(invocation: Invocation) -> None:
@@ -47,7 +43,7 @@ def run(invocation: Invocation) -> None:
             (max(round(tokens / spread), traffic.block_size), round(tokens * spread)),
             settings.timing,
             settings.engine,
-            reward="lead",
+            reward="lead_on_best",
             step_seconds=settings.step_seconds,
             shadow_tokens=settings.shadow_tokens,
             layout=settings.cache.layout(),
@@ -62,7 +58,7 @@ def run(invocation: Invocation) -> None:
         training.run(folder.path / CHECKPOINT)
     finally:
         if training.steps_taken:
-            folder.write("episodes.csv", to_csv(_EPISODE_COLUMNS, training.episodes))
+            folder.write("episodes.csv", to_csv(EPISODE_COUNTS, training.episodes))
             folder.record(steps=training.steps_taken)
     if training.rejected:
         print(f"{training.rejected:,} requests were too large for their pool or the model.")

@@ -144,7 +144,7 @@ def test_ppo_trains_on_the_model(tmp_path):
     )
     selector = load_selector(tmp_path / "checkpoint.safetensors")
     assert selector.provenance["steps"] == 6
-    assert selector.layers[-1].bias.any()  # SB3 starts it at 0.
+    assert selector.layers[0].bias.any()  # SB3 starts it at 0.
 
 
 @pytest.mark.parametrize(
