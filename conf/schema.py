@@ -9,7 +9,7 @@ from omegaconf import MISSING
 from wakman.agents.bandits import LinUcbSettings, ThompsonSettings
 from wakman.agents.ppo import PpoSettings
 from wakman.cache.timing import Timing
-from wakman.conf.traffic_schema import Output, Served
+from wakman.conf.traffic_schema import Analyze, Convert, Output, Served
 from wakman.envs.engines import EngineSettings
 from wakman.errors import WakmanError, require_positive
 from wakman.policies.registry import DEFAULT_ARMS
@@ -49,6 +49,7 @@ class Train(Switched):
     steps: int = MISSING
     seed: int = 0
     init: str | None = None
+    hold_out: float = 0.3
     cache_spread: float | None = None
     step_seconds: float = STEP_SECONDS
     shadow_tokens: int = SHADOW_TOKENS
@@ -58,6 +59,8 @@ class Train(Switched):
         require_positive("shadow_tokens", self.shadow_tokens)
         if not 0 <= self.seed < 2**32:
             raise WakmanError(f"seed must be from 0 to {2**32 - 1}, not {self.seed}")
+        if not 0 <= self.hold_out < 1:
+            raise WakmanError(f"hold_out must be a share from 0 to below 1, not {self.hold_out}")
         if self.cache_spread is not None and not 1 <= self.cache_spread <= 1000:
             raise WakmanError(f"cache_spread must be from 1 to 1000, not {self.cache_spread}")
 
@@ -80,7 +83,7 @@ class Bench(Served):
 
 def register() -> None:
     store = ConfigStore.instance()
-    for schema in (Compare, Train, Export, Bench):
+    for schema in (Analyze, Convert, Compare, Train, Export, Bench):
         store.store(f"{schema.__name__.lower()}_schema", schema)
     for learner in (LinUcbSettings, ThompsonSettings, PpoSettings):
         store.store(learner.name, learner, group="agent")

@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 
 from wakman.cache.layout import Layout, make_layout
 from wakman.cache.size import DEFAULT_CACHE_TOKENS
+from wakman.cache.timing import Timing
+from wakman.errors import require_positive
 from wakman.traffic import Workload
 
 
@@ -30,9 +32,55 @@ class Output:
 
 
 @dataclass
-class Served(Output):
-    workload: Workload = field(default_factory=Workload)
+class Traced(Output):
+    """What is None is inferred from the trace."""
+
     trace: str | None = None
+    format: str | None = None
     block_size: int | None = None
+    time_unit: str | None = None
+    chained: bool | None = None
+    turns: str | None = None
+    start_gap: float | None = None
     replies: str | None = None
+    replicas: str | None = None
+
+
+@dataclass
+class Served(Traced):
+    workload: Workload = field(default_factory=Workload)
     cache: Cache = field(default_factory=Cache)
+
+
+@dataclass
+class SizedCache(Cache):
+    gib: float | None = None
+    dtype: str | None = None
+    """Of the keys and values, where it is not the model's own."""
+
+
+@dataclass
+class Analyze(Traced):
+    cache: SizedCache = field(default_factory=SizedCache)
+    model: str | None = None
+    prefill_rate: float | None = None
+    timing: Timing = field(default_factory=Timing)
+    exact: bool = False
+    workers: int | None = None
+
+    def __post_init__(self) -> None:
+        optional = {"prefill_rate": self.prefill_rate, "workers": self.workers}
+        for name, value in {**optional, "cache.gib": self.cache.gib}.items():
+            if value is not None:
+                require_positive(name, value)
+
+
+@dataclass
+class Convert(Output):
+    log: str | None = None
+    model: str | None = None
+    block_size: int = 16
+    time_unit: str | None = None
+
+    def __post_init__(self) -> None:
+        require_positive("block_size", self.block_size)

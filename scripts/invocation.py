@@ -20,7 +20,7 @@ from wakman.errors import WakmanError, unknown
 from wakman.traffic.workload import MIX_NAME
 
 _GROUPS = ("workload", "cache", "timing", "engine", "agent")
-_PATHS = ("out", "trace", "run", "init", "selector", "engine.model", "engine.url")
+_PATHS = ("out", "trace", "log", "model", "run", "init", "selector", "engine.model", "engine.url")
 _OPTIONAL_LISTS = ("seeds",)
 _FREE_FORM = "engine.options."
 
@@ -47,6 +47,9 @@ class Invocation:
                 OmegaConf.update(config, key, _literal_path(path))
             self.settings: Any = OmegaConf.to_object(config)
             self._config = config
+
+    def gave(self, key: str) -> bool:
+        return key in self._given
 
     def set_default(self, key: str, value: Any) -> None:
         """Change a setting, unless the user gave it or chose its group."""

@@ -3,6 +3,8 @@
 usage: wakman VERB [KEY=VALUE ...] [--config-dir DIR] [--cfg]
        wakman serve|doctor MODEL [OPTION ...]
 
+  analyze   say what to run on your traffic, and what it will save
+  convert   turn a log of chat requests into a trace of keyed hashes
   compare   run policies and selectors on the same traffic
   train     train a selector
   export    write a trained selector to a file of its own
@@ -19,9 +21,10 @@ from importlib import import_module
 
 from wakman import __version__
 from wakman.errors import WakmanError, unknown
+from wakman.report.plain_text import printable
 
 _SERVING_VERBS = ("serve", "doctor")  # These take vLLM's options, and never load Hydra.
-VERBS = ("compare", "train", "export", "bench", *_SERVING_VERBS)
+VERBS = ("analyze", "convert", "compare", "train", "export", "bench", *_SERVING_VERBS)
 
 _HELP = {"-h", "--help"}
 _BAD_INPUT, _INTERRUPTED = 2, 130
@@ -31,7 +34,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         _dispatch(*(sys.argv[1:] if arguments is None else arguments))
     except WakmanError as error:
-        print(f"wakman: {error}", file=sys.stderr)
+        print(f"wakman: {printable(str(error))}", file=sys.stderr)
         return _BAD_INPUT
     except MemoryError:
         print("wakman: out of memory; use less traffic or a smaller pool", file=sys.stderr)

@@ -1,77 +1,82 @@
 """The traffic and the pool that a verb's settings name."""
 
 import sys
-from dataclasses import replace
-from pathlib import Path
+from dataclasses import fields, replace
 from typing import Any
 
 from wakman.agents.comparison import Scenario
 from wakman.cache.layout import Layout
 from wakman.cache.size import pool_blocks
 from wakman.conf.schema import Switched
-from wakman.conf.traffic_schema import Served
+from wakman.conf.traffic_schema import Served, Traced
 from wakman.envs.server_engine import ServerEngine
 from wakman.errors import WakmanError
+from wakman.report.plain_text import printable
 from wakman.scripts.invocation import Invocation
-from wakman.traffic import Trace, Workload, read_mooncake, read_recording
-from wakman.traffic.recording_reader import is_recording
+from wakman.traffic import ReadOptions, Traffic, Workload, read_traffic
+
+_WORKLOAD_OPTIONS = ("block_size", "replies")
 
 
-def chosen_traffic(invocation: Invocation) -> Trace | Workload:
+def chosen_traffic(invocation: Invocation) -> Traffic | Workload:
     """Unless the cache was given, a server or a recording sets it."""
     settings: Served = invocation.settings
-    traffic = _workload(settings) if settings.trace is None else _trace(invocation, settings.trace)
+    traffic = _workload(settings) if settings.trace is None else chosen_trace(invocation)
     if isinstance(settings, Switched) and settings.engine.url:
         tokens, block_size, layout = ServerEngine(settings.engine.url, 1).pool()
-        _take_pool(invocation, tokens, layout)
-        _tell(f"The server has a pool of {tokens:,} tokens, in blocks of {block_size}")
-    pool_blocks(settings.cache.tokens, traffic.block_size)
+        take_pool(invocation, tokens, layout)
+        tell(f"The server has a pool of {tokens:,} tokens, in blocks of {block_size}")
+    if isinstance(traffic, Workload):
+        pool_blocks(settings.cache.tokens, traffic.block_size)
+        return traffic
+    sizes = {replica.cache_tokens for replica in traffic.replicas}
+    if len(sizes) > 1 and settings.cache.tokens in sizes:
+        tell(f"Their pools differ, and all are replayed with {settings.cache.tokens:,} tokens")
+    pool_blocks(settings.cache.tokens, traffic.replicas[0].trace.block_size)
     return traffic
 
 
 def chosen_scenarios(invocation: Invocation) -> list[Scenario]:
     traffic = chosen_traffic(invocation)
-    if isinstance(traffic, Trace):
-        return [Scenario(Path(invocation.settings.trace).name, traffic)]
+    if isinstance(traffic, Traffic):
+        return [Scenario(printable(replica.name), replica.trace) for replica in traffic.replicas]
     return [Scenario(name, *scenario) for name, scenario in traffic.scenarios().items()]
 
 
-def _workload(settings: Served) -> Workload:
-    """`block_size` and `replies` apply to a workload as they do to a trace."""
-    changes: dict[str, Any] = {"block_size": settings.block_size, "replies": settings.replies}
-    changes = {name: value for name, value in changes.items() if value is not None}
-    return replace(settings.workload, **changes)
+def chosen_trace(invocation: Invocation) -> Traffic:
+    """Read it, and tell what was inferred."""
+    settings: Traced = invocation.settings
+    if settings.trace is None:
+        raise WakmanError("name a file or a folder of traffic, as trace=PATH")
+    traffic = read_traffic(settings.trace, ReadOptions(**_given_options(settings)))
+    for finding in traffic.findings:
+        tell(finding)
+    first = traffic.replicas[0]
+    if first.cache_tokens and first.layout:
+        take_pool(invocation, first.cache_tokens, first.layout)
+    elif invocation.verb != "analyze" and settings.replies is None:
+        tell("Replies are taken to return intact")
+    return traffic
 
 
-def _trace(invocation: Invocation, path: str) -> Trace:
-    settings: Served = invocation.settings
-    if not is_recording(Path(path)):
-        replies = settings.replies or "intact"
-        trace = read_mooncake(path, settings.block_size, replies)
-        _tell(f"{_outline(path, trace)} (timestamps read as ms), replies {replies}")
-        return trace
-    recording = read_recording(path)
-    if settings.replies or settings.block_size not in (None, recording.trace.block_size):
-        raise WakmanError(f"{path} is a recording, which tells its own replies and block_size")
-    _take_pool(invocation, recording.cache_tokens, recording.layout)
-    _tell(f"{_outline(path, recording.trace)}, from a pool of {recording.cache_tokens:,} tokens")
-    if recording.shed:
-        _tell(f"The server was too busy to record {recording.shed:,} other requests")
-    if recording.cut_short:
-        _tell("The file ends within one more request, which is left out")
-    return recording.trace
-
-
-def _take_pool(invocation: Invocation, tokens: int, layout: Layout) -> None:
+def take_pool(invocation: Invocation, tokens: int, layout: Layout) -> None:
     for name, value in {"tokens": tokens, **layout._asdict()}.items():
         if value:
             invocation.set_default(f"cache.{name}", value)
 
 
-def _outline(path: str, trace: Trace) -> str:
-    span = f"{len(trace):,} requests over {trace.arrival[-1]:,.0f} s"
-    return f"{path}: {span}, in blocks of {trace.block_size} tokens"
+def tell(finding: str) -> None:
+    print(f"{printable(finding)}.", file=sys.stderr)
 
 
-def _tell(finding: str) -> None:
-    print(f"{finding}.", file=sys.stderr)
+def _given_options(settings: Traced) -> dict[str, Any]:
+    options = {option.name: getattr(settings, option.name) for option in fields(ReadOptions)}
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def _workload(settings: Served) -> Workload:
+    options = _given_options(settings)
+    for name in options:
+        if name not in _WORKLOAD_OPTIONS:
+            raise WakmanError(f"{name} applies to a trace, and not to a workload")
+    return replace(settings.workload, **options)

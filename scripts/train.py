@@ -6,7 +6,8 @@ steps=N           steps of 30 s to train for (60000)
 seed=N            for the episodes and the learner (0)
 init=DIR          continue from this earlier run, which may have used another engine
 workload=NAME     random (the default), or any other that `compare` takes
-trace=FILE        a recording or Mooncake JSON Lines, in place of a workload
+trace=PATH        a file or folder in place of a workload, read as `wakman analyze --help` tells
+hold_out=SHARE    the last part of a trace, kept from training to judge the selector on (0.3)
 cache.tokens=N    the middle pool size (524288)
 cache_spread=X    pools are up to X times smaller or larger (3 in the simulator, else 1)
 timing=NAME       paced (the default) or serial
@@ -23,9 +24,9 @@ from wakman.conf.schema import Train
 from wakman.envs import PolicySwitchEnv
 from wakman.extensions import load_extensions
 from wakman.report.results import to_csv
+from wakman.scripts.hold_out import HELD_OUT, split_traffic
 from wakman.scripts.invocation import Invocation
 from wakman.scripts.run_folder import CHECKPOINT, RunFolder, find_checkpoint, provenance
-from wakman.scripts.traffic import chosen_traffic
 
 _SIMULATED_SPREAD = 3.0  # vLLM must restart for each new size, so there the default is one size.
 _EPISODE_COLUMNS = (
@@ -37,7 +38,8 @@ _EPISODE_COLUMNS = (
 def run(invocation: Invocation) -> None:
     settings: Train = invocation.settings
     load_extensions(settings.extensions)
-    traffic, tokens = chosen_traffic(invocation), settings.cache.tokens
+    traffic, held_out = split_traffic(invocation)
+    tokens = settings.cache.tokens
     spread = settings.cache_spread or (_SIMULATED_SPREAD if settings.engine.name == "sim" else 1)
 
     def make_env() -> PolicySwitchEnv:
@@ -57,7 +59,7 @@ def run(invocation: Invocation) -> None:
     training = Training(settings.agent, make_env, settings.steps, settings.seed, origin)
     if settings.init:
         training.continue_from(find_checkpoint(settings.init))
-    folder = RunFolder(invocation, [CHECKPOINT, "episodes.csv"])
+    folder = RunFolder(invocation, [CHECKPOINT, "episodes.csv", HELD_OUT])
     try:
         training.run(folder.path / CHECKPOINT)
     finally:
@@ -66,4 +68,6 @@ def run(invocation: Invocation) -> None:
             folder.record(steps=training.steps_taken)
     if training.rejected:
         print(f"{training.rejected:,} requests were too large for their pool or the model.")
+    if held_out:
+        held_out.judge(training.selector(), folder)
     print(f"Trained. Next: wakman export run={shlex.quote(str(folder.path))} out=FILE")

@@ -115,7 +115,7 @@ def test_bench_writes_both_speeds_and_their_ratio():
 @pytest.mark.parametrize(
     ("command", "words"),
     [
-        ("compair", "unknown verb 'compair'; choose from: compare"),
+        ("compair", "unknown verb 'compair'; choose from: .*compare"),
         ("compare agent=lru", "unknown key 'agent'; choose from: .*agents"),
         ("compare cache.size=1", "unknown key 'cache.size'; choose from: cache.tokens"),
         ("compare cache.tokens.x=1", "no keys within"),
@@ -154,6 +154,9 @@ def test_bench_writes_both_speeds_and_their_ratio():
         ("train agent=dqn", "unknown agent 'dqn'; choose from: linucb, ppo"),
         ("train agent.speed=1", "unknown key 'agent.speed'; choose from: .*agent.gamma"),
         ("train steps=0", "steps must be above 0"),
+        ("train hold_out=1", "hold_out must be a share"),
+        ("analyze", "trace=PATH"),
+        ("convert", "log=PATH"),
         ("train agent=linucb init=gone", "no folder from `wakman train`"),
         ("export", "run=DIR"),
     ],
@@ -172,7 +175,7 @@ def test_the_installed_command_fails_with_no_traceback():
     assert result.returncode == 2 and len(result.stderr.splitlines()) == 1
 
 
-@pytest.mark.parametrize("verb", ["compare", "train", "export", "bench"])
+@pytest.mark.parametrize("verb", ["analyze", "convert", "compare", "train", "export", "bench"])
 def test_every_key_in_the_help_exists(verb, capsys):
     assert main([verb, "--help"]) == 0
     keys = re.findall(r"^([\w.]+)=", capsys.readouterr().out, re.MULTILINE)

@@ -13,12 +13,12 @@ from wakman.cache.pool import Pool
 from wakman.policies import Arm
 from wakman.policies.belady import Belady
 from wakman.selection.shadow import Shadow, make_feed
-from wakman.traffic import Trace, read_mooncake
+from wakman.traffic import Trace, read_trace
 
 
 def test_lru_gives_every_count_of_stock_vllm(public_traces):
     rows = read_csv(public_traces / "vllm-hits.csv")
-    traces = {name: read_mooncake(public_traces / name) for name in {row["trace"] for row in rows}}
+    traces = {name: read_trace(public_traces / name) for name in {row["trace"] for row in rows}}
     assert rows
     for row in rows:
         trace = traces[row["trace"]]

@@ -1,9 +1,19 @@
-"""Traces: generated from a workload, or read from a file."""
+"""Traces: generated from a workload, or read from files."""
 
 from wakman.traffic.generator import generate
-from wakman.traffic.mooncake import read_mooncake
+from wakman.traffic.reading import ReadOptions, Traffic, read_trace, read_traffic
 from wakman.traffic.recording_reader import Recording, read_recording
 from wakman.traffic.trace import Trace
 from wakman.traffic.workload import Workload
 
-__all__ = ["Recording", "Trace", "Workload", "generate", "read_mooncake", "read_recording"]
+__all__ = [
+    "ReadOptions",
+    "Recording",
+    "Trace",
+    "Traffic",
+    "Workload",
+    "generate",
+    "read_recording",
+    "read_trace",
+    "read_traffic",
+]

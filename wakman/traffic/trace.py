@@ -9,10 +9,6 @@ from wakman.arrays import Bools, Floats, Int64s, offsets_of
 from wakman.errors import WakmanError, require_positive, unknown
 from wakman.runs import copy_runs, gather
 
-# What readers accept: the tokens of a request, and the span of a trace.
-MOST_TOKENS = 10**8
-MOST_SECONDS = 366 * 24 * 3600  # Selectors step through all of it, idle or not.
-
 REPLIES = ("intact", "rewritten")
 """Whether a later prompt carries a reply as it was generated, so that its blocks can be hit."""
 
@@ -70,6 +66,10 @@ class Trace:
         """Request i has the chain `hashes[offsets[i]:offsets[i + 1]]`."""
         return offsets_of((self.prompt_tokens + self.output_tokens) // self.block_size)
 
+    def outline(self) -> str:
+        size = f"{len(self):,} requests and {self.prompt_tokens.sum():,} prompt tokens"
+        return f"{size} over {self.arrival[-1]:,.0f} s"
+
     def select(self, requests: Bools) -> "Trace":
         if requests.all():
             return self
@@ -96,6 +96,19 @@ class Trace:
         kept = np.minimum(counts, np.diff(self.offsets))
         hashes = extend_chains(self.chains(np.arange(len(self)), kept)[1], kept, counts)
         return replace(self, output_tokens=output_tokens, hashes=hashes)
+
+    def with_replies_rewritten(self) -> "Trace":
+        """No later prompt carries a reply's blocks."""
+        return self.with_outputs(np.zeros_like(self.output_tokens)).with_outputs(self.output_tokens)
+
+    def coarsened(self, stride: int) -> "Trace":
+        """With blocks that many times as large. A chained hash stands for all before it."""
+        if stride == 1:
+            return self
+        counts = np.diff(self.offsets) // stride
+        starts = np.repeat(self.offsets[:-1] - stride * offsets_of(counts)[:-1], counts)
+        hashes = self.hashes[starts + stride * np.arange(1, len(starts) + 1) - 1]
+        return replace(self, hashes=hashes, block_size=stride * self.block_size)
 
     def chains(self, requests: Int64s, counts: Int64s) -> tuple[Int64s, Int64s]:
         """The offsets and hashes of the first `counts` blocks of each request, as a copy."""

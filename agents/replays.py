@@ -1,0 +1,85 @@
+"""Replays a trace's replicas under many agents and pool sizes, each case once."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from joblib import Parallel, delayed
+from tqdm import tqdm
+
+from wakman.agents.evaluation import evaluate, make_agent
+from wakman.cache.events import ADMIT
+from wakman.cache.layout import Layout
+from wakman.cache.timing import Timing
+from wakman.envs.sim_engine import SimEngine
+from wakman.policies.registry import DEFAULT_ARMS, parse_arms
+from wakman.report.analysis import Case, Outcome
+from wakman.traffic import Trace
+
+_LEAST_SHARED_BLOCKS = 100_000  # Less work than this is done before workers have started.
+
+
+class Served(NamedTuple):
+    trace: Trace
+    cache_tokens: int
+
+
+class Replays:
+    def __init__(
+        self, pools: Sequence[Served], timing: Timing, layout: Layout, workers: int
+    ) -> None:
+        self._pools, self._timing, self._layout = pools, timing, layout
+        blocks = sum(len(pool.trace.hashes) for pool in pools)
+        self._workers = workers if blocks >= _LEAST_SHARED_BLOCKS else 1
+        self.outcomes: dict[Case, Outcome] = {}
+
+    def run(self, cases: Iterable[Case]) -> None:
+        new = [case for case in dict.fromkeys(cases) if case not in self.outcomes]
+        new.sort(key=lambda case: case.agent != "auto")  # The slowest first.
+        # Without max_nbytes, large traces would arrive read-only and be compiled for anew.
+        parallel = Parallel(self._workers, return_as="generator", max_nbytes=None, batch_size=1)
+        outcomes = parallel(
+            delayed(_replay)(self._pools, case, self._timing, self._layout) for case in new
+        )
+        bar = tqdm(outcomes, total=len(new), unit="run", leave=False, disable=None)
+        self.outcomes.update(zip(new, list(bar), strict=True))
+
+    def hit_tokens(self, case: Case) -> int:
+        """Of a case that is not kept."""
+        return _replay(self._pools, case, self._timing, self._layout).hit_tokens
+
+    def is_ample(self, scale: float) -> bool:
+        """Whether pools that many times as large hold every block."""
+        return all(scale * pool.cache_tokens >= _ample_tokens(pool.trace) for pool in self._pools)
+
+    def median_wait(self) -> float:
+        """The seconds for which a request waits for blocks under LRU."""
+        waits = []
+        for trace, tokens in self._pools:
+            engine = SimEngine()
+            engine.reset(trace, min(tokens, _ample_tokens(trace)), self._timing, self._layout)
+            records = engine.advance(math.inf).records
+            waits += (records["time"][records["kind"] == ADMIT] - engine.served.arrival).tolist()
+        return float(np.median(waits or 0))
+
+
+def _replay(pools: Sequence[Served], case: Case, timing: Timing, layout: Layout) -> Outcome:
+    agent, engine = make_agent(case.agent, parse_arms(DEFAULT_ARMS)), SimEngine()
+    hits, cache_tokens, switches, rejected = [], 0, 0, 0
+    for trace, tokens in pools:
+        if case.replies == "rewritten":
+            trace = trace.with_replies_rewritten()
+        tokens = max(round(case.scale * tokens), trace.block_size)
+        switches += evaluate(
+            agent, engine, trace, min(tokens, _ample_tokens(trace)), timing, layout
+        )
+        hits.append(engine.hit_tokens)
+        cache_tokens, rejected = cache_tokens + tokens, rejected + engine.rejected
+    by_request = np.concatenate(hits)
+    kept = by_request if case.scale == 1 else by_request[:0].copy()
+    return Outcome(cache_tokens, int(by_request.sum()), switches, rejected, kept)
+
+
+def _ample_tokens(trace: Trace) -> int:
+    return (len(trace.hashes) + len(trace) + 1) * trace.block_size

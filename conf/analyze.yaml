@@ -1,0 +1,5 @@
+defaults:
+  - analyze_schema
+  - cache: full
+  - timing: paced
+  - _self_

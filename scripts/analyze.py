@@ -1,0 +1,114 @@
+"""wakman analyze: say what to run on your traffic, and what it will save.
+
+trace=PATH        a file or folder, plain or gzipped: recordings, or Mooncake, Qwen-Bailian or WEKA
+cache.tokens=N    the pool's usable size; a recording tells its own
+cache.gib=X       or its size in GiB, given a model
+cache.dtype=NAME  fp8 and the like, if the keys and values are not in 16 bits
+model=PATH        the model's folder or its config.json; a name serves for the line to paste alone
+prefill_rate=N    the tokens that one GPU prefills in a second, for GPU-hours
+timing=NAME       paced (the default) or serial
+exact=true        replay every block of a long trace, however long that takes
+workers=N         processes for the simulator (one a core)
+out=DIR           for report.html and results.csv (a new folder in runs/)
+overwrite=true    replace an earlier run in that folder
+
+What is inferred from the trace is printed, and these override it, for `compare` and `train` too:
+
+format=NAME       mooncake, bailian, weka or recording
+block_size=N      the tokens that an id stands for
+time_unit=UNIT    s, ms, us or ns
+chained=BOOL      whether an equal id means an equal prefix
+turns=HOW         whole or new: whether a turn's row holds its history, or only what it adds
+start_gap=S       seconds between the starts of WEKA conversations (30)
+replies=HOW       intact or rewritten: whether a reply comes back as it was generated
+replicas=HOW      apart (the default), or merged on one pool if the recordings share a key
+"""
+
+from pathlib import Path
+
+from joblib import cpu_count
+
+from wakman.agents.analysis import analyze
+from wakman.cache.size import pool_blocks
+from wakman.conf.traffic_schema import Analyze
+from wakman.errors import WakmanError
+from wakman.model_config import KvShape, find_config, read_kv_shape
+from wakman.report.advice import Advice
+from wakman.report.analysis_page import render_analysis
+from wakman.report.plain_text import printable
+from wakman.scripts.invocation import Invocation
+from wakman.scripts.run_folder import RunFolder, provenance
+from wakman.scripts.traffic import chosen_trace, take_pool
+from wakman.traffic import Traffic
+from wakman.traffic.trace import REPLIES
+
+
+def run(invocation: Invocation) -> None:
+    settings: Analyze = invocation.settings
+    shape = _model_shape(invocation)
+    traffic = chosen_trace(invocation)
+    is_recorded = traffic.replicas[0].cache_tokens is not None
+    if shape and not is_recorded:
+        take_pool(invocation, settings.cache.tokens, shape.layout)
+    is_given = invocation.gave("cache.tokens") or settings.cache.gib is not None
+    pools = _pool_tokens(settings, traffic, shape, is_given)
+    folder = RunFolder(invocation, ["report.html", "results.csv"])
+
+    if is_recorded:
+        replies = ["recorded"]
+    elif settings.replies or settings.timing.serial:  # Serial timing generates nothing.
+        replies = [settings.replies or "intact"]
+    else:
+        replies = list(REPLIES)
+    layout, workers = settings.cache.layout(), settings.workers or cpu_count()
+    found = analyze(traffic, pools, replies, settings.timing, layout, workers, settings.exact)
+    advice = Advice(
+        found,
+        _served_name(settings.model),
+        shape.token_bytes if shape else None,
+        settings.prefill_rate,
+        pool_is_assumed=not (is_given or is_recorded),
+    )
+    print(advice.text())
+    folder.write("results.csv", advice.csv())
+    folder.record(
+        recommended=found.recommended,
+        serve=advice.command(),
+        replies=found.replies,
+        block_size=found.block_size,
+    )
+    facts = {"Command": printable(provenance(invocation)["command"])}
+    facts |= {"Timing": settings.timing.name, "Replies": found.replies}
+    findings = list(map(printable, traffic.findings))
+    folder.write("report.html", render_analysis(advice, findings, facts))
+    print(f"Wrote report.html and results.csv to {printable(str(folder.path))}")
+
+
+def _model_shape(invocation: Invocation) -> KvShape | None:
+    settings: Analyze = invocation.settings
+    if settings.cache.gib is not None and invocation.gave("cache.tokens"):
+        raise WakmanError("give either cache.tokens or cache.gib, not both")
+    if config := settings.model and find_config(settings.model):
+        return read_kv_shape(config, settings.cache.dtype)
+    if settings.cache.gib is not None or settings.cache.dtype:
+        raise WakmanError("cache.gib and cache.dtype need model=PATH, of a model's config.json")
+    return None
+
+
+def _pool_tokens(
+    settings: Analyze, traffic: Traffic, shape: KvShape | None, is_given: bool
+) -> list[int]:
+    tokens = settings.cache.tokens
+    if shape and settings.cache.gib:
+        tokens = int(min(settings.cache.gib, 2**30) * 2**30 / shape.token_bytes)
+    pools = [tokens if is_given else replica.cache_tokens or tokens for replica in traffic.replicas]
+    for size in pools:
+        pool_blocks(size, traffic.replicas[0].trace.block_size)
+    return pools
+
+
+def _served_name(model: str | None) -> str:
+    """A config alone does not tell what to serve."""
+    if model is None or Path(model).suffix == ".json":
+        return "MODEL"
+    return f"./{model}" if model.startswith("-") else model

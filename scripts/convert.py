@@ -1,0 +1,82 @@
+"""wakman convert: turn a log of chat requests into a trace of keyed hashes.
+
+log=PATH          a file or folder of OpenAI-style requests as JSON, plain or gzipped
+model=NAME        whose tokenizer and chat template to apply: a folder, or a name on the hub
+out=FILE          the trace, as Mooncake JSON Lines; gzipped if its name ends in .gz
+block_size=N      tokens a block (16, as in vLLM)
+time_unit=UNIT    s, ms, us or ns, for times that are neither dates nor since the epoch (s)
+overwrite=true    replace that file if it exists
+
+The key is new each time and is not kept. To make traces comparable, set WAKMAN_RECORD_KEY.
+"""
+
+import gzip
+import json
+import os
+import shlex
+from collections.abc import Iterable
+from contextlib import ExitStack
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from tqdm import tqdm
+
+from wakman.conf.traffic_schema import Convert
+from wakman.errors import WakmanError
+from wakman.report.plain_text import printable
+from wakman.scripts.invocation import Invocation
+from wakman.scripts.traffic import tell
+from wakman.traffic.chat_logs import Converter, load_tokenizer
+from wakman.traffic.sources import find_files, open_text
+from wakman.vllm.settings import RECORD_KEY_VARIABLE
+
+
+def run(invocation: Invocation) -> None:
+    settings: Convert = invocation.settings
+    if not (settings.log and settings.model and settings.out):
+        raise WakmanError("name the log, the model and the trace, as log=PATH model=NAME out=FILE")
+    findings: list[str] = []
+    files, out = find_files(Path(settings.log), findings), Path(settings.out)
+    with open_text(files[0]):  # Refused now, and not after the tokenizer has loaded.
+        pass
+    if os.access(out, os.F_OK):
+        if not out.is_file() or any(file.resolve() == out.resolve() for file in files):
+            raise WakmanError(f"out must name a new file, and {out} is a folder or the log")
+        if not settings.overwrite:
+            raise WakmanError(f"{out} exists; choose another out, or add overwrite=true")
+
+    secret = os.environ.get(RECORD_KEY_VARIABLE) or None
+    tokenizer = load_tokenizer(settings.model)
+    converter = Converter(tokenizer, settings.block_size, secret, settings.time_unit)
+    rows = tqdm(converter.rows(files, findings), unit="request", leave=False, disable=None)
+    count = _write(rows, out)
+    if not count:
+        raise WakmanError(f"{settings.log} holds no requests")
+    remarks = (f"{some:,} of the requests {what}" for what, some in converter.remarks.items())
+    for finding in (*findings, *remarks):
+        tell(finding)
+    following = shlex.quote(f"trace={out}")
+    print(printable(f"Wrote {count:,} requests. Next: wakman analyze {following}"))
+
+
+def _write(rows: Iterable[dict[str, Any]], out: Path) -> int:
+    """Whole or not at all, and for its owner alone to read, as a recording is."""
+    count = 0
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(prefix=".partial-", dir=out.parent) as folder:
+            partial = Path(folder, "trace")
+            partial.touch(0o600)
+            with ExitStack() as stack:
+                file: Any = stack.enter_context(partial.open("wb"))
+                if out.suffix == ".gz":
+                    file = stack.enter_context(gzip.open(file, "wb", compresslevel=1))
+                for row in rows:
+                    file.write(json.dumps(row, separators=(",", ":")).encode() + b"\n")
+                    count += 1
+            if count:
+                partial.replace(out)
+    except OSError as error:
+        raise WakmanError(f"cannot write {out}: {error.strerror}") from None
+    return count

@@ -1,0 +1,95 @@
+"""One log, and the ways in which it can be written."""
+
+import csv
+import io
+import json
+
+import numpy as np
+
+BLOCK = 16
+
+
+def conversations(seed=0, count=25):
+    """Mooncake rows in order of time, with each one's session and the row of its turn before."""
+    rng, rows, ids = np.random.default_rng(seed), [], iter(range(10, 10**9))
+    for session in range(count):
+        seconds, tokens, chain, parent = rng.uniform(0, 300) * (session > 0), 40, [1, 2], None
+        for _ in range(rng.integers(1, 6)):
+            tokens += int(rng.integers(20, 90))
+            chain = chain + [next(ids) for _ in range(tokens // BLOCK - len(chain))]
+            partial = [next(ids)] if tokens % BLOCK else []
+            output = int(rng.integers(16, 80))
+            row = {"timestamp": round(1000 * seconds), "input_length": tokens}
+            row |= {"output_length": output, "hash_ids": chain + partial}
+            rows.append((row, session, parent))
+            seconds, tokens, parent = seconds + rng.uniform(3, 40), tokens + output, row
+    return sorted(rows, key=lambda entry: entry[0]["timestamp"])
+
+
+TURNS = conversations()
+ROWS = [row for row, _, _ in TURNS]
+
+
+def lines(rows):
+    return "".join(json.dumps(row) + "\n" for row in rows)
+
+
+def table(rows, separator=",", spell=str):
+    text = io.StringIO()
+    writer = csv.writer(text, delimiter=separator, lineterminator="\n")
+    writer.writerow(rows[0])
+    writer.writerows((row | {"hash_ids": spell(row["hash_ids"])}).values() for row in rows)
+    return text.getvalue()
+
+
+def changed(**changes):
+    """The rows, with a function of each of these fields in its place."""
+    return [row | {name: change(row[name]) for name, change in changes.items()} for row in ROWS]
+
+
+def bailian():
+    """An id stands for a block's own tokens, so blocks of other prefixes share it."""
+    numbers = {id(row): index for index, row in enumerate(ROWS)}
+    children, names = {}, {}
+    for row in ROWS:
+        for before, block in zip([None, *row["hash_ids"]], row["hash_ids"], strict=False):
+            if block not in names:
+                names[block] = children[before] = children.get(before, -1) + 1
+    return [
+        {"chat_id": index, "parent_chat_id": numbers.get(id(parent), -1), "type": "text", "turn": 1}
+        | row
+        | {"timestamp": row["timestamp"] / 1000, "hash_ids": [names[i] for i in row["hash_ids"]]}
+        for index, (row, _, parent) in enumerate(TURNS)
+    ]
+
+
+def weka(rows=ROWS):
+    """One conversation, whose last ten requests are a subagent's."""
+
+    def entry(row, origin=0):
+        ids = row["hash_ids"][: row["input_length"] // BLOCK]
+        lengths = {"in": row["input_length"], "out": row["output_length"]}
+        return {"t": (row["timestamp"] - origin) / 1000, "type": "n", **lengths, "hash_ids": ids}
+
+    origin = rows[-10]["timestamp"]
+    nested = [entry(row, origin) for row in rows[-10:]]
+    subagent = {"t": origin / 1000, "type": "subagent", "requests": nested}
+    return {"block_size": BLOCK, "requests": [*map(entry, rows[:-10]), subagent]}
+
+
+def new_parts():
+    """Each turn has just the tokens that it adds to its session."""
+    rows, ids = [], iter(range(10**6, 10**9))
+    for row, session, parent in TURNS:
+        if parent:
+            tokens = row["input_length"] - parent["input_length"] - parent["output_length"]
+            own = [next(ids) for _ in range(-(-tokens // BLOCK))]
+            row = row | {"input_length": tokens, "hash_ids": own}
+        rows.append(row | {"session_id": f"s{session}"})
+    return rows
+
+
+def save(path, content):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return path

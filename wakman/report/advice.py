@@ -1,0 +1,214 @@
+"""Puts an analysis into the words and tables that the terminal and the page share."""
+
+import shlex
+import textwrap
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from tabulate import tabulate
+
+from wakman.report.analysis import WORTHWHILE_GAIN, Analysis
+from wakman.report.plain_text import printable
+from wakman.report.results import to_csv
+from wakman.traffic.trace import REPLIES
+from wakman.traffic.workload import KINDS
+
+_COLUMNS = (
+    *("replies", "agent", "cache_tokens", "prompt_tokens", "hit_tokens", "hit_rate"),
+    *("switches", "rejected"),
+)
+_HOUR, _DAY = 3600, 86_400
+_SHORTEST_SPAN = 600
+_LONG_WAIT = 5.0
+_LONGEST_LABEL = 60
+_WIDTH = 100
+
+
+class Table(NamedTuple):
+    title: str
+    header: list[str]
+    rows: list[list[str]]
+
+
+@dataclass(frozen=True)
+class Advice:
+    analysis: Analysis
+    model: str = "MODEL"
+    token_bytes: int | None = None
+    prefill_rate: float | None = None
+    """Tokens a second on one GPU."""
+    pool_is_assumed: bool = False
+
+    def verdict(self) -> str:
+        found = self.analysis
+        name, lru, ours = found.contender, found.rate("lru"), found.rate(found.contender)
+        change = f"from {lru:.1%} to {ours:.1%} ({_points(found.gain())} points)"
+        if found.recommended != "lru":
+            return f"Run {name}. It lifts the hit rate {change}."
+        if found.gain() >= WORTHWHILE_GAIN:
+            return f"Keep LRU. {name} lifts the hit rate {change}, but has the worse worst case."
+        return f"Keep LRU: it is already as good. {name} would take the hit rate {change}."
+
+    def command(self) -> str:
+        words = ["vllm", "serve", printable(self.model)]
+        if (name := self.analysis.recommended) == "lru":
+            return shlex.join(words)
+        selector = "" if name == "auto" else f"WAKMAN_SELECTOR={name} "
+        return selector + shlex.join([*words, "--scheduler-cls", "wakman.vllm.Scheduler"])
+
+    def savings(self) -> list[str]:
+        found = self.analysis
+        saved, span = found.saved_tokens(), float(found.arrival.max())
+        if saved <= 0:
+            return [f"{found.contender} would prefill {-saved:,} tokens more than LRU."]
+        prefilled = int(found.prompt_tokens.sum()) - found.outcome("lru").hit_tokens
+        verb = "would save" if found.recommended == "lru" else "saves"
+        lines = [
+            f"{found.contender} {verb} {saved:,} tokens of prefill in this {duration(span)}, "
+            f"which is {saved / prefilled:.1%} of what LRU prefills."
+        ]
+        if (scale := found.matching_scale) is None:
+            lines.append("LRU would not match that with any pool.")
+        else:
+            tokens = round(scale * found.outcome("lru").cache_tokens)
+            lines.append(
+                f"To match that, LRU needs {scale:.2f} times the pool: {self.size(tokens)}."
+            )
+        if self.prefill_rate is None:
+            return [*lines, "For GPU-hours, add prefill_rate=N: one GPU's tokens a second."]
+        hours = saved / self.prefill_rate / _HOUR
+        daily = f", or {_figure(hours * _DAY / span)} a day" if span >= _SHORTEST_SPAN else ""
+        rate = f"{self.prefill_rate:,.10g} tokens a second"
+        return [*lines, f"At {rate} that is {_figure(hours)} GPU-hours{daily}."]
+
+    def caveats(self) -> list[str]:
+        found = self.analysis
+        own = found.outcome("lru")
+        pools = f", over {found.replicas} recordings" if found.replicas > 1 else ""
+        lines = [f"The pool is {self.size(own.cache_tokens)}{pools}."]
+        if self.pool_is_assumed:
+            lines[0] += (
+                " That is assumed, and the answer depends on it: give yours as cache.tokens."
+            )
+        if all(("lru", 1.0, way) in found.outcomes for way in REPLIES):
+            intact, rewritten = (_points(found.gain(replies=way)) for way in REPLIES)
+            lines.append(
+                f"The trace does not show whether replies return intact. The gain is {intact} "
+                f"points if they do and {rewritten} if not, and the smaller is quoted."
+            )
+        if found.live_hit_tokens is not None:
+            live = found.live_hit_tokens / found.prompt_tokens.sum()
+            lines.append(f"The server itself hit {live:.1%}, on the pool and policy that it had.")
+        lines += [
+            f'By {group.field}, "{printable(group.name[:_LONGEST_LABEL])}" fares worst against '
+            f"LRU: from {group.lru_rate:.1%} to {group.rate:.1%} "
+            f"({_points(group.rate - group.lru_rate)} points) on {group.requests:,} requests."
+            for group in found.worst_groups()
+        ]
+        if own.rejected:
+            lines.append(
+                f"{own.rejected:,} requests are too large for the pool, and count as misses."
+            )
+        if found.median_wait > _LONG_WAIT:
+            lines.append(
+                f"This pool cannot keep up: half the requests wait {duration(found.median_wait)} "
+                "for blocks. If several servers shared the traffic, add their pools together."
+            )
+        if found.arrival.max() < _SHORTEST_SPAN:
+            lines.append("The trace is short, so its cold start weighs on every figure.")
+        if found.stride > 1:
+            lines.append(
+                f"For speed, every {found.stride} blocks were replayed as one, which lowers the "
+                "hit rates a little. exact=true replays each."
+            )
+        return lines
+
+    def kinds(self) -> Table:
+        found, rows = self.analysis, []
+        shares = found.drift()[1]
+        for kind, name in enumerate(KINDS):
+            among, seconds = found.kinds.kinds == kind, found.return_seconds(kind)
+            tokens = found.prompt_tokens[among].sum() / found.prompt_tokens.sum()
+            row = [name, f"{among.mean():.0%}"]
+            row += [f"{shares[:, kind].min():.0%} to {shares[:, kind].max():.0%}", f"{tokens:.0%}"]
+            for agent in ("lru", found.contender):
+                row.append(f"{found.rate_among(agent, among):.1%}" if among.any() else "-")
+            for rank in (50, 90):
+                row.append(duration(float(np.percentile(seconds, rank))) if len(seconds) else "-")
+            rows.append(row)
+        header = ["type", "requests", "over time", "tokens", "lru hits", f"{found.contender} hits"]
+        return Table("Types of traffic", [*header, "median return", "90% return by"], rows)
+
+    def curve(self) -> Table:
+        found, rows = self.analysis, []
+        bounds = ["belady"] if ("belady", 1.0, found.replies) in found.outcomes else []
+        for scale in found.scales:
+            best = found.best_fixed(scale)
+            lru, fixed, *others = (
+                f"{found.rate(agent, scale):.1%}" for agent in ("lru", best, "auto", *bounds)
+            )
+            size = self.size(found.outcome("lru", scale).cache_tokens)
+            size += " *" if scale == 1 else ""
+            rows.append([size, lru, f"{best} {fixed}", *others, f"{found.rate('infinite'):.1%}"])
+        header = ["pool (* is yours)", "lru", "best fixed", "auto", *bounds, "infinite"]
+        return Table("Hit rate against pool size", header, rows)
+
+    def choices(self) -> Table:
+        found = self.analysis
+        rows = [
+            [
+                agent,
+                f"{found.rate(agent):.1%}",
+                _points(found.rate(agent) - found.rate("lru")),
+                f"{100 * found.regrets[agent]:.1f}",
+            ]
+            for agent in sorted(found.regrets, key=found.regrets.__getitem__)
+        ]
+        header = ["choice", "hit rate", "gain on LRU", "behind the best, at worst"]
+        return Table("Every choice, by its worst case from half to twice the pool", header, rows)
+
+    def size(self, tokens: int) -> str:
+        memory = f" ({_figure(tokens * self.token_bytes / 2**30)} GiB)" if self.token_bytes else ""
+        return f"{tokens:,} tokens{memory}"
+
+    def text(self) -> str:
+        """The answer comes last, where a terminal leaves it in sight."""
+        parts = [
+            f"{table.title}\n"
+            + tabulate(
+                table.rows,
+                table.header,
+                disable_numparse=True,
+                colalign=["left"] + ["right"] * (len(table.header) - 1),
+            )
+            for table in (self.kinds(), self.curve(), self.choices())
+        ]
+        for lines in (self.caveats(), [self.verdict(), *self.savings()]):
+            parts.append("\n".join(textwrap.fill(line, _WIDTH) for line in lines))
+        return "\n\n".join([*parts, f"    {self.command()}\n"])
+
+    def csv(self) -> str:
+        found = self.analysis
+        total = {"prompt_tokens": int(found.prompt_tokens.sum())}
+        rows = (
+            case._asdict() | outcome._asdict() | total | {"hit_rate": found.rate(*case)}
+            for case, outcome in sorted(found.outcomes.items(), key=lambda item: item[0][::-1])
+        )
+        return to_csv(_COLUMNS, rows)
+
+
+def duration(seconds: float) -> str:
+    if seconds >= 2 * _HOUR:
+        return f"{seconds / _HOUR:,.1f} h"
+    return f"{seconds / 60:.0f} min" if seconds >= 180 else f"{_figure(seconds, 2)} s"
+
+
+def _points(difference: float) -> str:
+    return f"{100 * difference:+z.1f}"
+
+
+def _figure(value: float, digits: int = 3) -> str:
+    if value >= 10**digits:
+        return f"{value:,.0f}"
+    return np.format_float_positional(value, digits, fractional=False, trim="-")

@@ -1,0 +1,6 @@
+"""Keeps a user's text from acting on a terminal."""
+
+
+def printable(text: str) -> str:
+    """Control characters, and bytes that were no UTF-8, are spelled out."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)

@@ -1,0 +1,81 @@
+"""Infers each request's kind of traffic from hashes, lengths and times. Only reports use it.
+
+A request continues the last one that used its deepest known block, if it is longer, repeats nearly
+all of that prompt, and few other prompts part there. A request on its own is single-turn. A
+conversation is agentic if many of its pauses are too short for a person, and otherwise multi-turn.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from wakman.arrays import NONE, Bools, Floats, Int64s
+from wakman.cache.timing import Timing
+from wakman.jit import kernel
+from wakman.traffic.trace import Trace
+
+SINGLE, MULTI, AGENTIC = range(3)
+
+_QUICK_SECONDS, _QUICK_SHARE = 15.0, 0.3
+_MOST_BRANCHES, _MOST_ENDINGS = 3, 16  # Beyond these, a block is of a shared prompt.
+_REWRITTEN_TOKENS, _REWRITTEN_SHARE = 64, 0.1  # Of a prompt's end, which a template may change.
+
+
+class Kinds(NamedTuple):
+    """By request."""
+
+    kinds: Int64s
+    """An index into `KINDS`."""
+    return_seconds: Floats
+    """Since its deepest known block was last in a prompt. NaN if it has none."""
+
+
+def infer_kinds(trace: Trace, timing: Timing | None = None) -> Kinds:
+    """`timing` tells how much of a gap between turns the reply took."""
+    requests, counts = np.arange(len(trace)), trace.prompt_tokens // trace.block_size
+    offsets, hashes = trace.chains(requests, counts)
+    distinct, blocks = np.unique(hashes, return_inverse=True)
+    users, branches = np.full(len(distinct), NONE), np.zeros(len(distinct), np.int64)
+    depths, before = np.zeros_like(requests), np.full(len(trace), NONE)
+    _find_last_users(blocks, offsets, users, branches, depths, before)
+    endings = np.bincount(blocks[offsets[1:][counts > 0] - 1], minlength=len(distinct))
+
+    known = before != NONE
+    deepest, shared = blocks[(offsets[:-1] + depths - 1)[known]], np.zeros_like(known)
+    shared[known] = (branches[deepest] > _MOST_BRANCHES) | (endings[deepest] > _MOST_ENDINGS)
+    slack = np.maximum(_REWRITTEN_SHARE * counts[before], _REWRITTEN_TOKENS // trace.block_size)
+    continues = known & ~shared & (counts[before] - depths <= np.minimum(slack, depths))
+    continues &= trace.prompt_tokens > trace.prompt_tokens[before]
+
+    gaps = trace.arrival - trace.arrival[before]
+    prefill_seconds, seconds_per_token = (timing or Timing()).pace(trace)
+    pauses = gaps - prefill_seconds - (seconds_per_token * trace.output_tokens)[before]
+    firsts = _first_turns(np.where(continues, before, requests))
+
+    def in_conversation(turns: Bools) -> Int64s:
+        return np.bincount(firsts[turns], minlength=len(trace))[firsts]
+
+    later_turns = in_conversation(continues)
+    is_quick = in_conversation(continues & (pauses < _QUICK_SECONDS)) >= _QUICK_SHARE * later_turns
+    kinds = np.where(later_turns == 0, SINGLE, np.where(is_quick, AGENTIC, MULTI))
+    return Kinds(kinds, np.where(known, gaps, np.nan))
+
+
+def _first_turns(parents: Int64s) -> Int64s:
+    while not np.array_equal(grandparents := parents[parents], parents):
+        parents = grandparents
+    return parents
+
+
+@kernel
+def _find_last_users(
+    blocks: Int64s, offsets: Int64s, users: Int64s, branches: Int64s, depths: Int64s, before: Int64s
+) -> None:
+    for request in range(len(depths)):
+        chain = blocks[offsets[request] : offsets[request + 1]]
+        for position in range(len(chain)):
+            if users[chain[position]] != NONE:
+                depths[request], before[request] = position + 1, users[chain[position]]
+            elif position:
+                branches[chain[position - 1]] += 1
+            users[chain[position]] = request
