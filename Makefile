@@ -56,5 +56,5 @@ $(VENV)/.base: pyproject.toml constraints.txt | $(BIN)/uv
 	touch $@
 
 $(VENV)/.all: pyproject.toml constraints.txt | $(BIN)/uv
-	$(INSTALL) --editable ".[rl,wandb,vllm,dev]" libcachesim
+	$(INSTALL) --editable ".[convert,rl,slurm,wandb,vllm,dev]" libcachesim
 	touch $@ $(VENV)/.base

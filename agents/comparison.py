@@ -9,13 +9,22 @@ import numpy as np
 from joblib import Parallel, delayed
 
 from wakman.agents.evaluation import Agent, evaluate
+from wakman.arrays import Int64s
 from wakman.cache.layout import FULL, Layout
 from wakman.cache.timing import Timing
 from wakman.envs.engine import Engine
 from wakman.envs.engines import EngineSettings, make_engine
 from wakman.extensions import load_extensions
-from wakman.report.results import Result
-from wakman.traffic import Trace, Workload, generate
+from wakman.policies.registry import Arm
+from wakman.report.results import Result, Row
+from wakman.report.timeline import timeline_rows
+from wakman.selection.learned import LearnedSelector
+from wakman.selection.monitor import Monitor
+from wakman.traffic.generator import generate_with_kinds
+from wakman.traffic.trace import Trace
+from wakman.traffic.workload import KINDS, Workload
+
+_OBSERVATIONS = 600  # About as many are kept of each learned selector's, from all its runs.
 
 
 class Scenario(NamedTuple):
@@ -24,13 +33,27 @@ class Scenario(NamedTuple):
     name: str
     traffic: Trace | Workload
     mix: str | None = None
+    kinds: Int64s | None = None
+    """Of a trace's requests."""
+    first_counted: int = 0
+    """Earlier requests only fill the pool."""
 
 
-class _Job(NamedTuple):
+class Job(NamedTuple):
     scenario: Scenario
     seed: int
-    name: str
-    agent: Agent
+    agent: str
+    cache_tokens: int
+
+
+class Outcome(NamedTuple):
+    """All of it survives a round trip through JSON."""
+
+    result: Row
+    kinds: list[Row]
+    timeline: list[Row]
+    """Empty but for the first seed."""
+    observations: list[list[float]]
 
 
 @dataclass(frozen=True)
@@ -46,48 +69,71 @@ class Comparison:
     warm_up: float = 0.0
     """The share of each trace's requests that are served first, and not counted."""
 
-    def __len__(self) -> int:
-        return len(self.scenarios) * len(self.seeds) * len(self.agents)
-
-    def run(self, workers: int = 1) -> Iterator[Result]:
-        """Yield the results in order. Only the simulator uses more than one worker."""
-        jobs = [
-            _Job(scenario, seed, name, agent)
+    def jobs(self) -> list[Job]:
+        return [
+            Job(scenario, seed, agent, self.cache_tokens)
             for scenario in self.scenarios
             for seed in self.seeds
-            for name, agent in self.agents.items()
+            for agent in self.agents
         ]
+
+    def run(self, jobs: Sequence[Job], workers: int = 1) -> Iterator[Outcome]:
+        """Yield the outcomes in order. Only the simulator uses more than one worker."""
         if self.engine.name == "sim" and workers > 1 and len(jobs) > 1:
-            # Without max_nbytes, large traces would arrive read-only and be compiled for anew.
-            parallel = Parallel(min(workers, len(jobs)), return_as="generator", max_nbytes=None)
-            yield from parallel(delayed(self._run_in_worker)(job) for job in jobs)
+            parallel = Parallel(
+                min(workers, len(jobs)),
+                return_as="generator",
+                max_nbytes=None,  # Or large traces would arrive read-only and be compiled for anew.
+                initializer=load_extensions,
+                initargs=(tuple(self.extensions),),
+            )
+            yield from parallel(delayed(self._run)(job, make_engine()) for job in jobs)
         else:
             with closing(make_engine(self.engine)) as engine:
                 yield from (self._run(job, engine) for job in jobs)
 
-    def _run_in_worker(self, job: _Job) -> Result:
-        load_extensions(self.extensions)
-        return self._run(job, make_engine(self.engine))
-
-    def _run(self, job: _Job, engine: Engine) -> Result:
-        trace = job.scenario.traffic
+    def _run(self, job: Job, engine: Engine) -> Outcome:
+        scenario, agent = job.scenario, self.agents[job.agent]
+        trace, kinds = scenario.traffic, scenario.kinds
         if isinstance(trace, Workload):
-            trace = generate(trace, job.seed, job.scenario.mix, self.timing)
-        switches = evaluate(job.agent, engine, trace, self.cache_tokens, self.timing, self.layout)
-        first = int(self.warm_up * len(trace))
-        result = Result(
-            workload=job.scenario.name,
-            agent=job.name,
-            seed=job.seed,
-            cache_tokens=self.cache_tokens,
-            prompt_tokens=int(trace.prompt_tokens[first:].sum()),
-            hit_tokens=int(engine.hit_tokens[first:].sum()),
-            switches=switches,
-            requests=len(trace),
-            rejected=engine.rejected,
+            trace, kinds = generate_with_kinds(trace, job.seed, scenario.mix, self.timing)
+        policies, observations = [(0.0, job.agent)], []
+
+        def on_choice(now: float, arm: Arm, monitor: Monitor) -> None:
+            policies.append((now, arm.name))
+            if isinstance(agent, LearnedSelector):
+                observations.append(agent.observation(monitor))
+
+        setting = (job.cache_tokens, self.timing, self.layout)
+        switches = evaluate(agent, engine, trace, *setting, on_choice)
+        counted = np.arange(len(trace)) >= max(
+            int(self.warm_up * len(trace)), scenario.first_counted
         )
-        seconds = engine.first_token_seconds
-        if seconds is None or not len(seconds):
-            return result
-        median, tail = np.percentile(seconds, [50, 99]).tolist()
-        return result._replace(ttft_mean=float(seconds.mean()), ttft_p50=median, ttft_p99=tail)
+        names = {"workload": scenario.name, "agent": job.agent, "seed": job.seed}
+
+        def sums(requests: np.ndarray) -> Row:
+            prompts, hits = trace.prompt_tokens[requests], engine.hit_tokens[requests]
+            return names | {"prompt_tokens": int(prompts.sum()), "hit_tokens": int(hits.sum())}
+
+        counts = {"switches": switches, "requests": len(trace), "rejected": engine.rejected}
+        result = Result(**sums(counted), **counts, **_waits(engine), cache_tokens=job.cache_tokens)
+        by_kind = [
+            names | {"kind": KINDS[kind]} | sums(counted & (kinds == kind))
+            for kind in ([] if kinds is None else np.unique(kinds[counted]))
+        ]
+        timeline = []
+        if job.seed == self.seeds[0]:
+            timeline = [
+                names | row for row in timeline_rows(trace, kinds, engine.hit_tokens, policies)
+            ]
+        kept = max(_OBSERVATIONS // (len(self.scenarios) * len(self.seeds)), 1)
+        sample = np.random.default_rng(job.seed).permutation(np.array(observations, float))[:kept]
+        return Outcome(result.row(), by_kind, timeline, sample.round(4).tolist())
+
+
+def _waits(engine: Engine) -> Row:
+    seconds = engine.first_token_seconds
+    if seconds is None or not len(seconds):
+        return {}
+    median, tail = np.percentile(seconds, [50, 99]).tolist()
+    return {"ttft_mean": float(seconds.mean()), "ttft_p50": median, "ttft_p99": tail}

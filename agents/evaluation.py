@@ -1,6 +1,7 @@
 """Runs one agent on one trace. An agent is a fixed arm, a selector or a bound."""
 
 import math
+from collections.abc import Callable
 from enum import Enum
 from functools import partial
 from itertools import count
@@ -11,9 +12,9 @@ from wakman.envs.engine import Engine
 from wakman.errors import WakmanError, unknown
 from wakman.policies.belady import Belady
 from wakman.policies.registry import POLICIES, Arm
-from wakman.selection.base import Selector
+from wakman.selection.base import Selector, checked_choice
 from wakman.selection.monitor import Monitor
-from wakman.selection.registry import SELECTORS, make_selector, names_a_file
+from wakman.selection.registry import SELECTORS, Parameters, make_selector, names_a_file
 from wakman.traffic.trace import Trace
 
 
@@ -23,16 +24,17 @@ class Bound(Enum):
 
 
 Agent = Arm | Selector | Bound
+OnChoice = Callable[[float, Arm, Monitor], None]
 
 
-def make_agent(name: str, arms: tuple[Arm, ...]) -> Agent:
+def make_agent(name: str, arms: tuple[Arm, ...], parameters: Parameters | None = None) -> Agent:
     bounds = [bound.value for bound in Bound]
     if name in POLICIES:
-        return Arm(name)
+        return Arm(name, (parameters or {}).get(name, {}))
     if name in bounds:
         return Bound(name)
     if name in SELECTORS or names_a_file(name):
-        return make_selector(name, arms)
+        return make_selector(name, arms, parameters)
     raise unknown("agent", name, [*POLICIES, *SELECTORS, *bounds, "or a selector file's path"])
 
 
@@ -43,6 +45,7 @@ def evaluate(
     cache_tokens: int,
     timing: Timing,
     layout: Layout = FULL,
+    on_choice: OnChoice = lambda now, arm, monitor: None,
 ) -> int:
     """Serve the whole trace, and return how often the policy changed. The engine has the hits."""
     if agent is Bound.INFINITE:
@@ -51,7 +54,7 @@ def evaluate(
         raise WakmanError("belady cannot tell which blocks of a sliding window a hit will need")
     engine.reset(trace, cache_tokens, timing, layout)
     if isinstance(agent, Selector):
-        return _follow(agent, engine, cache_tokens)
+        return _follow(agent, engine, cache_tokens, on_choice)
     if agent is Bound.BELADY:
         engine.switch(partial(Belady, trace=engine.served))
     elif isinstance(agent, Arm):
@@ -60,11 +63,17 @@ def evaluate(
     return 0
 
 
-def _follow(selector: Selector, engine: Engine, cache_tokens: int) -> int:
+def _follow(selector: Selector, engine: Engine, cache_tokens: int, on_choice: OnChoice) -> int:
     sizes = (cache_tokens, engine.trace.block_size, selector.shadow_tokens)
     monitor = Monitor(selector.arms, *sizes, layout=engine.layout)
+
+    def choose(now: float) -> int:
+        choice = checked_choice(selector, monitor)
+        on_choice(now, selector.arms[choice], monitor)
+        return choice
+
     selector.start()
-    arm, switches = selector.choose(monitor), 0
+    arm, switches = choose(0), 0
     engine.switch(selector.arms[arm])
     for step in count(1):
         now = step * selector.step_seconds
@@ -75,7 +84,7 @@ def _follow(selector: Selector, engine: Engine, cache_tokens: int) -> int:
         if selector.reads_features:
             monitor.follow(events)
         monitor.end_step(now, arm)
-        if (choice := selector.choose(monitor)) != arm:
+        if (choice := choose(now)) != arm:
             arm, switches = choice, switches + 1
             engine.switch(selector.arms[arm], selector.warm)
     return switches

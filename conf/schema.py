@@ -7,12 +7,14 @@ from hydra.core.config_store import ConfigStore
 from omegaconf import MISSING
 
 from wakman.agents.bandits import LinUcbSettings, ThompsonSettings
+from wakman.agents.dqn import DqnSettings
 from wakman.agents.ppo import PpoSettings
 from wakman.cache.timing import Timing
 from wakman.conf.traffic_schema import Analyze, Convert, Output, Served
 from wakman.envs.engines import EngineSettings
 from wakman.errors import WakmanError, require_positive
-from wakman.policies.registry import DEFAULT_ARMS
+from wakman.policies.registry import ARM_SETS, DEFAULT_ARMS
+from wakman.report.tracking import MODES, WandbSettings
 from wakman.selection.monitor import SHADOW_TOKENS, STEP_SECONDS
 
 
@@ -21,26 +23,38 @@ class Switched(Served):
     timing: Timing = field(default_factory=Timing)
     engine: EngineSettings = field(default_factory=EngineSettings)
     arms: Any = DEFAULT_ARMS
+    parameters: dict[str, Any] = field(default_factory=dict)
+    """By the name of a policy or a selector."""
     extensions: list[str] = field(default_factory=list)
+    workers: int | None = None
+    report: bool = True
+    wandb: WandbSettings = field(default_factory=WandbSettings)
+
+    def __post_init__(self) -> None:
+        if self.workers is not None:
+            require_positive("workers", self.workers)
 
 
 @dataclass
 class Compare(Switched):
     agents: list[str] = MISSING
     seeds: list[int] | None = None
-    workers: int | None = None
     warm_up: float = 0.0
+    pool_factors: list[float] | None = None
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         for name, values in (("agents", self.agents), ("seeds", self.seeds)):
             if values is not None and not 0 < len(values) == len(set(values)):
                 raise WakmanError(f"{name} must list one or more, each once, not {values}")
         for seed in self.seeds or ():
             require_positive("a seed", seed, or_zero=True)
+        for factor in self.pool_factors or ():
+            require_positive("each of pool_factors", factor)
+        if self.pool_factors and self.engine.url:
+            raise WakmanError("pool_factors cannot resize a server's pool")
         if not 0 <= self.warm_up < 1:
             raise WakmanError(f"warm_up must be a share from 0 to below 1, not {self.warm_up}")
-        if self.workers is not None:
-            require_positive("workers", self.workers)
 
 
 @dataclass
@@ -49,13 +63,20 @@ class Train(Switched):
     steps: int = MISSING
     seed: int = 0
     init: str | None = None
+    checkpoint_steps: int | None = None
+    judge_seeds: list[int] = field(default_factory=lambda: [0, 1, 2])
     hold_out: float = 0.3
     cache_spread: float | None = None
     step_seconds: float = STEP_SECONDS
     shadow_tokens: int = SHADOW_TOKENS
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         require_positive("steps", self.steps)
+        if self.checkpoint_steps is not None:
+            require_positive("checkpoint_steps", self.checkpoint_steps)
+        if not all(0 <= seed < 2**32 for seed in self.judge_seeds):
+            raise WakmanError(f"each of judge_seeds must be from 0 to {2**32 - 1}")
         require_positive("shadow_tokens", self.shadow_tokens)
         if not 0 <= self.seed < 2**32:
             raise WakmanError(f"seed must be from 0 to {2**32 - 1}, not {self.seed}")
@@ -81,9 +102,19 @@ class Bench(Served):
         require_positive("repeats", self.repeats)
 
 
+@dataclass
+class Reporting(Output):
+    runs: str | None = None
+    wandb: WandbSettings = field(default_factory=WandbSettings)
+
+
 def register() -> None:
     store = ConfigStore.instance()
-    for schema in (Analyze, Convert, Compare, Train, Export, Bench):
+    for schema in (Analyze, Convert, Compare, Train, Export, Bench, Reporting):
         store.store(f"{schema.__name__.lower()}_schema", schema)
-    for learner in (LinUcbSettings, ThompsonSettings, PpoSettings):
+    for learner in (LinUcbSettings, ThompsonSettings, PpoSettings, DqnSettings):
         store.store(learner.name, learner, group="agent")
+    for name, policies in ARM_SETS.items():
+        store.store(name, {"policies": list(policies)}, group="arms")
+    for mode in MODES:
+        store.store(mode, {"mode": mode}, group="wandb")

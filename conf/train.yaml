@@ -5,6 +5,10 @@ defaults:
   - cache: full
   - timing: paced
   - engine: sim
+  - arms: all
+  - wandb: disabled
   - _self_
+  - optional experiment: null
+  - override hydra/launcher: joblib
 
 steps: 30000

@@ -17,7 +17,8 @@ from wakman.errors import WakmanError, require_positive, unknown
 from wakman.policies.registry import DEFAULT_ARMS, ArmSpec, parse_arms
 from wakman.selection.features import feature_names
 from wakman.selection.monitor import SHADOW_TOKENS, STEP_SECONDS, Monitor
-from wakman.traffic import Trace, Workload, generate
+from wakman.traffic import Trace, Workload
+from wakman.traffic.generator import generate_with_kinds
 
 REWARDS = ("hit_rate", "lead", "lead_on_best")
 _EPISODE_SEEDS = (2**32, 2**62)  # Far from the small seeds that comparisons use.
@@ -50,7 +51,12 @@ class PolicySwitchEnv(gymnasium.Env[Float32s, np.int64]):
     `lead_tokens` and `lead_on_best_tokens`, the hits beyond those shadows'.
     Also `cache_tokens`, and `rejected`: the trace's requests that are too large to be served.
     On a server, `ttft_mean` is the mean of the seconds to the first token.
+
+    ## Rendering
+    With `render_mode="rgb_array"`, a picture of the traffic, hit rate and policies so far.
     """
+
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 10}  # noqa: RUF012
 
     def __init__(
         self,
@@ -63,13 +69,16 @@ class PolicySwitchEnv(gymnasium.Env[Float32s, np.int64]):
         step_seconds: float = STEP_SECONDS,
         shadow_tokens: int = SHADOW_TOKENS,
         layout: Layout = FULL,
-        render_mode: None = None,
+        render_mode: str | None = None,
     ) -> None:
         if not isinstance(traffic, Workload | Trace | None):
             raise WakmanError(f"traffic must be a Workload or a Trace, not {traffic!r}")
         if reward not in REWARDS:
             raise unknown("reward", reward, REWARDS)
+        if render_mode not in (None, *self.metadata["render_modes"]):
+            raise unknown("render_mode", render_mode, self.metadata["render_modes"])
         require_positive("step_seconds", step_seconds)
+        self.render_mode = render_mode
         self.traffic = Workload() if traffic is None else traffic
         self.arms = parse_arms(arms)
         self.timing = Timing(timing) if isinstance(timing, str) else timing
@@ -87,10 +96,10 @@ class PolicySwitchEnv(gymnasium.Env[Float32s, np.int64]):
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Float32s, dict[str, Any]]:
         super().reset(seed=seed)
-        trace = self.traffic
+        trace, self._kinds = self.traffic, None
         if isinstance(trace, Workload):
             trace_seed = int(self.np_random.integers(*_EPISODE_SEEDS))
-            trace = generate(trace, trace_seed, timing=self.timing)
+            trace, self._kinds = generate_with_kinds(trace, trace_seed, timing=self.timing)
         low, high = self._sizes.tolist()
         self._cache_tokens = round(low * (high / low) ** self.np_random.random())
         self.engine.reset(trace, self._cache_tokens, self.timing, self.layout)
@@ -98,7 +107,8 @@ class PolicySwitchEnv(gymnasium.Env[Float32s, np.int64]):
         self._monitor = Monitor(self.arms, *sizes, layout=self.engine.layout)
         self._prompts_before = np.append(0, trace.prompt_tokens.cumsum())
         self._arm: int | None = None
-        self._steps = self._switches = 0
+        self._steps = 0
+        self._policies: list[tuple[float, str]] = []
         self._tokens = dict.fromkeys(REWARDS, 0)
         return self._monitor.observation(), self._info()
 
@@ -107,7 +117,7 @@ class PolicySwitchEnv(gymnasium.Env[Float32s, np.int64]):
             raise unknown("action", action, map(str, range(len(self.arms))))
         arm = int(action)
         if arm != self._arm:
-            self._switches += self._arm is not None
+            self._policies.append((self._steps * self.step_seconds, self.arms[arm].name))
             self._arm = arm
             self.engine.switch(self.arms[arm])
         self._steps += 1
@@ -123,6 +133,19 @@ class PolicySwitchEnv(gymnasium.Env[Float32s, np.int64]):
         reward = gained[self._reward] / max(int(self._prompts_before[-1]), 1)
         return self._monitor.observation(), reward, False, self.engine.done, self._info()
 
+    def render(self) -> Any:
+        if self.render_mode is None:
+            return None
+        # Imported late, since matplotlib takes as long to load as all the rest.
+        from wakman.report.timeline import timeline_picture, timeline_rows
+
+        policies, now = self._policies or [(0.0, "lru")], max(self._steps, 1) * self.step_seconds
+        engine = self.engine
+        rows = timeline_rows(
+            engine.trace, self._kinds, engine.hit_tokens, policies, now, self._steps
+        )
+        return timeline_picture(rows)
+
     def close(self) -> None:
         self.engine.close()
 
@@ -134,7 +157,7 @@ class PolicySwitchEnv(gymnasium.Env[Float32s, np.int64]):
             "prompt_tokens": prompt_tokens,
             "hit_tokens": self._tokens["hit_rate"],
             "hit_rate": self._tokens["hit_rate"] / max(prompt_tokens, 1),
-            "switches": self._switches,
+            "switches": max(len(self._policies) - 1, 0),
             "lead_tokens": self._tokens["lead"],
             "lead_on_best_tokens": self._tokens["lead_on_best"],
             "cache_tokens": self._cache_tokens,

@@ -37,7 +37,8 @@ from wakman.report.advice import Advice
 from wakman.report.analysis_page import render_analysis
 from wakman.report.plain_text import printable
 from wakman.scripts.invocation import Invocation
-from wakman.scripts.run_folder import RunFolder, provenance
+from wakman.scripts.provenance import provenance
+from wakman.scripts.run_folder import RunFolder
 from wakman.scripts.traffic import chosen_trace, take_pool
 from wakman.traffic import Traffic
 from wakman.traffic.trace import REPLIES
@@ -77,7 +78,7 @@ def run(invocation: Invocation) -> None:
         replies=found.replies,
         block_size=found.block_size,
     )
-    facts = {"Command": printable(provenance(invocation)["command"])}
+    facts = {"Command": printable(provenance(invocation.verb, invocation.arguments)["command"])}
     facts |= {"Timing": settings.timing.name, "Replies": found.replies}
     findings = list(map(printable, traffic.findings))
     folder.write("report.html", render_analysis(advice, findings, facts))

@@ -13,43 +13,50 @@ cache.tokens=N    the pool's usable size, for each group (524288)
 timing=NAME       paced (the default) or serial
 engine=NAME       sim (the default), vllm (with engine.model=MODEL, a real model) or server
 engine.url=URL    of that server, whose cache is emptied for each run
-extensions=[F]    Python files that register policies of your own
-workers=N         processes for the simulator (one a core)
+pool_factors=[X]  other pool sizes, for the report's curve on the first trace ([0.5,2] or none)
+parameters.N.K=V  a parameter of the policy or selector named N
+extensions=[F]    Python files that register policies, selectors, features or workloads
+experiment=NAME   named settings, or a .yaml file of them
+workers=N         processes for the simulator, or jobs of a sweep at once (one a core)
+wandb=MODE        disabled (the default), offline or online
+report=false      write no report.html
 out=DIR           for results.csv and report.html (a new folder in runs/)
-overwrite=true    replace an earlier run in that folder
+overwrite=true    replace an earlier run in that folder; without it, an unfinished one is resumed
+
+With --multirun, KEY=A,B runs a job for each value.
 """
 
 from joblib import cpu_count
-from tqdm import tqdm
 
 from wakman.agents.comparison import Comparison
-from wakman.agents.evaluation import make_agent
+from wakman.agents.evaluation import Agent, make_agent
 from wakman.conf.schema import Compare
-from wakman.extensions import load_extensions
-from wakman.policies.registry import parse_arms
-from wakman.report.page import render_page
-from wakman.report.results import results_csv
-from wakman.report.summary import Summary
+from wakman.policies.registry import Arm
+from wakman.report.tracking import tracking
 from wakman.scripts.invocation import Invocation
-from wakman.scripts.run_folder import RunFolder, provenance
+from wakman.scripts.run_folder import resumable_folder
+from wakman.scripts.tabulation import OUTPUTS, Tabulation
 from wakman.scripts.traffic import chosen_scenarios
+from wakman.selection.registry import make_arms
 
 _WORKLOAD_SEEDS = [0, 1, 2]
+_POOL_FACTORS = [0.5, 2.0]
+
+
+def plan(invocation: Invocation) -> tuple[dict[str, Agent], tuple[Arm, ...]]:
+    settings: Compare = invocation.settings
+    arms = make_arms(settings.arms, settings.parameters, settings.agents)
+    return {name: make_agent(name, arms, settings.parameters) for name in settings.agents}, arms
 
 
 def run(invocation: Invocation) -> None:
     settings: Compare = invocation.settings
-    load_extensions(settings.extensions)
-    arms = parse_arms(settings.arms)
-    agents = {name: make_agent(name, arms) for name in settings.agents}
-    scenarios = chosen_scenarios(invocation)
-    block_size = scenarios[0].traffic.block_size
-    folder = RunFolder(invocation, ["results.csv", "arms.csv", "report.html"])
-
+    agents, arms = plan(invocation)
+    marks = {arm.name: arm for arm in arms}  # Regret needs every arm, listed or not.
     comparison = Comparison(
-        scenarios,
+        chosen_scenarios(invocation),
         settings.seeds or ([0] if settings.trace else _WORKLOAD_SEEDS),
-        agents | {arm.name: arm for arm in arms},  # Regret needs every arm, listed or not.
+        agents | marks,
         settings.cache.tokens,
         settings.timing,
         settings.engine,
@@ -57,20 +64,14 @@ def run(invocation: Invocation) -> None:
         settings.cache.layout(),
         settings.warm_up,
     )
-    runs = comparison.run(settings.workers or cpu_count())
-    results = list(tqdm(runs, total=len(comparison), unit="run", mininterval=1, leave=False))
-
-    summary = Summary(results, settings.agents, [arm.name for arm in arms])
-    print(summary.text())
-    folder.write("results.csv", results_csv(row for row in results if row.agent in agents))
-    folder.write("arms.csv", results_csv(row for row in results if row.agent in summary.arms))
-    folder.record(arms=summary.arms, seeds=summary.seeds, block_size=block_size)
-    shown = {
-        "Command": provenance(invocation)["command"],
-        "Engine": f"{settings.engine.name} {settings.engine.model or ''}",
-        "Timing": settings.timing.name,
-        "Pool": f"{settings.cache.tokens:,} tokens, in blocks of {block_size}",
-        "Seeds": ", ".join(map(str, summary.seeds)),
-    }
-    folder.write("report.html", render_page(summary, shown))
-    print(f"Wrote results.csv and report.html to {folder.path}")
+    factors = settings.pool_factors
+    if factors is None:  # Only where they add little time.
+        is_cheap = settings.report and settings.engine.name == "sim" and not settings.trace
+        factors = _POOL_FACTORS if is_cheap else []
+    tabulation = Tabulation(comparison, settings.agents, list(marks))
+    with (
+        resumable_folder(invocation, OUTPUTS) as folder,
+        tracking(settings.wandb, folder.path, "compare", invocation.as_dict()) as tracker,
+    ):
+        tabulation.run(folder, settings.workers or cpu_count(), factors)
+        tabulation.finish(folder, tracker, settings.report)

@@ -10,7 +10,6 @@ from pathlib import Path
 
 from wakman.conf.schema import Export
 from wakman.errors import WakmanError
-from wakman.extensions import load_extensions
 from wakman.scripts.invocation import Invocation
 from wakman.scripts.run_folder import find_checkpoint
 from wakman.selection import load_selector, save_selector
@@ -20,7 +19,6 @@ def run(invocation: Invocation) -> None:
     settings: Export = invocation.settings
     if settings.run is None:
         raise WakmanError("name the folder of a training run, as run=DIR")
-    load_extensions(settings.extensions)
     checkpoint = find_checkpoint(settings.run)
     selector = load_selector(checkpoint)
     out = Path(settings.out) if settings.out else checkpoint.with_name("selector.safetensors")

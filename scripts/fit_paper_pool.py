@@ -13,7 +13,7 @@ from wakman.policies import Arm
 from wakman.report.paper import PAPER_HIT_RATES
 from wakman.scripts.invocation import Invocation
 
-SIZES = range(400_000, 520_000, 20_000)
+SIZES = range(500_000, 600_000, 20_000)
 _SEED = 10_000
 
 
@@ -31,8 +31,8 @@ def main() -> None:
             layout=settings.cache.layout(),
         )
         errors = [
-            100 * result.hit_rate - PAPER_HIT_RATES[result.workload].lru
-            for result in comparison.run(cpu_count())
+            100 * result["hit_rate"] - PAPER_HIT_RATES[result["workload"]].lru
+            for result, *_ in comparison.run(comparison.jobs(), cpu_count())
         ]
         print(f"{tokens:,}: mean error {fmean(map(abs, errors)):.2f}, bias {fmean(errors):+.2f}")
 

@@ -1,9 +1,7 @@
-"""Reads a verb's arguments with Hydra, and puts what is wrong with them in a line."""
+"""Reads a verb's arguments with Hydra."""
 
-import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from functools import reduce
+from collections.abc import Sequence
+from functools import cached_property, reduce
 from pathlib import Path
 from typing import Any
 
@@ -11,18 +9,29 @@ import yaml
 from hydra import compose, initialize_config_module
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
-from hydra.errors import HydraException
-from omegaconf import DictConfig, ListConfig, OmegaConf
-from omegaconf.errors import ConfigKeyError, OmegaConfBaseException
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from omegaconf import DictConfig, ListConfig, OmegaConf, open_dict
 
 from wakman.conf import schema
-from wakman.errors import WakmanError, unknown
-from wakman.traffic.workload import MIX_NAME
+from wakman.errors import WakmanError, require_extra, unknown
+from wakman.extensions import load_extensions
+from wakman.scripts.hydra_errors import plain_errors
+from wakman.scripts.provenance import fingerprint, outer_key
+from wakman.traffic.workload import ADDED_WORKLOADS, MIX_NAME
 
-_GROUPS = ("workload", "cache", "timing", "engine", "agent")
-_PATHS = ("out", "trace", "log", "model", "run", "init", "selector", "engine.model", "engine.url")
-_OPTIONAL_LISTS = ("seeds",)
-_FREE_FORM = "engine.options."
+PATHS = (
+    *("out", "trace", "log", "model", "run", "runs", "init", "selector"),
+    *("engine.model", "engine.url", "wandb.project", "wandb.entity", "wandb.group"),
+)
+"""Taken as typed. Hydra's grammar would misread a comma, a bracket or an equals sign."""
+
+MULTIRUN = ("--multirun", "-m")
+
+_GROUPS = ("experiment", "workload", "cache", "timing", "engine", "arms", "agent", "wandb")
+_LAUNCHER = "hydra/launcher"
+_OTHER_CHOICES = {"workload": ["a mix such as 70-0-30"], "arms": ["a list such as [lru,arc]"]}
+_OPTIONAL_LISTS = ("seeds", "pool_factors")
+_FREE_FORM = ("engine.options.", "parameters.", "workload.parameters.")
 
 
 class Invocation:
@@ -32,34 +41,74 @@ class Invocation:
         self.verb, self.arguments = verb, list(arguments)
         given, search_path = _split(arguments)
         self._given = set(given)
-        # Hydra's grammar would misread a path with a comma, a bracket or an equals sign.
-        paths = {key: given.pop(key) for key in _PATHS if key in given}
-        if "trace" in paths and any(key.split(".")[0] == "workload" for key in given):
+        paths = {key: given.pop(key) for key in PATHS if key in given}
+        if "trace" in paths and any(outer_key(key) == "workload" for key in given):
             raise WakmanError("give either trace or workload, not both")
         schema.register()
-        with _plain_errors(), initialize_config_module("wakman.conf", version_base="1.3"):
-            groups = _choose_groups(verb, given, search_path)
-            defaults = compose(verb, groups)
-            for key in [*given, *paths]:
-                _check_key(defaults, key)
-            config = compose(verb, groups + [_override(defaults, *item) for item in given.items()])
+        with plain_errors(), initialize_config_module("wakman.conf", version_base="1.3"):
+            self._plain = compose(verb, search_path, return_hydra_config=True)
+            groups = _choose_groups(self._plain, given, search_path)
+            config = _compose(verb, groups, given, list(paths))
             for key, path in paths.items():
                 OmegaConf.update(config, key, _literal_path(path))
+            with open_dict(config):
+                hydra = config.pop("hydra")
+            self.launcher: DictConfig = hydra.launcher
+            swept = hydra.sweeper.get("params") or {}
+            self.swept = [f"{key}={swept[key]}" for key in swept if key not in self._given]
+            """What an experiment sweeps, less what the command line has settled."""
+            load_extensions(config.get("extensions", ()))
+            added = given.get("workload.name") if "workload.name" not in self._given else None
+            if added and added not in ADDED_WORKLOADS:
+                options = [*_options("workload", self._plain, search_path), *ADDED_WORKLOADS]
+                raise unknown(
+                    "workload", added, [*options, *_OTHER_CHOICES["workload"], "or a .yaml file"]
+                )
             self.settings: Any = OmegaConf.to_object(config)
-            self._config = config
+            self._config, self._first_values = config, self._values(config)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return fingerprint(self._first_values)
 
     def gave(self, key: str) -> bool:
-        return key in self._given
+        """On the command line, or in an experiment."""
+        plain, value = (OmegaConf.select(config, key) for config in (self._plain, self._config))
+        return key in self._given or value != plain
 
     def set_default(self, key: str, value: Any) -> None:
         """Change a setting, unless the user gave it or chose its group."""
         *outer, name = key.split(".")
-        if not self._given.intersection([key, *outer]):
-            OmegaConf.update(self._config, key, value)
+        if not (self.gave(key) or self._given.intersection(outer)):
+            for config in (self._plain, self._config):
+                OmegaConf.update(config, key, value)
             setattr(reduce(getattr, outer, self.settings), name, value)
+
+    def as_dict(self) -> dict[str, Any]:
+        return self._values(self._config)
 
     def as_yaml(self) -> str:
         return OmegaConf.to_yaml(self._config, resolve=True)
+
+    @staticmethod
+    def _values(config: DictConfig) -> Any:
+        return OmegaConf.to_container(config, resolve=True)
+
+
+def _compose(verb: str, groups: list[str], given: dict[str, str], paths: list[str]) -> DictConfig:
+    defaults = compose(verb, groups)
+    for key in [*given, *paths]:
+        if not key.startswith("hydra.launcher."):
+            _check_key(defaults, key)
+    overrides = [_override(defaults, key, value) for key, value in given.items() if key != "arms"]
+    config = compose(verb, groups + overrides, return_hydra_config=True)
+    if "arms" in given:  # Hydra would take a list for several of the group's files.
+        config.arms = OverridesParser.create().parse_override(f"arms={given['arms']}").value()
+    elif isinstance(config.get("arms"), DictConfig):
+        if list(config.arms) != ["policies"]:
+            raise WakmanError("a file of arms must hold one key, policies, with their list")
+        config.arms = config.arms.policies
+    return config
 
 
 def _split(arguments: Sequence[str]) -> tuple[dict[str, str], list[str]]:
@@ -72,8 +121,10 @@ def _split(arguments: Sequence[str]) -> tuple[dict[str, str], list[str]]:
             if not folder.is_dir():
                 raise WakmanError(f"--config-dir: there is no folder at {folder}")
             search_path = [f"hydra.searchpath=['file://{folder}']"]
+        elif key in MULTIRUN:
+            raise WakmanError("--multirun works with compare and train, and without --cfg")
         elif key.startswith("-"):
-            raise unknown("option", key, ["--help", "--cfg", "--config-dir"])
+            raise unknown("option", key, ["--help", "--cfg", "--config-dir", "--multirun"])
         elif not equals or not value:
             raise WakmanError(f"expected KEY=VALUE, not {word!r}")
         else:
@@ -81,27 +132,38 @@ def _split(arguments: Sequence[str]) -> tuple[dict[str, str], list[str]]:
     return given, search_path
 
 
-def _choose_groups(verb: str, given: dict[str, str], search_path: list[str]) -> list[str]:
+def _choose_groups(plain: DictConfig, given: dict[str, str], search_path: list[str]) -> list[str]:
     """Take the choices of config groups out of `given`, and return them as overrides."""
     if MIX_NAME.fullmatch(given.get("workload", "")):
         given["workload.mixes"], given["workload"] = given["workload"], "paper20"
-    hydra = compose(verb, search_path, return_hydra_config=True).hydra
-    loader = GlobalHydra.instance().config_loader()
     overrides = list(search_path)
-    for group in _GROUPS:
-        if group not in given or group not in hydra.runtime.choices:
+    for group in (*_GROUPS, _LAUNCHER):
+        if group not in given or group not in plain.hydra.runtime.choices:
             continue
-        choice = given.pop(group)
-        options = loader.get_group_options(group, config_name=verb, overrides=search_path)
-        options = [option for option in options if not option.startswith("_")]
+        choice, options = given.pop(group), _options(group, plain, search_path)
         if choice.endswith((".yaml", ".yml")):
-            ConfigStore.instance().store("_file", _read_yaml(Path(choice)), group=group)
-            choice = "_file"
-        elif choice not in options:
-            mix = ["a mix such as 70-0-30"] if group == "workload" else []
-            raise unknown(group, choice, [*options, *mix, "or a .yaml file"])
-        overrides.append(f"{group}={choice}")
+            package = "_global_" if group == "experiment" else None
+            ConfigStore.instance().store("_file", _read_yaml(Path(choice)), group, package)
+            overrides.append(f"{group}=_file")
+        elif choice in options:
+            overrides.append(f"{group}={choice}")
+        elif group == "arms" and choice.startswith("["):
+            given[group] = choice
+        elif group == "workload" and choice.isidentifier():  # An extension may register it.
+            given["workload.name"] = choice
+        else:
+            if group == _LAUNCHER and choice.startswith("submitit"):
+                require_extra("submitit", "slurm", choice)
+            raise unknown(
+                group, choice, [*options, *_OTHER_CHOICES.get(group, ()), "or a .yaml file"]
+            )
     return overrides
+
+
+def _options(group: str, plain: DictConfig, search_path: list[str]) -> list[str]:
+    loader, verb = GlobalHydra.instance().config_loader(), plain.hydra.job.config_name
+    options = loader.get_group_options(group, config_name=verb, overrides=search_path)
+    return [option for option in options if not option.startswith("_")]
 
 
 def _read_yaml(path: Path) -> DictConfig:
@@ -120,7 +182,7 @@ def _check_key(config: Any, key: str) -> None:
     parts = key.split(".")
     for depth, part in enumerate(parts):
         prefix = "".join(f"{outer}." for outer in parts[:depth])
-        if prefix == _FREE_FORM:
+        if prefix in _FREE_FORM:
             return
         if not isinstance(config, DictConfig):
             raise WakmanError(f"unknown key {key!r}; {prefix[:-1]} has no keys within it")
@@ -132,6 +194,8 @@ def _check_key(config: Any, key: str) -> None:
 def _override(defaults: DictConfig, key: str, value: str) -> str:
     if key.startswith(_FREE_FORM):
         return f"++{key}={value}"
+    if key.startswith("hydra."):
+        return f"{'++' if key.count('.') > 2 else ''}{key}={value}"
     *outer, name = key.split(".")
     parent = reduce(getattr, outer, defaults)
     # A distribution's fields take a number or a list, so only plain lists get their brackets.
@@ -147,25 +211,3 @@ def _literal_path(path: str) -> str | None:
     if len(path) > 2 and path[0] == path[-1] and path[0] in "'\"":  # Quoted for Hydra's sake.
         path = path[1:-1]
     return (str(Path(path).expanduser()) if path[0] == "~" else path).replace("${", r"\${")
-
-
-@contextmanager
-def _plain_errors() -> Iterator[None]:
-    try:
-        yield
-    except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
-        raise WakmanError(_explain(error)) from error
-
-
-def _explain(error: BaseException) -> str:
-    outermost = str(error).strip().split("\n")[0]
-    cause: BaseException | None = error
-    while cause is not None and not isinstance(cause, OmegaConfBaseException):
-        cause = cause.__cause__ or cause.__context__
-    if cause is None:
-        if re.search(r"See https://hydra\S+grammar", str(error)):
-            return f"cannot parse {getattr(error, 'override', 'a value')}; write a list as [a,b]"
-        return " ".join(str(error).split())[:300] or outermost
-    if isinstance(cause, ConfigKeyError) and cause.object_type is not None:
-        return str(unknown("key", cause.full_key, getattr(cause.object_type, "__match_args__", ())))
-    return f"{cause.full_key or outermost}: {str(cause).splitlines()[0]}"

@@ -1,6 +1,6 @@
 """wakman: choose a prefix cache's eviction policy from its traffic.
 
-usage: wakman VERB [KEY=VALUE ...] [--config-dir DIR] [--cfg]
+usage: wakman VERB [KEY=VALUE ...] [--config-dir DIR] [--cfg] [--multirun]
        wakman serve|doctor MODEL [OPTION ...]
 
   analyze   say what to run on your traffic, and what it will save
@@ -8,6 +8,8 @@ usage: wakman VERB [KEY=VALUE ...] [--config-dir DIR] [--cfg]
   compare   run policies and selectors on the same traffic
   train     train a selector
   export    write a trained selector to a file of its own
+  report    write the page, figures and tables for a run or a sweep
+  check     test your own policy, selector, feature or workload
   bench     time the simulator and the plugin against their peers
   serve     run `vllm serve` with wakman choosing its eviction policy
   doctor    say what `serve` would do
@@ -23,8 +25,9 @@ from wakman import __version__
 from wakman.errors import WakmanError, unknown
 from wakman.report.plain_text import printable
 
-_SERVING_VERBS = ("serve", "doctor")  # These take vLLM's options, and never load Hydra.
-VERBS = ("analyze", "convert", "compare", "train", "export", "bench", *_SERVING_VERBS)
+_PLAIN_VERBS = ("check", "serve", "doctor")  # These take ordinary options, and never load Hydra.
+_SWEPT_VERBS = ("compare", "train")
+VERBS = ("analyze", "convert", *_SWEPT_VERBS, "export", "report", "bench", *_PLAIN_VERBS)
 
 _HELP = {"-h", "--help"}
 _BAD_INPUT, _INTERRUPTED = 2, 130
@@ -56,13 +59,17 @@ def _dispatch(verb: str = "--help", *arguments: str) -> None:
     if _HELP.intersection(arguments):
         print(script.__doc__)
         return
-    if verb in _SERVING_VERBS:
+    if verb in _PLAIN_VERBS:
         script.run(arguments)
         return
     from wakman.scripts.invocation import Invocation
 
     if "--cfg" in arguments:
         print(Invocation(verb, [word for word in arguments if word != "--cfg"]).as_yaml())
+    elif verb in _SWEPT_VERBS:
+        from wakman.scripts.sweep import run_or_sweep
+
+        run_or_sweep(verb, arguments, script)
     else:
         script.run(Invocation(verb, arguments))
 

@@ -1,28 +1,39 @@
-"""Rebuilds `results/`: runs each comparison that it lacks, and then writes its tables.
+"""Rebuilds `results/`: runs or resumes each experiment that is not finished, and writes its page.
 
-Run it as `make results`. To run a comparison again, delete its folder. The public traces are read
-from a folder or link named `traces`; without it, their comparisons stay as they are.
+Run it as `make results`, and name experiments to run just those. To run one again, delete its
+folder. The public traces are read from a folder or link named `traces`; without it, their results
+stay as they are.
 """
 
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
+import wakman.conf
+from wakman.errors import WakmanError, unknown
 from wakman.files import write_atomically
-from wakman.scripts.experiments import EXPERIMENTS
-from wakman.scripts.main import main as wakman
+from wakman.scripts.main import main as wakman_main
 from wakman.scripts.results_page import render
+from wakman.scripts.run_folder import record_in
 
 FOLDER = Path("results")
+EXPERIMENTS = sorted(
+    path.stem for path in Path(wakman.conf.__file__).parent.glob("experiment/*.yaml")
+)
 
 
-def main(prefixes: list[str]) -> int:
-    for name, settings in EXPERIMENTS.items():
-        out, arguments = FOLDER / name, settings.split()
-        if (out / "run.json").exists() or not name.startswith(tuple(prefixes) or ""):
+def main(names: Sequence[str]) -> int:
+    for name in names:
+        if name not in EXPERIMENTS:
+            raise unknown("experiment", name, EXPERIMENTS)
+    for name in names or EXPERIMENTS:
+        if record_in(FOLDER / name).get("finished"):
             continue
-        if "trace=" in settings and not Path("traces").is_dir():
+        if name.startswith("trace-") and not Path("traces").is_dir():
             print(f"Leaving out {name}: there is no folder named traces.")
-        elif status := wakman(["compare", *arguments, f"out={out}", "overwrite=true"]):
+        elif status := wakman_main(
+            ["compare", f"experiment={name}", f"out={FOLDER / name}", "report=false"]
+        ):
             return status
     for name, content in render(FOLDER).items():
         write_atomically(FOLDER / name, content)
@@ -30,4 +41,7 @@ def main(prefixes: list[str]) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    try:
+        sys.exit(main(sys.argv[1:]))
+    except WakmanError as error:
+        sys.exit(f"wakman: {error}")

@@ -1,74 +1,105 @@
 """The folder that a run writes to, and its record of how it was run."""
 
-import json
 import os
-import platform
-import shlex
-import subprocess
+import sys
 import time
-from collections.abc import Sequence
-from importlib.metadata import distributions
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 from typing import Any
 
-import wakman
+from filelock import FileLock, Timeout
+
 from wakman.errors import WakmanError
 from wakman.files import write_atomically
+from wakman.report.study import RECORD, read_record
 from wakman.scripts.invocation import Invocation
+from wakman.scripts.provenance import commit, record_text
 
-FORMAT = "wakman-run"
-FORMAT_VERSION = 1
 CHECKPOINT = "checkpoint.safetensors"
 
-_RECORD, _CONFIG = "run.json", "config.yaml"
-_LIBRARIES = ("numba", "numpy", "stable_baselines3", "torch", "vllm")
+_CONFIG, _LOCK = "config.yaml", ".lock"
 
 
 class RunFolder:
     """Make one before the work starts, so that a folder that will not do is refused at once."""
 
     def __init__(self, invocation: Invocation, outputs: Sequence[str]) -> None:
-        self._invocation = invocation
-        self._origin = provenance(invocation)
-        settings = invocation.settings
-        try:
-            self.path = Path(settings.out) if settings.out else _new_folder(invocation.verb)
-            self.path.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
+        self._invocation, self.fingerprint = invocation, invocation.fingerprint
+        self.path = make_folder(invocation.settings.out, invocation.verb)
+        earlier = {} if invocation.settings.overwrite else record_in(self.path)
+        self.resumes = earlier.get("fingerprint") == self.fingerprint and not earlier["finished"]
+        """Whether the folder holds this same run, unfinished."""
+        commits = [*earlier.get("earlier_commits", ()), earlier.get("commit", commit())]
+        self._earlier_commits = [other for other in dict.fromkeys(commits) if other != commit()]
+        taken = [name for name in (*outputs, RECORD, _CONFIG) if (self.path / name).exists()]
+        if taken and not (invocation.settings.overwrite or self.resumes):
+            what = (
+                taken[0] if earlier.get("finished", True) else "part of a run with other settings"
+            )
             raise WakmanError(
-                f"cannot make a folder at {error.filename}: {error.strerror}"
-            ) from None
-        if not os.access(self.path, os.W_OK):
-            raise WakmanError(f"cannot write to {self.path}")
-        taken = [name for name in (*outputs, _RECORD, _CONFIG) if (self.path / name).exists()]
-        if taken and not settings.overwrite:
-            raise WakmanError(
-                f"{self.path} already holds {taken[0]}; choose another out, or add overwrite=true"
+                f"{self.path} already holds {what}; choose another out, or add overwrite=true"
             )
 
-    def write(self, name: str, content: str) -> None:
+    def write(self, name: str, content: str | bytes) -> None:
         write_atomically(self.path / name, content)
 
-    def record(self, **facts: Any) -> None:
-        installed = {package.name: package.version for package in distributions()}
-        versions = {name: installed[name] for name in _LIBRARIES if name in installed}
-        record = {
-            "format": FORMAT,
-            "format_version": FORMAT_VERSION,
-            "verb": self._invocation.verb,
-            **self._origin,
-            "versions": {"python": platform.python_version(), **versions},
-            **facts,
-        }
-        self.write(_CONFIG, self._invocation.as_yaml())
-        self.write(_RECORD, json.dumps(record, indent=2) + "\n")
+    def record(self, finished: bool = True, **facts: Any) -> None:
+        run = self._invocation
+        facts = {"fingerprint": self.fingerprint, "finished": finished, **facts}
+        if self._earlier_commits:
+            facts["earlier_commits"] = self._earlier_commits
+        self.write(_CONFIG, run.as_yaml())
+        self.write(RECORD, record_text(run.verb, run.arguments, **facts))
 
 
-def provenance(invocation: Invocation) -> dict[str, Any]:
-    words = [word for word in invocation.arguments if not word.startswith(("out=", "overwrite="))]
-    command = shlex.join(["wakman", invocation.verb, *words])
-    return {"command": command, "wakman": wakman.__version__, "commit": _commit()}
+@contextmanager
+def resumable_folder(invocation: Invocation, outputs: Sequence[str]) -> Iterator[RunFolder]:
+    """The same command takes up a run that ends before its `record`."""
+    folder = RunFolder(invocation, outputs)
+    with locked(folder.path), hint_to_resume(folder.path):
+        folder.record(finished=False)
+        if folder.resumes:
+            print(f"Resuming the run in {folder.path}.", file=sys.stderr)
+        yield folder
+
+
+@contextmanager
+def hint_to_resume(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        print(f"The same command with out={folder} resumes it.", file=sys.stderr)
+        raise
+
+
+@contextmanager
+def locked(folder: Path, wait: bool = False) -> Iterator[None]:
+    lock = FileLock(folder / _LOCK)
+    try:
+        lock.acquire(blocking=wait)
+    except Timeout:
+        raise WakmanError(f"another wakman is still writing to {folder}") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def record_in(folder: Path) -> dict[str, Any]:
+    return {"finished": False} | read_record(folder) if (folder / RECORD).exists() else {}
+
+
+def make_folder(out: str | None, verb: str) -> Path:
+    try:
+        path = Path(out) if out else _new_folder(verb)
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise WakmanError(f"cannot make a folder at {error.filename}: {error.strerror}") from None
+    if not os.access(path, os.W_OK):
+        raise WakmanError(f"cannot write to {path}")
+    return path
 
 
 def find_checkpoint(run: str) -> Path:
@@ -91,15 +122,3 @@ def _new_folder(verb: str) -> Path:
             raise
         break
     return path
-
-
-def _commit() -> str | None:
-    """None unless wakman runs from a git checkout."""
-    checkout = Path(wakman.__file__).parent.parent
-    if not (checkout / ".git").exists():
-        return None
-    describe = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
-    try:
-        return subprocess.check_output(describe, cwd=checkout, text=True).strip()
-    except (OSError, subprocess.CalledProcessError):
-        return None

@@ -2,6 +2,7 @@
 
 --selector NAME       auto (the default), another selector, a policy, or a selector file
 --arms SET            what it chooses from: a set's name, or a list such as lru,arc
+--parameters JSON     for a policy or the selector, as in {"auto": {"margin": 0.01}}
 --observe             leave eviction stock, and report what each arm would gain
 --record FILE         write a content-free trace for `compare` and `train`
 --record-mib N        stop recording at this size (1024)

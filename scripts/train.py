@@ -1,47 +1,103 @@
 """wakman train: train a selector.
 
-agent=NAME        ppo (the default), linucb or thompson; --cfg shows the agent.* settings
+agent=NAME        ppo (the default), dqn, linucb or thompson; --cfg shows the agent.* settings
 arms=SET          what it chooses from: all (the default), classic, paper, or a list of policies
 steps=N           steps of 30 s to train for (30000)
 seed=N            for the episodes and the learner (0)
+checkpoint_steps=N  steps between checkpoints (8192 in the simulator, else 256)
 init=DIR          continue from this earlier run, which may have used another engine
 workload=NAME     random (the default), or any other that `compare` takes
 trace=PATH        a file or folder in place of a workload, read as `wakman analyze --help` tells
+judge_seeds=[0]   of the traces of a workload on which the selector is then judged ([0,1,2])
 hold_out=SHARE    the last part of a trace, kept from training to judge the selector on (0.3)
 cache.tokens=N    the middle pool size (524288)
 cache_spread=X    pools are up to X times smaller or larger (3 in the simulator, else 1)
 timing=NAME       paced (the default) or serial
 engine=NAME       sim (the default), vllm (with engine.model=MODEL, a real model) or server
-extensions=[F]    Python files that register policies of your own
-out=DIR           for checkpoint.safetensors and episodes.csv (a new folder in runs/)
-overwrite=true    replace an earlier run in that folder
+parameters.N.K=V  a parameter of the policy or selector named N
+extensions=[F]    Python files that register policies, selectors, features or workloads
+experiment=NAME   named settings, or a .yaml file of them
+workers=N         processes for the simulator, or jobs of a sweep at once (one a core)
+wandb=MODE        disabled (the default), offline or online
+report=false      write no report.html
+out=DIR           for checkpoint.safetensors and the report (a new folder in runs/)
+overwrite=true    replace an earlier run in that folder; without it, an unfinished one is resumed
+
+With --multirun, KEY=A,B runs a job for each value.
 """
 
 import shlex
+from pathlib import Path
 
+from joblib import cpu_count
+
+from wakman.agents.comparison import Comparison, Scenario
 from wakman.agents.training import EPISODE_COUNTS, Training
 from wakman.conf.schema import Train
-from wakman.envs import PolicySwitchEnv
-from wakman.extensions import load_extensions
+from wakman.envs import EngineSettings, PolicySwitchEnv
+from wakman.policies.registry import Arm
 from wakman.report.results import to_csv
+from wakman.report.tracking import tracking
 from wakman.scripts.hold_out import HELD_OUT, split_traffic
 from wakman.scripts.invocation import Invocation
-from wakman.scripts.run_folder import CHECKPOINT, RunFolder, find_checkpoint, provenance
+from wakman.scripts.provenance import provenance
+from wakman.scripts.run_folder import CHECKPOINT, find_checkpoint, resumable_folder
+from wakman.scripts.tabulation import OUTPUTS, Tabulation
+from wakman.selection import Auto, LearnedSelector, load_selector
+from wakman.selection.registry import make_arms
+from wakman.traffic import Trace, Workload
 
 _SIMULATED_SPREAD = 3.0  # vLLM must restart for each new size, so there the default is one size.
 
 
+def plan(invocation: Invocation) -> tuple[Arm, ...]:
+    return make_arms(invocation.settings.arms, invocation.settings.parameters, [])
+
+
 def run(invocation: Invocation) -> None:
     settings: Train = invocation.settings
-    load_extensions(settings.extensions)
-    traffic, held_out = split_traffic(invocation)
+    arms, (traffic, held_out) = plan(invocation), split_traffic(invocation)
+    training = _training(invocation, traffic, arms)
+    with (
+        resumable_folder(invocation, [CHECKPOINT, "episodes.csv", HELD_OUT, *OUTPUTS]) as folder,
+        tracking(settings.wandb, folder.path, "train", invocation.as_dict()) as tracker,
+    ):
+        checkpoint = folder.path / CHECKPOINT
+        if folder.resumes and _is_of(checkpoint, folder.fingerprint):
+            training.resume(checkpoint)
+        for episode in training.episodes:
+            tracker.log_episode(episode)
+        training.run(checkpoint, tracker.log_episode)
+        folder.write("episodes.csv", to_csv(EPISODE_COUNTS, training.episodes))
+        if training.rejected:
+            print(f"{training.rejected:,} requests were too large for their pool or the model.")
+
+        selector, facts = (
+            training.selector(),
+            {"seed": settings.seed, "steps": training.steps_taken},
+        )
+        tracker.log_selector(selector)
+        if held_out:
+            held_out.judge(selector, folder)
+        if isinstance(traffic, Workload) and settings.judge_seeds:
+            scenarios = [Scenario(name, *each) for name, each in traffic.scenarios().items()]
+            tabulation = _judging(settings, selector, scenarios)
+            tabulation.run(folder, settings.workers or cpu_count())
+            tabulation.finish(folder, tracker, settings.report, **facts)
+        else:
+            folder.record(**facts, **tracker.facts())
+    print(f"Trained. Next: wakman export run={shlex.quote(str(folder.path))} out=FILE")
+
+
+def _training(invocation: Invocation, traffic: Trace | Workload, arms: tuple[Arm, ...]) -> Training:
+    settings: Train = invocation.settings
     tokens = settings.cache.tokens
     spread = settings.cache_spread or (_SIMULATED_SPREAD if settings.engine.name == "sim" else 1)
 
     def make_env() -> PolicySwitchEnv:
         return PolicySwitchEnv(
             traffic,
-            settings.arms,
+            arms,
             (max(round(tokens / spread), traffic.block_size), round(tokens * spread)),
             settings.timing,
             settings.engine,
@@ -51,19 +107,34 @@ def run(invocation: Invocation) -> None:
             layout=settings.cache.layout(),
         )
 
-    origin = provenance(invocation)
-    training = Training(settings.agent, make_env, settings.steps, settings.seed, origin)
+    origin = provenance("train", invocation.arguments) | {"fingerprint": invocation.fingerprint}
+    lengths = (settings.steps, settings.seed, origin, settings.checkpoint_steps)
+    training = Training(settings.agent, make_env, *lengths)
     if settings.init:
         training.continue_from(find_checkpoint(settings.init))
-    folder = RunFolder(invocation, [CHECKPOINT, "episodes.csv", HELD_OUT])
-    try:
-        training.run(folder.path / CHECKPOINT)
-    finally:
-        if training.steps_taken:
-            folder.write("episodes.csv", to_csv(EPISODE_COUNTS, training.episodes))
-            folder.record(steps=training.steps_taken)
-    if training.rejected:
-        print(f"{training.rejected:,} requests were too large for their pool or the model.")
-    if held_out:
-        held_out.judge(training.selector(), folder)
-    print(f"Trained. Next: wakman export run={shlex.quote(str(folder.path))} out=FILE")
+    return training
+
+
+def _is_of(checkpoint: Path, fingerprint: str) -> bool:
+    """A run that overwrites another leaves that one's checkpoint until it has its own."""
+    return (
+        checkpoint.exists()
+        and load_selector(checkpoint).provenance.get("fingerprint") == fingerprint
+    )
+
+
+def _judging(settings: Train, selector: LearnedSelector, scenarios: list[Scenario]) -> Tabulation:
+    """In the simulator, against `auto` and every arm. Episodes never draw these seeds."""
+    arms = {arm.name: arm for arm in selector.arms}
+    agents = {settings.agent.name: selector, "auto": Auto(selector.arms), **arms}
+    comparison = Comparison(
+        scenarios,
+        list(dict.fromkeys(settings.judge_seeds)),
+        agents,
+        settings.cache.tokens,
+        settings.timing,
+        EngineSettings(),
+        settings.extensions,
+        settings.cache.layout(),
+    )
+    return Tabulation(comparison, list(agents), list(arms))

@@ -39,8 +39,9 @@ def main() -> None:
             settings.timing,
             settings.engine,
         )
-        for result in tqdm(comparison.run(cpu_count()), total=len(comparison), leave=False):
-            rates[result.agent].append(100 * result.hit_rate)
+        jobs = comparison.jobs()
+        for result, *_ in tqdm(comparison.run(jobs, cpu_count()), total=len(jobs), leave=False):
+            rates[result["agent"]].append(100 * result["hit_rate"])
     rows = [
         [f"{window} s", *(fmean(rates[f"{window} {margin}"]) for margin in MARGINS)]
         for window in WINDOWS

@@ -1,14 +1,44 @@
-"""Imports the Python files in which users register policies of their own."""
+"""Imports the Python files in which users register policies, selectors, features and workloads."""
 
 import hashlib
+import re
 import sys
 import traceback
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from importlib.machinery import SourceFileLoader
 from importlib.util import module_from_spec, spec_from_loader
 from pathlib import Path
+from typing import NamedTuple
 
 from wakman.errors import WakmanError
+
+_BUILT_IN_AGENTS = {
+    *("lru", "s3fifo", "s3fifo_drain", "arc", "lfu", "sieve", "lirs", "slru", "return_time"),
+    *("auto", "wakman", "wakman_tuned", "linucb", "thompson", "ppo", "dqn"),
+    *("belady", "infinite", "stock"),
+}
+
+
+class Registration(NamedTuple):
+    kind: str
+    name: str
+    file: Path | None
+    """The extension that was being loaded, if one was."""
+
+
+registrations: list[Registration] = []
+_loading: list[Path] = []
+_files: set[str] = set()
+
+
+def claim_name(kind: str, name: str, built_in: Container[str] = _BUILT_IN_AGENTS) -> None:
+    """Policies and selectors share their names, since either can be an agent."""
+    if not (isinstance(name, str) and re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII)):
+        raise WakmanError(f"a {kind}'s name must be a letter, then letters, digits or _: {name!r}")
+    rivals = ("policy", "selector") if built_in is _BUILT_IN_AGENTS else (kind,)
+    if name in built_in or any(name == old.name and old.kind in rivals for old in registrations):
+        raise WakmanError(f"there is already a {' or '.join(rivals)} named {name!r}")
+    registrations.append(Registration(kind, name, _loading[-1] if _loading else None))
 
 
 def load_extensions(paths: Iterable[str | Path]) -> None:
@@ -23,11 +53,23 @@ def load_extensions(paths: Iterable[str | Path]) -> None:
         spec = spec_from_loader(name, loader)
         assert spec is not None
         sys.modules[name] = module_from_spec(spec)
+        _files.add(str(path))
+        _loading.append(path.resolve())
         try:
             loader.exec_module(sys.modules[name])
         except Exception as error:
             del sys.modules[name]
-            frames = traceback.extract_tb(error.__traceback__)
-            lines = [f", line {frame.lineno}" for frame in frames if frame.filename == str(path)]
-            where = lines[-1] if lines else ""
-            raise WakmanError(f"{path}{where}: {type(error).__name__}: {error}") from error
+            raise WakmanError(describe_fault(error, path)) from error
+        finally:
+            _loading.pop()
+
+
+def describe_fault(error: Exception, file: Path | None = None) -> str:
+    """One line, with the last place in a user's file that the error passed."""
+    frames = traceback.extract_tb(error.__traceback__)
+    places = [
+        f"{frame.filename}, line {frame.lineno}" for frame in frames if frame.filename in _files
+    ]
+    kind = "" if isinstance(error, WakmanError) else f"{type(error).__name__}: "
+    where = places[-1] if places else file
+    return f"{where}: {kind}{error}" if where else f"{kind}{error}"

@@ -2,5 +2,5 @@
 window_groups: 5
 window_tokens: 1024
 dense: true
-# The paper does not give its pool's size. This one is an estimate.
-tokens: 450000
+# The paper does not give its pool's size. At this one, LRU comes nearest to its LRU column.
+tokens: 540000

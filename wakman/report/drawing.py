@@ -8,6 +8,8 @@ from typing import Any
 import matplotlib
 from matplotlib.figure import Figure
 
+from wakman.report.plain_text import printable
+
 PALETTE = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#999999")
 """After Okabe and Ito (2008), for colour-blind readers."""
 MARKERS = "osD^vP*X<>hp"
@@ -48,7 +50,7 @@ def line_style(index: int) -> dict[str, Any]:
 
 def label_of(name: str) -> str:
     """A user's name, short enough for an axis. SVG cannot hold control characters."""
-    text = "".join(letter if letter.isprintable() else "?" for letter in name)
+    text = printable(name)
     if len(text) > _LONGEST_LABEL:
         text = f"{text[:10]}…{text[11 - _LONGEST_LABEL :]}"
     return f" {text}" if text.startswith("_") else text  # A legend would leave it out.

@@ -1,63 +1,194 @@
-"""A comparison as one HTML file that needs no network."""
+"""A study as one HTML file that needs no network, with its figures and tables as files too."""
 
-import base64
-import io
-from collections.abc import Mapping
-from typing import Any
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from statistics import fmean
+from typing import NamedTuple
 
-import jinja2
-import matplotlib
-import numpy as np
-from matplotlib.figure import Figure
-
+from wakman.report import figures, tables
+from wakman.report.drawing import drawing, svg_of
+from wakman.report.html import render_html
+from wakman.report.plain_text import printable
+from wakman.report.results import Row
+from wakman.report.study import Study
 from wakman.report.summary import Summary
+from wakman.report.tables import Table
+from wakman.report.timeline import SIZE, draw_timeline
+from wakman.report.triangle import triangle_figure
+from wakman.traffic.workload import is_mix
 
-_TEMPLATES = jinja2.Environment(
-    loader=jinja2.PackageLoader("wakman.report", ""),
-    autoescape=True,
-    undefined=jinja2.StrictUndefined,
-    trim_blocks=True,
-    lstrip_blocks=True,
-)
-STYLE: Any = {
-    "text.parse_math": False,  # Names are the user's, and may hold a dollar sign.
-    "svg.hashsalt": "wakman",  # The same figure gives the same bytes.
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.spines.left": False,
-}
-_LONGEST_LABEL = 28
+_SECTIONS = ("ranking", "workloads", "triangle", "timeline", "kinds", "pools", "curves", "drivers")
+_MOST_LINES = 6
+_FEWEST_MIXES = 3
 
 
-def render_page(summary: Summary, settings: Mapping[str, object]) -> str:
-    return _TEMPLATES.get_template("report.html.jinja").render(
-        summary=summary,
-        settings=settings,
-        best=[np.flatnonzero(rates == rates.max()).tolist() for rates in summary.hit_rates],
-        figure=base64.b64encode(regret_figure(summary)).decode(),
-    )
+class Section(NamedTuple):
+    name: str
+    """Of its files."""
+    title: str
+    text: str
+    figure: bytes | None = None
+    table: Table | None = None
 
 
-def regret_figure(summary: Summary) -> bytes:
-    """An SVG with a line for each agent: a dot for each workload, and a bar at their mean."""
-    order = np.argsort(summary.regrets.mean(0), kind="stable")
-    regrets, lines = summary.regrets[:, order], np.arange(len(order))
-    names = [summary.agents[index] for index in order]
-    labels = [
-        name if len(name) <= _LONGEST_LABEL else f"…{name[-_LONGEST_LABEL:]}" for name in names
-    ]
-    with matplotlib.rc_context(STYLE):
-        figure = Figure(figsize=(7, 1.1 + 0.4 * len(order)), layout="constrained")
-        axes = figure.subplots()
-        axes.axvline(0, color="0.6", linewidth=0.8, zorder=0)
-        heights = np.broadcast_to(lines, regrets.shape)
-        axes.scatter(regrets, heights, color="#0072b2", alpha=0.4, lw=0, label="a workload")
-        axes.scatter(regrets.mean(0), lines, color="#d55e00", marker="|", s=300, lw=3, label="mean")
-        axes.set_yticks(lines, labels)
-        axes.set_ylim(len(order) - 0.5, -0.5)
-        axes.tick_params(left=False)
-        axes.set_xlabel("Regret in points of hit rate (lower is better)")
-        figure.legend(loc="outside upper right", ncols=2, frameon=False, markerscale=0.7)
-        svg = io.BytesIO()
-        figure.savefig(svg, format="svg", metadata={"Date": None})
-    return svg.getvalue()
+class Report:
+    def __init__(self, study: Study) -> None:
+        self._study, self._rows = study, study.tables
+        self.summary = Summary(self._rows["results"], self._rows["arms"])
+        self.notes = self.summary.notes()
+        if study.unfinished:
+            self.notes.append(f"These runs did not finish: {'; '.join(study.unfinished)}.")
+
+    def text(self) -> str:
+        parts = [tables.hit_rates(self.summary).text(), tables.ranking(self.summary).text()]
+        sentences = map(printable, [self.summary.answer(), *self.notes])
+        return "\n\n".join([*parts, "\n".join(sentences)])
+
+    def files(self) -> dict[str, str | bytes]:
+        sections = list(self._sections())
+        files: dict[str, str | bytes] = {}
+        for name, _, _, figure, table in sections:
+            if figure:
+                files[f"figures/{name}.svg"] = figure
+            if table:
+                files |= {f"tables/{name}.csv": table.csv(), f"tables/{name}.md": table.markdown()}
+        answer, facts = self.summary.answer(), self._facts()
+        values = {"answer": answer, "notes": self.notes, "sections": sections, "facts": facts}
+        return files | {"report.html": render_html("report.html.jinja", **values)}
+
+    @staticmethod
+    def possible_files() -> set[str]:
+        forms = ("figures/{}.svg", "tables/{}.csv", "tables/{}.md")
+        return {"report.html", *(form.format(name) for name in _SECTIONS for form in forms)}
+
+    def _sections(self) -> Iterator[Section]:
+        summary = self.summary
+        figure = figures.ranking_figure(summary)
+        yield Section("ranking", "Ranking", "", figure, tables.ranking(summary))
+        text = "Where each agent wins and loses. The table has the hit rates."
+        figure, table = figures.heat_map(summary), tables.hit_rates(summary)
+        yield Section("workloads", "Agents against workloads", text, figure, table)
+        yield from self._triangle()
+        yield from self._timeline()
+        if rows := self._compared("kinds"):
+            table = tables.hit_rates_by("kind", rows, summary.ranked, pooled=True)
+            text = "Over all workloads together. No agent is told a request's type."
+            yield Section("kinds", "Hit rate by type", text, figures.kinds_figure(table), table)
+        yield self._pools()
+        if rows := self._rows["curves"]:
+            text = (
+                "The median lead in training over the fixed arm whose shadow was leading. "
+                "It includes the cost of exploring, and each line is one run."
+            )
+            yield Section("curves", "Learning curves", text, figures.curves_figure(rows))
+        yield from self._drivers()
+
+    def _triangle(self) -> Iterator[Section]:
+        summary, best = self.summary, self.summary.contenders[0]
+        mixes = {row["workload"]: row["mix"] for row in self._rows["results"]}
+        places: dict[str, list[float]] = defaultdict(list)
+        gains = (summary.rates[best] - summary.rates[summary.reference]).mean(1)
+        for workload, gain in zip(summary.workloads, gains, strict=True):
+            if is_mix(mixes[workload]):
+                places[mixes[workload]].append(gain)
+        if len(places) >= _FEWEST_MIXES:
+            panels = {best: [fmean(values) for values in places.values()]}
+            figure = triangle_figure(list(places), panels, f"Points above {summary.reference}")
+            text = "The best agent's gain. The nearer a corner, the more traffic of that type."
+            yield Section("triangle", "The triangle of mixes", text, figure)
+
+    def _timeline(self) -> Iterator[Section]:
+        """Of the trace that was shared among the most policies."""
+        traces: dict[tuple[str, int], dict[str, dict[float, Row]]] = {}
+        for row in self._compared("timeline"):
+            bins = traces.setdefault((row["workload"], row["seed"]), {}).setdefault(
+                row["agent"], {}
+            )
+            bins.setdefault(row["seconds"], row)
+        if not traces:
+            return
+        used = {
+            key: sum(len({row["policy"] for row in bins.values()}) for bins in agents.values())
+            for key, agents in traces.items()
+        }
+        workload, seed = max(used, key=used.__getitem__)
+        found = traces[workload, seed]
+        switching = [
+            name for name in found if len({row["policy"] for row in found[name].values()}) > 1
+        ]
+        shown = [name for name in self._shown(switching) if name in found]
+        with drawing(*SIZE) as figure:
+            draw_timeline(figure, {agent: list(found[agent].values()) for agent in shown})
+            svg = svg_of(figure)
+        text = f"Traffic, hit rate and governing policy on {workload}, with seed {seed}."
+        yield Section("timeline", "Timeline", text, svg)
+
+    def _pools(self) -> Section:
+        title, rows = "Hit rate against pool size", self._compared("results")
+        sizes: dict[str, set[int]] = defaultdict(set)
+        for row in rows:
+            sizes[row["mix"]].add(row["cache_tokens"])
+        text = "Means over all workloads and seeds."
+        if any(
+            len(found) < len(set.union(*sizes.values())) or len(found) < 2
+            for found in sizes.values()
+        ):
+            rows = self._compared("pools")
+            if not rows:
+                text = "To draw this, add pool_factors=[0.5,2], or sweep cache.tokens."
+                return Section("pools", title, text)
+            rows = [row for row in rows if row["workload"] == rows[0]["workload"]]
+            text = f"On {rows[0]['workload']}, with seed {rows[0]['seed']}."
+        rows.sort(key=lambda row: row["cache_tokens"])
+        table = tables.hit_rates_by("cache_tokens", rows, self.summary.ranked, pooled=False)
+        return Section("pools", title, text, figures.pools_figure(table, self._shown()), table)
+
+    def _drivers(self) -> Iterator[Section]:
+        shares: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+        for row in self._rows["drivers"]:
+            shares[row["feature"]][row["agent"]].append(100 * row["changed_share"])
+        agents = list(dict.fromkeys(row["agent"] for row in self._rows["drivers"]))
+        rows = [(name, *(fmean(found[a] or [0]) for a in agents)) for name, found in shares.items()]
+        if not rows:
+            return
+        table = Table(["feature", *agents], sorted(rows, key=lambda row: -sum(row[1:])))
+        title = "What drives the learned selectors"
+        if any(table.rows[0][1:]):
+            text = "Each feature in turn is shuffled among the observations of this comparison."
+            yield Section("drivers", title, text, figures.drivers_figure(table), table)
+        else:
+            yield Section("drivers", title, "No one feature changes any choice on this traffic.")
+
+    def _compared(self, table: str) -> list[Row]:
+        workloads, seeds = set(self.summary.workloads), set(self.summary.seeds)
+        return [
+            row
+            for row in self._rows[table]
+            if row["workload"] in workloads and row["seed"] in seeds
+        ]
+
+    def _shown(self, favoured: Sequence[str] = ()) -> list[str]:
+        """As many agents as one chart can hold, best first."""
+        ranked = self.summary.ranked
+        wanted = [self.summary.contenders[0], self.summary.reference, *favoured, *ranked]
+        chosen = [name for name in dict.fromkeys(wanted) if name in ranked][:_MOST_LINES]
+        return sorted(chosen, key=ranked.index)
+
+    def _facts(self) -> dict[str, str]:
+        records = self._study.records
+        swept = [record for record in records if "jobs" in record]
+
+        def listed(values: list[object]) -> str:
+            return "; ".join(dict.fromkeys(str(value) for value in values if value))
+
+        facts = {
+            "Command": listed([record.get("command") for record in swept or records]),
+            "Engine": listed([record.get("engine") for record in records]),
+            "Timing": listed([record.get("timing") for record in records]),
+            "Pool": listed([f"{row['cache_tokens']:,} tokens" for row in self._rows["results"]]),
+            "Block size": listed([record.get("block_size") for record in records]),
+            "Seeds": ", ".join(map(str, self.summary.seeds)),
+            "wakman": listed([record.get("wakman") for record in records]),
+            "Commit": listed([record.get("commit") for record in records]),
+        }
+        return {name: value for name, value in facts.items() if value}

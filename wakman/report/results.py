@@ -1,11 +1,20 @@
-"""The rows of a comparison, and tables as CSV."""
+"""The tables that a comparison stores, as CSV. docs/formats.md describes their columns."""
 
 import csv
 import io
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
+from wakman.errors import WakmanError
+
+Row = dict[str, Any]
+
+TABLES = ("results", "arms", "pools", "kinds", "timeline", "curves", "drivers")
+KIND_COLUMNS = ("single_turn_tokens", "multi_turn_tokens", "agentic_tokens")
+
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")
+_TEXT_COLUMNS = ("job", "workload", "agent", "kind", "policy", "feature")
 
 
 class Result(NamedTuple):
@@ -30,21 +39,55 @@ class Result(NamedTuple):
     def hit_rate(self) -> float:
         return self.hit_tokens / self.prompt_tokens
 
+    def row(self) -> Row:
+        columns = list(self._fields)
+        columns.insert(columns.index("switches"), "hit_rate")
+        return {name: getattr(self, name) for name in columns}
+
 
 def results_csv(results: Iterable[Result]) -> str:
-    columns = list(Result._fields)
-    columns.insert(columns.index("switches"), "hit_rate")
-    return to_csv(columns, ({name: getattr(row, name) for name in columns} for row in results))
+    rows = [result.row() for result in results]
+    return to_csv(list(rows[0]), rows)
 
 
 def to_csv(columns: Sequence[str], rows: Iterable[Mapping[str, Any]]) -> str:
     """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(columns)
+    writer.writerow(map(_as_text, columns))
     writer.writerows([_as_text(row[name]) for name in columns] for row in rows)
     return text.getvalue()
 
 
+def read_table(path: Path, needed: Sequence[str] = ()) -> list[Row]:
+    """The rows that `to_csv` wrote, if the file exists. An empty number is None."""
+    if not path.exists():
+        return []
+    try:
+        reader = csv.DictReader(io.StringIO(path.read_bytes().decode("utf-8-sig"), newline=""))
+        if missing := [name for name in needed if name not in (reader.fieldnames or ())]:
+            raise WakmanError(f"{path} has no column named {missing[0]}")
+        return [_typed(row, needed, f"{path}, line {reader.line_num}") for row in reader]
+    except (OSError, UnicodeError, csv.Error) as error:
+        raise WakmanError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
+
+
 def _as_text(cell: Any) -> Any:
     return f"'{cell}" if isinstance(cell, str) and cell.startswith(_FORMULA_STARTS) else cell
+
+
+def _typed(cells: Mapping[str, Any], needed: Sequence[str], where: str) -> Row:
+    if None in cells or None in cells.values():
+        raise WakmanError(f"{where}: its cells do not match the header")
+    row: Row = {}
+    for name, cell in cells.items():
+        if name in _TEXT_COLUMNS:
+            row[name] = cell.removeprefix("'")
+            continue
+        try:
+            row[name] = int(cell) if cell.isdecimal() else float(cell)
+        except ValueError:
+            row[name] = None
+        if name in needed and not (row[name] is not None and abs(row[name]) < 2**63):
+            raise WakmanError(f"{where}: {name} must be a number, not {cell[:40]!r}")
+    return row

@@ -1,82 +1,144 @@
-"""Hit rates and regrets, in percentage points."""
+"""The statistics of a comparison. Hit rates are in percent, and their differences in points."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
-from statistics import fmean
+from typing import Any, NamedTuple
 
 import numpy as np
-from tabulate import tabulate
 
-from wakman.report.results import Result
+from wakman.arrays import Floats
+from wakman.errors import WakmanError
+from wakman.report.intervals import half_width
+from wakman.report.results import Row
+
+BOUNDS = ("belady", "infinite")
+
+
+class Estimate(NamedTuple):
+    mean: float
+    margin: float
+    """Half the width of its 95% interval, or NaN."""
+
+    def __format__(self, sign: str) -> str:
+        margin = "" if math.isnan(self.margin) else f" ± {self.margin:.2f}"
+        return f"{self.mean:{sign}z.2f}{margin}"
 
 
 class Summary:
-    """Regret is how far an agent's mean over the seeds falls short of the best fixed arm's on the
-    same workload. It is negative where the agent does better than every arm."""
+    """Every agent on the same workloads and seeds, so that all differences are paired.
 
-    def __init__(self, results: Sequence[Result], agents: Sequence[str], arms: Sequence[str]):
-        """`results` covers `agents`, which are shown, and `arms`, which set the mark."""
-        runs = defaultdict(list)
-        for result in results:
-            runs[result.workload, result.agent].append(result)
-        self.agents, self.arms = list(agents), list(arms)
-        self.workloads = list(dict.fromkeys(result.workload for result in results))
-        self.seeds = list(dict.fromkeys(result.seed for result in results))
+    Regret is how far an agent falls short of the fixed arm whose mean over the seeds is best on
+    the same workload. It is negative where the agent does better than every arm.
+    """
 
-        def means(names: Sequence[str], measure: str) -> np.ndarray:
-            return np.array(
-                [
-                    [fmean(getattr(run, measure) for run in runs[workload, name]) for name in names]
-                    for workload in self.workloads
-                ]
-            )
+    def __init__(self, results: Sequence[Row], arms: Sequence[Row]) -> None:
+        self._cells: dict[tuple[str, str, int], dict[Any, Row]] = defaultdict(dict)
+        for row in [*arms, *results]:
+            self._cells[row["agent"], row["workload"], row["seed"]][row.get("trained")] = row
+        self.agents, self.arms = _distinct(results, "agent"), _distinct(arms, "agent")
+        self._choose_traffic(_distinct(results, "workload"), _distinct(results, "seed"))
+        self.rates = {name: self._grid(name, "hit_rate") for name in [*self.agents, *self.arms]}
+        """By agent, then workload and seed. A learner's are means over its training seeds."""
+        self.reference = "lru" if "lru" in self.rates else self.arms[0]
+        self.ranked = sorted(self.agents, key=lambda agent: -self.rates[agent].mean())
+        prompts = self._grid(self.reference, "prompt_tokens")
+        self.has_intervals = bool(np.ptp(prompts, axis=1).any())  # A trace ignores its seed.
 
-        self.hit_rates = 100 * means(agents, "hit_rate")
-        """By workload, then agent."""
-        self.regrets = 100 * means(arms, "hit_rate").max(1, keepdims=True) - self.hit_rates
-        self.switches = means(agents, "switches").mean(0)
-        timed = all(result.ttft_mean is not None for result in results)
-        self.first_token_ms = 1000 * means(agents, "ttft_mean").mean(0) if timed else None
-        fixed = [result for result in results if result.agent == arms[0]]
-        self.requests = sum(result.requests for result in fixed)
-        self.rejected = sum(result.rejected for result in fixed)
+    def estimate(self, differences: Floats) -> Estimate:
+        """Seeds are the independent trials, and each is a mean over the workloads."""
+        by_seed = differences.mean(0)
+        return Estimate(by_seed.mean(), half_width(by_seed) if self.has_intervals else math.nan)
 
-    def workload_rows(self) -> list[list[str]]:
-        return [
-            [workload, *(f"{rate:.2f}" for rate in rates)]
-            for workload, rates in zip(self.workloads, self.hit_rates, strict=True)
-        ]
+    def gain(self, agent: str, over: str | None = None) -> Estimate:
+        return self.estimate(self.rates[agent] - self.rates[over or self.reference])
 
-    def total_rows(self) -> list[list[str]]:
-        totals = {
-            "mean": self.hit_rates.mean(0),
-            "mean regret": self.regrets.mean(0),
-            "worst regret": self.regrets.max(0),
-            "switches a run": self.switches,
-        }
-        if self.first_token_ms is not None:
-            totals["first token, ms"] = self.first_token_ms
-        return [[name, *(f"{value:z.2f}" for value in row)] for name, row in totals.items()]
+    def regrets(self, agent: str, marks: Sequence[str] = ()) -> Floats:
+        """By workload and seed. `marks` stand in for the arms."""
+        rates = np.array([self.rates[mark] for mark in marks or self.arms])
+        return rates[rates.mean(2).argmax(0), np.arange(len(self.workloads))] - self.rates[agent]
+
+    def mean(self, agent: str, column: str) -> float:
+        """NaN if it was not measured."""
+        return float(self._grid(agent, column).mean())
+
+    def by_training_seed(self, agent: str) -> list[float]:
+        """The mean hit rate of each of a learner's runs."""
+        rates = defaultdict(list)
+        for workload in self.workloads:
+            for seed in self.seeds:
+                for trained, row in self._cells[agent, workload, seed].items():
+                    rates[trained].append(_value(row, "hit_rate"))
+        return [float(np.mean(values)) for values in rates.values()]
+
+    @property
+    def contenders(self) -> list[str]:
+        """Best first. A bound cannot be deployed, so it cannot win."""
+        return [agent for agent in self.ranked if agent not in BOUNDS] or self.ranked
+
+    def answer(self) -> str:
+        best, *others = self.contenders
+        count = len(self.workloads)
+        where = f"On {self.workloads[0]}" if count == 1 else f"Over {count} workloads"
+        verb = "has the highest hit rate," if others else "has a hit rate of"
+        sentence = f"{where}, {best} {verb} {self.rates[best].mean():.1f}%"
+        rivals = [name for name in dict.fromkeys([self.reference, *others[:1]]) if name != best]
+        leads = " and ".join(self._lead(best, rival) for rival in rivals)
+        return f"{sentence}: it is {leads}." if leads else f"{sentence}."
 
     def notes(self) -> list[str]:
-        seeds = f", as means over {len(self.seeds)} seeds" if len(self.seeds) > 1 else ""
         notes = [
-            f"Hit rates are cached tokens in percent of prompt tokens{seeds}.",
+            "A hit rate is cached tokens in percent of prompt tokens.",
             f"Regret is in points behind the best fixed arm ({', '.join(self.arms)}) "
             "on each workload; below 0 is ahead.",
+            f"Figures are means over {len(self.seeds)} seeds, and ± is a paired 95% t interval."
+            if self.has_intervals
+            else "With one seed, or a fixed trace, there is no interval.",
         ]
-        if self.rejected:
+        cells = len(self.workloads) * len(self.seeds)
+        if rejected := round(cells * self.mean(self.arms[0], "rejected")):
+            requests = round(cells * self.mean(self.arms[0], "requests"))
             notes.append(
-                f"{self.rejected:,} of {self.requests:,} requests were too large for the pool or "
+                f"{rejected:,} of {requests:,} requests were too large for the pool or "
                 "the model. They were not served, and their prompts count as misses."
+            )
+        if self._left_out:
+            notes.append(
+                f"Left out, since not every agent ran on them: {', '.join(self._left_out)}."
             )
         return notes
 
-    def text(self) -> str:
-        table = tabulate(
-            [*self.workload_rows(), [""], *self.total_rows()],
-            headers=["workload", *self.agents],
-            colalign=["left", *["right"] * len(self.agents)],
-            disable_numparse=True,
-        )
-        return "\n".join([table, "", *self.notes()])
+    def _lead(self, agent: str, rival: str) -> str:
+        lead = self.gain(agent, rival)
+        if abs(lead.mean) <= lead.margin or round(lead.mean, 2) == 0:
+            return f"not clearly ahead of {rival} ({lead:+})"
+        size = Estimate(abs(lead.mean), lead.margin)
+        return f"{size} points {'above' if lead.mean > 0 else 'below'} {rival}"
+
+    def _choose_traffic(self, workloads: list[str], seeds: list[int]) -> None:
+        def complete(workload: str, seed: int) -> bool:
+            return all((name, workload, seed) in self._cells for name in self.agents + self.arms)
+
+        self.workloads = [name for name in workloads if any(complete(name, s) for s in seeds)]
+        self.seeds = [seed for seed in seeds if all(complete(w, seed) for w in self.workloads)]
+        if not (self.workloads and self.seeds):
+            raise WakmanError("no workload and seed has every agent; report on these runs apart")
+        self._left_out = [name for name in workloads if name not in self.workloads]
+        self._left_out += [f"seed {seed}" for seed in seeds if seed not in self.seeds]
+
+    def _grid(self, agent: str, column: str) -> Floats:
+        def cell(workload: str, seed: int) -> float:
+            values = [_value(row, column) for row in self._cells[agent, workload, seed].values()]
+            return sum(values) / len(values)
+
+        return np.array([[cell(name, seed) for seed in self.seeds] for name in self.workloads])
+
+
+def _value(row: Row, column: str) -> float:
+    if column == "hit_rate":
+        return 100 * row["hit_tokens"] / row["prompt_tokens"]
+    return math.nan if row.get(column) is None else row[column]
+
+
+def _distinct(rows: Sequence[Row], column: str) -> list[Any]:
+    return list(dict.fromkeys(row[column] for row in rows))

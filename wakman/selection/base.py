@@ -1,8 +1,10 @@
 """The interface of a selector."""
 
 from abc import ABC, abstractmethod
+from numbers import Integral
 
 from wakman.cache.events import Events
+from wakman.errors import WakmanError
 from wakman.policies.registry import Arm
 from wakman.selection.monitor import SHADOW_TOKENS, STEP_SECONDS, Monitor
 
@@ -30,6 +32,13 @@ class Selector(ABC):
     @abstractmethod
     def choose(self, monitor: Monitor) -> int:
         """Choose for the next step. `monitor.arm` governed the last one."""
+
+
+def checked_choice(selector: Selector, monitor: Monitor) -> int:
+    choice = selector.choose(monitor)
+    if not (isinstance(choice, Integral) and 0 <= choice < len(selector.arms)):
+        raise WakmanError(f"the selector chose arm {choice!r}, of {len(selector.arms)}")
+    return int(choice)
 
 
 class Fixed(Selector):

@@ -6,19 +6,24 @@ good, since selector files ask for features by name: to change one, add a versio
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from wakman.arrays import Records
 from wakman.cache.events import ADMIT, FINISH
+from wakman.extensions import claim_name
 from wakman.policies.registry import Arm
 
 HALF_LIVES = {"fast": 120.0, "slow": 600.0}
 """Each traffic feature comes twice, with its evidence halved after this many seconds."""
 
 _LEAD_SCALE = 0.25
+
+Feature = Callable[[Records, int], tuple[float, float]]
+ADDED_FEATURES: dict[tuple[str, int], Feature] = {}
+"""By name and version."""
 
 
 class Totals(NamedTuple):
@@ -59,11 +64,27 @@ class Traffic(NamedTuple):
     lru_hit_rate: float
 
 
+def register_feature(name: str, version: int = 1) -> Callable[[Feature], Feature]:
+    """A decorator for a function of some events' records and the pool's size in tokens.
+
+    It returns a part and a whole, each a sum over those events. The feature is their ratio over the
+    recent past, cut off at -1 and 1. Every environment that is made afterwards observes it.
+    """
+
+    def register(feature: Feature) -> Feature:
+        claim_name("feature", name, Traffic._fields)
+        ADDED_FEATURES[name, version] = feature
+        return feature
+
+    return register
+
+
 def feature_names(arms: Sequence[Arm]) -> tuple[str, ...]:
     windowed = [*Traffic._fields, *(f"lead[{arm.name}]" for arm in arms)]
     names = [f"{name}.{window}" for window in HALF_LIVES for name in windowed]
     names += ["warmth", "time_on_arm", *(f"on[{arm.name}]" for arm in arms)]
-    return tuple(f"{name}.v1" for name in names)
+    added = [f"{name}.{window}.v{n}" for window in HALF_LIVES for name, n in ADDED_FEATURES]
+    return (*(f"{name}.v1" for name in names), *added)
 
 
 def total(records: Records, sightings: Records) -> Totals:
@@ -98,33 +119,33 @@ def written_tokens(totals: Totals) -> float:
 def describe(totals: Totals, capacity: int, block_size: int) -> Traffic:
     pool_tokens = capacity * block_size
     requests, prompts = totals.requests, totals.prompt_tokens
-    turnover = _ratio(totals.seconds * pool_tokens, written_tokens(totals))
-    log_idle = _ratio(totals.log_idle, totals.continuing_tokens)
-    variance = _ratio(totals.log_idle_squared, totals.continuing_tokens) - log_idle**2
+    turnover = ratio(totals.seconds * pool_tokens, written_tokens(totals))
+    log_idle = ratio(totals.log_idle, totals.continuing_tokens)
+    variance = ratio(totals.log_idle_squared, totals.continuing_tokens) - log_idle**2
     idle = math.expm1(log_idle)
     return Traffic(
-        arrival_gap=log_scale(_ratio(totals.seconds, requests), centre=1, decades=3),
+        arrival_gap=log_scale(ratio(totals.seconds, requests), centre=1, decades=3),
         turnover_time=log_scale(turnover, centre=100, decades=2),
-        prompt_size=log_scale(_ratio(prompts, requests * pool_tokens), centre=0.01, decades=2),
-        output_share=_ratio(totals.generated_tokens, prompts + totals.generated_tokens),
-        new_share=_ratio(requests - totals.continuing_requests - totals.shared_requests, requests),
-        continuing_share=_ratio(totals.continuing_requests, requests),
-        shared_share=_ratio(totals.shared_requests, requests),
-        continuing_tokens=_ratio(totals.continuing_tokens, prompts),
-        shared_tokens=_ratio(totals.shared_tokens, prompts),
+        prompt_size=log_scale(ratio(prompts, requests * pool_tokens), centre=0.01, decades=2),
+        output_share=ratio(totals.generated_tokens, prompts + totals.generated_tokens),
+        new_share=ratio(requests - totals.continuing_requests - totals.shared_requests, requests),
+        continuing_share=ratio(totals.continuing_requests, requests),
+        shared_share=ratio(totals.shared_requests, requests),
+        continuing_tokens=ratio(totals.continuing_tokens, prompts),
+        shared_tokens=ratio(totals.shared_tokens, prompts),
         reuse_time=log_scale(idle, centre=30, decades=2),
         reuse_spread=math.sqrt(max(variance, 0)) / 3,
-        reuse_distance=log_scale(_ratio(idle, turnover), centre=1, decades=2),
-        pressure=_ratio(totals.busy_blocks, requests * capacity),
-        hit_rate=_ratio(totals.hit_tokens, prompts),
-        lru_hit_rate=_ratio(totals.lru_hits, prompts),
+        reuse_distance=log_scale(ratio(idle, turnover), centre=1, decades=2),
+        pressure=ratio(totals.busy_blocks, requests * capacity),
+        hit_rate=ratio(totals.hit_tokens, prompts),
+        lru_hit_rate=ratio(totals.lru_hits, prompts),
     )
 
 
 def leads(totals: Totals, shadow_hits: Sequence[float]) -> list[float]:
     """Each shadow's hit rate less the LRU shadow's, with 25 points as 1."""
     scale = totals.prompt_tokens * _LEAD_SCALE
-    return [_ratio(hits - totals.lru_hits, scale) for hits in shadow_hits]
+    return [ratio(hits - totals.lru_hits, scale) for hits in shadow_hits]
 
 
 def log_scale(value: float, centre: float, decades: float) -> float:
@@ -132,6 +153,6 @@ def log_scale(value: float, centre: float, decades: float) -> float:
     return math.log10(value / centre) / decades if value > 0 else -1.0
 
 
-def _ratio(part: float, whole: float) -> float:
+def ratio(part: float, whole: float) -> float:
     # Evidence decays toward 0 in a lull, and must not be divided by once it has all but gone.
     return part / whole if whole > 1e-6 else 0.0

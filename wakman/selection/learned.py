@@ -57,8 +57,10 @@ class LearnedSelector(Selector):
             raise unknown("activation", self.activation, ACTIVATIONS)
         known = feature_names(self.arms)
         if missing := [name for name in self.features if name not in known]:
-            raise WakmanError(f"this wakman has no feature {missing[0]!r} for these arms")
-        self._columns = [known.index(name) for name in self.features]
+            raise WakmanError(
+                f"this wakman has no feature {missing[0]!r} for these arms; "
+                "if it is your own, name its file in extensions"
+            )
         self._check_network()
 
     def act(self, features: Float32s) -> int:
@@ -70,7 +72,10 @@ class LearnedSelector(Selector):
         return int(np.argmax(weight @ values + bias))
 
     def choose(self, monitor: Monitor) -> int:
-        return self.act(monitor.observation()[self._columns])
+        return self.act(self.observation(monitor))
+
+    def observation(self, monitor: Monitor) -> Float32s:
+        return monitor.observation()[list(map(monitor.feature_names.index, self.features))]
 
     def _check_network(self) -> None:
         mean, std, clip = self.normalisation

@@ -11,7 +11,7 @@ from wakman.cache.events import Events
 from wakman.cache.layout import FULL, Layout, group_count
 from wakman.cache.pool import Pool
 from wakman.cache.size import pool_blocks
-from wakman.errors import require_positive
+from wakman.errors import WakmanError, require_positive
 from wakman.policies.registry import Arm
 from wakman.selection import features
 from wakman.selection.features import HALF_LIVES, Totals
@@ -74,6 +74,10 @@ class Monitor:
         self._sums = np.zeros((len(HALF_LIVES), len(self._step)))
         self._step_products = np.zeros((len(arms), len(arms)))
         self._products = np.zeros((len(HALF_LIVES), len(arms), len(arms)))
+        self.feature_names = features.feature_names(arms)
+        self._added = dict(features.ADDED_FEATURES)
+        self._step_added = np.zeros((len(self._added), 2))
+        self._added_sums = np.zeros((len(HALF_LIVES), len(self._added), 2))
         self._now = self._arm_since = now
         self._written_tokens = 0.0
 
@@ -86,6 +90,11 @@ class Monitor:
         totals = totals._replace(busy_blocks=totals.busy_blocks / group_count(self.layout))
         self._step += [*totals, *hits.sum(1)]
         self._step_products += np.einsum("ar,br->ab", hits, hits)
+        for index, ((name, _), feature) in enumerate(self._added.items()):
+            sums = feature(events.records.copy(), self.capacity * self.block_size)
+            if np.shape(sums) != (2,) or not np.isfinite(sums).all():
+                raise WakmanError(f"the feature {name} must return two finite numbers")
+            self._step_added[index] += sums
         return sightings
 
     def end_step(self, now: float, arm: int | None) -> Totals:
@@ -96,7 +105,8 @@ class Monitor:
         kept = 0.5 ** (totals.seconds / self._half_lives)
         self._sums = self._sums * kept[:, None] + self._step
         self._products = self._products * kept[:, None, None] ** 2 + self._step_products
-        self._step[:] = self._step_products[:] = 0
+        self._added_sums = self._added_sums * kept[:, None, None] + self._step_added
+        self._step[:] = self._step_products[:] = self._step_added[:] = 0
         self._written_tokens += features.written_tokens(totals)
         self._now = now
         return totals
@@ -119,7 +129,7 @@ class Monitor:
         )
 
     def observation(self) -> Float32s:
-        """As of the last step's end, in the order of `feature_names(arms)`."""
+        """As of the last step's end, in the order of `feature_names`."""
         values: list[float] = []
         for sums in self._sums.tolist():
             totals = Totals(*sums[:_TOTALS])
@@ -129,4 +139,5 @@ class Monitor:
         values.append(math.log1p(turnovers) / math.log1p(16))
         values.append(math.log1p((self._now - self._arm_since) / 60) / math.log1p(30))
         values += [index == self.arm for index in range(len(self.arms))]
+        values += [features.ratio(*sums) for sums in self._added_sums.reshape(-1, 2).tolist()]
         return np.array(values, np.float32).clip(-1, 1)

@@ -1,10 +1,12 @@
 """Selectors by name or path."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any, TypeVar
 
 from wakman.errors import WakmanError, unknown
+from wakman.extensions import claim_name
 from wakman.policies.registry import ARM_SETS, POLICIES, Arm, parse_arms
 from wakman.selection.auto import Auto
 from wakman.selection.base import Fixed, Selector
@@ -12,6 +14,10 @@ from wakman.selection.file import load_selector
 from wakman.selection.heuristic import TUNED_MARGIN, TUNED_WINDOW_SECONDS, Heuristic
 
 SHIPPED = Path(__file__).parent / "shipped"
+
+SelectorClass = TypeVar("SelectorClass", bound=type[Selector])
+Parameters = Mapping[str, Mapping[str, Any]]
+"""By the name of a policy or a selector."""
 
 
 def _shipped(learner: str, arms: tuple[Arm, ...]) -> Selector:
@@ -26,26 +32,60 @@ def _shipped(learner: str, arms: tuple[Arm, ...]) -> Selector:
     )
 
 
-SELECTORS: dict[str, Callable[[tuple[Arm, ...]], Selector]] = {
+SELECTORS: dict[str, Callable[..., Selector]] = {
     "auto": Auto,
-    "wakman": lambda arms: Heuristic(),  # As published, so with the paper's arms.
-    "wakman_tuned": lambda arms: Heuristic(arms, TUNED_WINDOW_SECONDS, TUNED_MARGIN),
+    # As published, so with the paper's arms.
+    "wakman": lambda arms, **parameters: Heuristic("paper", **parameters),
+    "wakman_tuned": partial(Heuristic, window_seconds=TUNED_WINDOW_SECONDS, margin=TUNED_MARGIN),
     "linucb": partial(_shipped, "linucb"),
     "thompson": partial(_shipped, "thompson"),
     "ppo": partial(_shipped, "ppo"),
 }
 
 
+def register_selector(name: str) -> Callable[[SelectorClass], SelectorClass]:
+    """A class decorator. The class is built with the arms, and then its parameters as keywords."""
+
+    def register(selector_class: SelectorClass) -> SelectorClass:
+        claim_name("selector", name)
+        SELECTORS[name] = selector_class
+        return selector_class
+
+    return register
+
+
 def names_a_file(name: str) -> bool:
     return not name.isidentifier() or Path(name).is_file()
 
 
-def make_selector(name: str, arms: tuple[Arm, ...]) -> Selector:
+def make_selector(
+    name: str, arms: tuple[Arm, ...], parameters: Parameters | None = None
+) -> Selector:
     """A file uses its own arms, and a policy's name stands for that policy alone."""
+    own = (parameters or {}).get(name, {})
     if name in POLICIES:
-        return Fixed(Arm(name))
+        return Fixed(Arm(name, own))
     if name in SELECTORS:
-        return SELECTORS[name](arms)
+        try:
+            return SELECTORS[name](arms, **own)
+        except TypeError as error:
+            raise WakmanError(f"cannot build {name}: {error}") from error
     if names_a_file(name):
         return load_selector(name)
     raise unknown("selector", name, [*SELECTORS, *POLICIES, "or the path of a selector file"])
+
+
+def make_arms(arms: Any, parameters: Parameters, agents: Sequence[str]) -> tuple[Arm, ...]:
+    """The arms with their parameters. Any other parameters must be for one of `agents`."""
+    parsed = parse_arms(arms)
+    names = [*(arm.policy for arm in parsed), *(n for n in agents if n in POLICIES | SELECTORS)]
+    if not isinstance(parameters, Mapping):
+        raise WakmanError(f"parameters must give each name its own, not {parameters!r}")
+    for name, own in parameters.items():
+        if name not in names:
+            raise unknown("name in parameters", name, dict.fromkeys(names))
+        if not isinstance(own, Mapping):
+            raise WakmanError(f"name a parameter too, as in parameters.{name}.KEY=VALUE")
+    return parse_arms(
+        [Arm(arm.policy, {**parameters.get(arm.policy, {}), **arm.parameters}) for arm in parsed]
+    )

@@ -4,7 +4,7 @@ from wakman.traffic.generator import generate
 from wakman.traffic.reading import ReadOptions, Traffic, read_trace, read_traffic
 from wakman.traffic.recording_reader import Recording, read_recording
 from wakman.traffic.trace import Trace
-from wakman.traffic.workload import Workload
+from wakman.traffic.workload import Workload, register_workload
 
 __all__ = [
     "ReadOptions",
@@ -16,4 +16,5 @@ __all__ = [
     "read_recording",
     "read_trace",
     "read_traffic",
+    "register_workload",
 ]

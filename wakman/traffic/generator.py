@@ -15,7 +15,7 @@ from wakman.errors import WakmanError, require_positive
 from wakman.jit import kernel
 from wakman.traffic.distribution import Distribution
 from wakman.traffic.trace import Trace
-from wakman.traffic.workload import Conversations, Workload, mix_shares
+from wakman.traffic.workload import ADDED_WORKLOADS, Conversations, Workload, mix_shares
 
 _RANDOM_MIX_CONCENTRATION = 0.7  # Below 1, so that mixes near the triangle's edges are common.
 
@@ -41,11 +41,20 @@ def generate(
 
 def generate_with_kinds(
     workload: Workload, seed: int, mix: str | None = None, timing: Timing | None = None
-) -> tuple[Trace, Int64s]:
-    """Also each request's index in `KINDS`. That is for reports, and no agent may see it."""
+) -> tuple[Trace, Int64s | None]:
+    """Also each request's index in `KINDS`, if known. That is for reports: no agent may see it."""
     require_positive("seed", seed, or_zero=True)
     percentages = [] if mix is None else np.rint(100 * mix_shares(mix)).astype(int).tolist()
     rng = np.random.default_rng([seed, len(percentages), *percentages])
+    if make_trace := ADDED_WORKLOADS.get(workload.name):
+        trace = make_trace(workload, rng, **workload.parameters)
+        if not (
+            isinstance(trace, Trace) and len(trace) and trace.block_size == workload.block_size
+        ):
+            raise WakmanError(
+                f"{workload.name} must return a Trace, in blocks of workload.block_size"
+            )
+        return trace, None
     if workload.jitter:
         workload = _jittered(workload, rng)
     if workload.intact_share and rng.random() < workload.intact_share:

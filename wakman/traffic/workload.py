@@ -1,15 +1,19 @@
 """The description of generated traffic. The defaults are the WAKMan paper's."""
 
+import inspect
 import math
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
 from wakman.arrays import Floats
 from wakman.errors import WakmanError, require_positive, unknown
+from wakman.extensions import claim_name
 from wakman.traffic.distribution import Distribution
-from wakman.traffic.trace import check_replies
+from wakman.traffic.trace import Trace, check_replies
 
 PAPER_MIXES = (
     *("100-0-0", "70-0-30", "50-0-50", "30-0-70", "0-0-100", "70-10-20", "20-10-70"),
@@ -20,16 +24,39 @@ KINDS = ("single-turn", "multi-turn", "agentic")
 ABLATIONS = ("turns", "input_length", "gap", "services")
 MIX_NAME = re.compile(r"(\d{1,3})-(\d{1,3})-(\d{1,3})")
 
+_BUILT_IN = ("paper20", "drift", "ablations", "random", "small")
+
+TraceMaker = Callable[..., Trace]
+ADDED_WORKLOADS: dict[str, TraceMaker] = {}
+
+
+def register_workload(name: str) -> Callable[[TraceMaker], TraceMaker]:
+    """A decorator for a function that makes a trace.
+
+    It gets the `Workload` of that name, a seeded NumPy generator, and the workload's `parameters`.
+    """
+
+    def register(make_trace: TraceMaker) -> TraceMaker:
+        claim_name("workload", name, _BUILT_IN)
+        ADDED_WORKLOADS[name] = make_trace
+        return make_trace
+
+    return register
+
+
+def is_mix(name: str) -> bool:
+    match = MIX_NAME.fullmatch(name)
+    return match is not None and sum(map(int, match.groups())) == 100
+
 
 def mix_shares(name: str) -> Floats:
     """`70-0-30` is 70% single-turn, no multi-turn and 30% agentic."""
-    match = MIX_NAME.fullmatch(name)
-    if not match or sum(map(int, match.groups())) != 100:
+    if not is_mix(name):
         raise WakmanError(
             f"mix {name!r} must be the single-turn, multi-turn and agentic percentages, "
             "adding up to 100, such as 70-0-30"
         )
-    return np.array(match.groups(), np.float64) / 100
+    return np.array(name.split("-"), np.float64) / 100
 
 
 @dataclass
@@ -128,6 +155,8 @@ class Workload:
     lognormal factor with this sigma."""
     ablations: dict[str, list[float]] = field(default_factory=dict)
     """A comparison gets one more row for each of these factors on one parameter."""
+    parameters: dict[str, Any] = field(default_factory=dict)
+    """For a workload that `register_workload` gave this name."""
     drift: Drift = field(default_factory=Drift)
     single: Conversations = field(default_factory=_single_turn)
     multi: Conversations = field(default_factory=_multi_turn)
@@ -139,6 +168,7 @@ class Workload:
         if len(set(self.mixes)) < len(self.mixes):
             raise WakmanError("workload.mixes names a mix twice")
         check_replies(self.replies)
+        self._check_parameters()
         if not 0 <= self.intact_share <= 1:
             raise WakmanError("workload.intact_share must be between 0 and 1")
         for parameter, factors in self.ablations.items():
@@ -153,7 +183,7 @@ class Workload:
 
     def scenarios(self) -> dict[str, tuple["Workload", str | None]]:
         """What a comparison reports apart, by name. Each has its mix, if it stays on one."""
-        stays = self.mixes and not self.drift.share
+        stays = self.mixes and not self.drift.share and self.name not in ADDED_WORKLOADS
         mixes: dict[str, str | None] = (
             {mix: mix for mix in self.mixes} if stays else {self.name: None}
         )
@@ -167,6 +197,13 @@ class Workload:
             for name, mix in mixes.items()
             for suffix, variant in variants.items()
         }
+
+    def _check_parameters(self) -> None:
+        make_trace = ADDED_WORKLOADS.get(self.name, lambda workload, rng: None)
+        try:
+            inspect.signature(make_trace).bind(self, None, **self.parameters)
+        except TypeError as error:
+            raise WakmanError(f"workload.parameters do not suit {self.name}: {error}") from None
 
     def _ablated(self, parameter: str, factor: float) -> "Workload":
         def changed(kind: Conversations) -> Conversations:

@@ -12,10 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from wakman.cache.size import Shape
-from wakman.errors import WakmanError
 from wakman.policies.registry import Arm
-from wakman.selection.base import Selector
-from wakman.selection.features import feature_names
+from wakman.selection.base import Selector, checked_choice
 from wakman.selection.guard import Guard
 from wakman.selection.monitor import Monitor
 from wakman.vllm.ledger import Ledger
@@ -97,7 +95,7 @@ class Advisor:
             guard = "holding" if self._guard.holding else "off"
         return {
             **self._ledger.report(),
-            "features": dict(zip(feature_names(monitor.arms), values, strict=True)),
+            "features": dict(zip(monitor.feature_names, values, strict=True)),
             "guard": {"state": guard, "trips": self._guard.trips},
         }
 
@@ -151,9 +149,7 @@ class Advisor:
 
     def _choose(self) -> None:
         selector, pinned, _ = self._orders
-        choice = selector.choose(self._monitor)  # Even if overruled: it may keep a window.
-        if not 0 <= choice < len(selector.arms):
-            raise WakmanError(f"the selector chose arm {choice}, of {len(selector.arms)}")
+        choice = checked_choice(selector, self._monitor)  # Even if overruled: it may keep a window.
         if pinned:
             self._advise(pinned, "")
         elif self._guard.holding:

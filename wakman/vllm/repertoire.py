@@ -7,9 +7,9 @@ from contextlib import suppress
 
 from wakman.errors import WakmanError
 from wakman.extensions import load_extensions
-from wakman.policies.registry import Arm, parse_arms
+from wakman.policies.registry import Arm
 from wakman.selection.base import Fixed, Selector
-from wakman.selection.registry import SELECTORS, make_selector
+from wakman.selection.registry import SELECTORS, make_arms, make_selector
 from wakman.vllm.settings import Settings
 
 LRU = Arm("lru")
@@ -18,8 +18,8 @@ LRU = Arm("lru")
 class Repertoire:
     def __init__(self, settings: Settings) -> None:
         load_extensions(settings.extensions)
-        arms = parse_arms(settings.arms)
-        first = make_selector(settings.selector, arms)
+        arms = make_arms(settings.arms, settings.parameters, [settings.selector])
+        first = make_selector(settings.selector, arms, settings.parameters)
         self.policies: dict[str, Arm] = {arm.name: arm for arm in (LRU, *arms, *first.arms)}
         self.selectors: dict[str, Selector] = {settings.selector: first}
         for name in SELECTORS:

@@ -4,7 +4,7 @@ import json
 import math
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from wakman.errors import WakmanError, require_positive, unknown
@@ -25,6 +25,7 @@ class Settings:
 
     selector: str = "auto"
     arms: Any = DEFAULT_ARMS
+    parameters: Any = field(default_factory=dict)
     observe: bool = False
     record: str = ""
     record_mib: float = 1024.0
@@ -46,7 +47,7 @@ def variable_of(setting: str) -> str:
 
 def given_settings(additional_config: Any) -> dict[str, Any]:
     """Unchecked. The `wakman` object of the config overrides the environment."""
-    given = {field.name: os.environ.get(variable_of(field.name)) for field in fields(Settings)}
+    given = {each.name: os.environ.get(variable_of(each.name)) for each in fields(Settings)}
     section = additional_config.get("wakman", {}) if isinstance(additional_config, Mapping) else {}
     if not isinstance(section, Mapping):
         section = {"selector": section}
@@ -54,7 +55,7 @@ def given_settings(additional_config: Any) -> dict[str, Any]:
 
 
 def parse_settings(given: Mapping[str, Any]) -> Settings:
-    kinds = {field.name: field.type for field in fields(Settings)}
+    kinds = {each.name: each.type for each in fields(Settings)}
     for name in given:
         if name not in kinds:
             raise unknown("wakman setting", name, kinds)
@@ -79,4 +80,6 @@ def _convert(name: str, value: Any, kind: Any) -> Any:
         items = json.loads(value)
     except ValueError:
         items = None
+    if name == "parameters":
+        return value if items is None else items
     return items if isinstance(items, list) else [x.strip() for x in value.strip("[]").split(",")]

@@ -1,0 +1,134 @@
+"""The invariants that any policy, selector, feature or workload must keep.
+
+A check is a function that raises if its invariant is broken. Its docstring states the invariant.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from wakman.agents.evaluation import evaluate, make_agent
+from wakman.arrays import Floats, Int64s
+from wakman.cache.layout import FULL, Layout
+from wakman.cache.table import free_count
+from wakman.cache.timing import Timing
+from wakman.envs.engine import Engine
+from wakman.envs.sim_engine import SimEngine
+from wakman.errors import WakmanError
+from wakman.policies.registry import Arm, parse_arms
+from wakman.selection.features import ADDED_FEATURES
+from wakman.traffic.generator import generate
+from wakman.traffic.trace import Trace
+from wakman.traffic.workload import Workload
+
+_WORKLOAD = Workload(seconds=400, rate=0.8, length_scale=0.02, replies="intact")
+_POOL_TOKENS = 2048
+_SERIAL = Timing("serial")
+_CROWDED = Timing(seconds_per_token=0.8)  # Slow enough that requests wait, and are preempted.
+_ARMS = "classic"
+
+
+def keeps_the_books(name: str) -> None:
+    """under random switches, preemption and sliding windows, every block is accounted for"""
+    arms = [Arm(name), Arm(name), Arm("lru")]
+    for seed, layout in enumerate((FULL, FULL, Layout(1, 2, 64, dense=True))):
+        rng, engine, now = np.random.default_rng(seed), SimEngine(), 0.0
+        engine.reset(_trace(seed), _POOL_TOKENS, _CROWDED, layout)
+        while not engine.done:
+            engine.switch(arms[rng.integers(len(arms))], warm=rng.random() < 0.8)
+            now += rng.exponential(20)
+            engine.advance(now)
+        engine.advance(math.inf)
+        _require(free_count(engine.pool.table) == engine.pool.table.capacity, "blocks were lost")
+
+
+def takes_the_tail_first(name: str) -> None:
+    """a long chain under pressure keeps its head"""
+    size, chain, other, capacity = 16, np.arange(60), np.arange(100, 130), 64
+    lengths, hashes = np.array([len(chain), len(other), len(chain)]), np.r_[chain, other, chain]
+    trace = Trace(np.arange(3.0), lengths * size + 1, np.ones(3, np.int64), hashes, size)
+    kept, hits = capacity - len(other) - 1, _hits(name, trace, SimEngine(), capacity * size)[-1]
+    _require(hits == kept * size, f"{kept} of its blocks stayed, and {hits // size} could be hit")
+
+
+def repeats(name: str) -> None:
+    """a second run gives the same hits"""
+    agent, engine, found = make_agent(name, parse_arms(_ARMS)), SimEngine(), []
+    for seed in (0, 1, 0):
+        evaluate(agent, engine, _trace(seed), _POOL_TOKENS, Timing())
+        found.append(engine.hit_tokens)
+    _require_equal(found[0], found[-1])
+
+
+def ignores_content(name: str) -> None:
+    """renaming the hashes changes no hit"""
+    trace = _trace(2)
+    distinct, numbers = np.unique(trace.hashes, return_inverse=True)
+    names = np.random.default_rng(0).integers(2**61, size=len(distinct))
+    renamed = replace(trace, hashes=names[numbers])
+    _require_equal(*(_hits(name, each, SimEngine()) for each in (trace, renamed)))
+
+
+def equals_vllm(name: str, vllm: Engine) -> None:
+    """in the real vLLM, each request gets the hits that it gets in the simulator"""
+    _require_equal(*(_hits(name, _trace(3), engine) for engine in (SimEngine(), vllm)))
+
+
+def adds_up(name: str) -> None:
+    """its part and whole are finite sums, however the events are split"""
+    engine = SimEngine()
+    engine.reset(_trace(0), _POOL_TOKENS, _CROWDED)
+    records = engine.advance(math.inf).records
+    (feature,) = (function for (own, _), function in ADDED_FEATURES.items() if own == name)
+    whole: Floats = np.array(feature(records.copy(), _POOL_TOKENS), float)
+    _require(whole.shape == (2,) and np.isfinite(whole).all(), "it must return two finite numbers")
+    parts = [feature(part.copy(), _POOL_TOKENS) for part in np.split(records, [0, 1, 7, 100])]
+    _require(np.allclose(np.sum(parts, 0), whole), f"{np.sum(parts, 0)} in parts, {whole} at once")
+
+
+def follows_its_seed(name: str) -> None:
+    """the same seed gives the same trace"""
+    first, _, again = (generate(Workload(name), seed) for seed in (0, 1, 0))
+    fields = ("arrival", "prompt_tokens", "output_tokens", "hashes")
+    differing = [f for f in fields if not np.array_equal(getattr(first, f), getattr(again, f))]
+    _require(not differing, f"two traces differ in {' and '.join(differing)}")
+
+
+def chains_its_hashes(name: str) -> None:
+    """an equal hash means an equal prefix"""
+    trace = generate(Workload(name), 0)
+    numbers = np.unique(trace.hashes, return_inverse=True)[1]
+    before = np.roll(numbers, 1)
+    before[trace.offsets[:-1][np.diff(trace.offsets) > 0]] = -1
+    parents = np.empty_like(numbers)
+    parents[numbers] = before
+    _require(np.array_equal(parents[numbers], before), "a hash follows two different prefixes")
+
+
+CHECKS: dict[str, list[Callable[[str], None]]] = {
+    "policy": [keeps_the_books, takes_the_tail_first, repeats, ignores_content],
+    "selector": [repeats, ignores_content],
+    "feature": [adds_up],
+    "workload": [follows_its_seed, chains_its_hashes],
+}
+
+
+def _trace(seed: int) -> Trace:
+    return generate(_WORKLOAD, seed, "30-30-40")
+
+
+def _hits(name: str, trace: Trace, engine: Engine, cache_tokens: int = _POOL_TOKENS) -> Int64s:
+    evaluate(make_agent(name, parse_arms(_ARMS)), engine, trace, cache_tokens, _SERIAL)
+    return engine.hit_tokens
+
+
+def _require_equal(first: Int64s, second: Int64s) -> None:
+    differing = np.flatnonzero(first != second)
+    _require(not len(differing), f"{len(differing)} of {len(first)} requests differ")
+
+
+def _require(holds: object, otherwise: str) -> None:
+    if not holds:
+        raise WakmanError(otherwise)

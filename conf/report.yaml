@@ -1,0 +1,4 @@
+defaults:
+  - reporting_schema
+  - wandb: disabled
+  - _self_

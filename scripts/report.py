@@ -1,0 +1,51 @@
+"""wakman report: write the page, figures and tables for a run, a sweep or a folder of runs.
+
+runs=DIR          what `compare` or `train` wrote
+out=DIR           for report.html, figures/ and tables/ (that same folder)
+overwrite=true    replace a report in another folder
+wandb=MODE        offline also builds and validates a W&B report, and online saves it
+"""
+
+from dataclasses import replace
+from pathlib import Path
+
+from wakman.conf.schema import Reporting
+from wakman.errors import WakmanError
+from wakman.files import write_atomically
+from wakman.report.page import Report
+from wakman.report.study import read_study
+from wakman.report.wandb_report import WandbReport
+from wakman.scripts.invocation import Invocation
+from wakman.scripts.run_folder import make_folder
+from wakman.scripts.tabulation import publish
+
+_WANDB_FILE = "wandb-report.json"
+
+
+def run(invocation: Invocation) -> None:
+    settings: Reporting = invocation.settings
+    if settings.runs is None:
+        raise WakmanError("name the folder of a run or a sweep, as runs=DIR")
+    study = read_study(Path(settings.runs))
+    report, out = Report(study), make_folder(settings.out or settings.runs, "report")
+    taken = sorted(name for name in report.possible_files() if (out / name).exists())
+    if taken and not (settings.overwrite or out.samefile(settings.runs)):
+        raise WakmanError(
+            f"{out} already holds {taken[0]}; choose another out, or add overwrite=true"
+        )
+    publish(report, out)
+    if settings.wandb.mode == "disabled":
+        return
+
+    wandb, logged = settings.wandb, [run["wandb"] for run in study.records if "wandb" in run]
+    for key in ("project", "entity"):
+        if logged and logged[0][key] and not invocation.gave(f"wandb.{key}"):
+            wandb = replace(wandb, **{key: logged[0][key]})
+    groups = [wandb.group] if wandb.group else sorted({run["group"] for run in logged})
+    agents = dict.fromkeys(row["name"] for row in study.tables["results"])
+    shared = WandbReport(wandb, report.summary, groups, list(agents))
+    write_atomically(out / _WANDB_FILE, shared.specification())
+    if wandb.mode == "online":
+        print(f"The W&B report is {shared.save()}")
+    else:
+        print(f"The W&B report is valid, and is in {out / _WANDB_FILE}; wandb=online saves it")

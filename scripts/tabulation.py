@@ -1,0 +1,137 @@
+"""Runs a comparison into the tables of a run's folder, taking up an unfinished one."""
+
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from wakman.agents.comparison import Comparison, Job, Outcome
+from wakman.agents.drivers import changed_shares
+from wakman.errors import WakmanError
+from wakman.files import write_atomically
+from wakman.report.page import Report
+from wakman.report.results import TABLES, Row, to_csv
+from wakman.report.study import read_study
+from wakman.report.tracking import Tracker
+from wakman.scripts.run_folder import RunFolder
+from wakman.selection.base import Selector
+from wakman.selection.learned import LearnedSelector
+
+OUTPUTS = (*(f"{name}.csv" for name in TABLES), "report.html")
+
+_JOURNAL = ".journal.jsonl"
+
+
+class Tabulation:
+    """`shown` are the agents that were asked for, and `arms` set the mark of regret."""
+
+    def __init__(self, comparison: Comparison, shown: Sequence[str], arms: Sequence[str]) -> None:
+        self._comparison, self._shown, self._arms = comparison, shown, arms
+
+    def run(self, folder: RunFolder, workers: int, pool_factors: Sequence[float] = ()) -> None:
+        """The first trace is also served from pools that are these factors times as large."""
+        comparison = self._comparison
+        jobs, block_size = comparison.jobs(), comparison.scenarios[0].traffic.block_size
+        firsts = [job for job in jobs[: len(comparison.agents)] if job.agent in self._shown]
+        sizes = {
+            max(round(factor * comparison.cache_tokens), block_size) for factor in pool_factors
+        }
+        others = sorted(sizes - {comparison.cache_tokens})
+        resized = [job._replace(cache_tokens=size) for size in others for job in firsts]
+        outcomes = self._outcomes([*jobs, *resized], folder, workers)
+        outcomes, on_other_pools = outcomes[: len(jobs)], outcomes[len(jobs) :]
+
+        shown = [outcome for outcome in outcomes if outcome.result["agent"] in self._shown]
+        on_pools = [*shown[: len(firsts)], *on_other_pools] if on_other_pools else []
+        self._tables = {
+            "results": [outcome.result for outcome in shown],
+            "arms": [result for result, *_ in outcomes if result["agent"] in self._arms],
+            "pools": [outcome.result for outcome in on_pools],
+            "kinds": [row for outcome in shown for row in outcome.kinds],
+            "timeline": [row for outcome in shown for row in outcome.timeline],
+            **self._learned_tables(shown),
+        }
+        for name, rows in self._tables.items():
+            if rows:
+                folder.write(f"{name}.csv", to_csv(list(rows[0]), rows))
+            else:  # An overwritten run may have had one.
+                (folder.path / f"{name}.csv").unlink(missing_ok=True)
+
+    def finish(self, folder: RunFolder, tracker: Tracker, with_page: bool, **facts: Any) -> None:
+        comparison = self._comparison
+        folder.record(
+            arms=list(self._arms),
+            selectors=[
+                name for name in self._shown if isinstance(comparison.agents[name], Selector)
+            ],
+            seeds=list(comparison.seeds),
+            engine=f"{comparison.engine.name} {comparison.engine.model or ''}".strip(),
+            timing=comparison.timing.name,
+            block_size=comparison.scenarios[0].traffic.block_size,
+            **facts,
+            **tracker.facts(),
+        )
+        (folder.path / _JOURNAL).unlink(missing_ok=True)
+        report = Report(read_study(folder.path))
+        tracker.log_results(self._tables["results"], report.summary)
+        publish(report, folder.path, with_page)
+
+    def _outcomes(self, jobs: Sequence[Job], folder: RunFolder, workers: int) -> list[Outcome]:
+        path = folder.path / _JOURNAL
+        lines = _whole_lines(path, folder.fingerprint) if folder.resumes else []
+        write_atomically(path, "".join([f"{folder.fingerprint}\n", *lines]))
+        remaining = self._comparison.run(jobs[len(lines) :], workers)
+        counts = {"total": len(jobs), "initial": len(lines)}
+        for outcome in tqdm(remaining, **counts, unit="run", mininterval=1, leave=False):
+            lines.append(json.dumps(outcome) + "\n")
+            try:
+                with path.open("a") as journal:
+                    journal.write(lines[-1])
+            except OSError as error:
+                raise WakmanError(f"cannot write {path}: {error.strerror}") from None
+        return [Outcome(*json.loads(line)) for line in lines]
+
+    def _learned_tables(self, outcomes: Sequence[Outcome]) -> dict[str, list[Row]]:
+        curves, drivers = [], []
+        for name in self._shown:
+            selector = self._comparison.agents[name]
+            if not isinstance(selector, LearnedSelector):
+                continue
+            with suppress(TypeError, ValueError):  # A file's provenance is free in form.
+                curves += [
+                    {"agent": name, "steps": int(steps), "lead_on_best": float(points)}
+                    for steps, points in selector.provenance.get("curve", ())
+                ]
+            seen = [
+                row for run in outcomes if run.result["agent"] == name for row in run.observations
+            ]
+            drivers += [
+                {"agent": name, "feature": feature, "changed_share": round(share, 4)}
+                for feature, share in changed_shares(selector, seen).items()
+            ]
+        return {"curves": curves, "drivers": drivers}
+
+
+def publish(report: Report, folder: Path, with_page: bool = True) -> None:
+    """Print the report, and write its files in place of any earlier report's."""
+    print(report.text())
+    files = report.files() if with_page else {}
+    for stale in report.possible_files() - set(files):
+        (folder / stale).unlink(missing_ok=True)
+    for name, content in files.items():
+        write_atomically(folder / name, content)
+    print(f"Wrote {'report.html' if with_page else 'results.csv'} and more to {folder}")
+
+
+def _whole_lines(journal: Path, fingerprint: str) -> list[str]:
+    """A kill can cut the last line short."""
+    lines: list[str] = []
+    with suppress(OSError, ValueError), journal.open() as file:
+        if file.readline().strip() == fingerprint:
+            for line in file:
+                json.loads(line)
+                lines.append(line.rstrip("\n") + "\n")
+    return lines

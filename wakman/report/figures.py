@@ -1,0 +1,144 @@
+"""A comparison's figures, each as SVG."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.ticker import EngFormatter
+
+from wakman.report.drawing import DIVERGING, PALETTE, drawing, label_of, line_style, svg_of
+from wakman.report.results import Row
+from wakman.report.summary import Summary
+from wakman.report.tables import Table
+
+WIDTH = 6.4
+_MOST_FEATURES = 8
+
+
+def ranking_figure(summary: Summary) -> bytes:
+    with drawing(WIDTH, 1.2 + 0.32 * len(summary.ranked)) as figure:
+        axes = figure.subplots()
+        _draw_gains(axes, summary, summary.ranked)
+        axes.set_xlabel(f"Points of hit rate above {label_of(summary.reference)}")
+        figure.legend(loc="outside upper right", ncols=2)
+        return svg_of(figure)
+
+
+def headline_figure(panels: Mapping[str, Summary], agents: Sequence[str]) -> bytes:
+    with drawing(8, 1.5 + 0.32 * len(agents)) as figure:
+        row = figure.subplots(1, len(panels), sharex=True, sharey=True, squeeze=False)[0]
+        for axes, (title, summary) in zip(row, panels.items(), strict=True):
+            _draw_gains(axes, summary, agents)
+            axes.set(title=title, xlabel="Points of hit rate above LRU")
+        figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=2)
+        return svg_of(figure)
+
+
+def _draw_gains(axes: Any, summary: Summary, agents: Sequence[str]) -> None:
+    lines, reference = np.arange(len(agents)), summary.rates[summary.reference]
+    axes.axvline(0, color="0.6", linewidth=0.8, zorder=0)
+    if len(summary.workloads) > 1:
+        each = np.array([(summary.rates[agent] - reference).mean(1) for agent in agents]).T
+        heights = np.broadcast_to(lines, each.shape)
+        axes.scatter(each, heights, 22, PALETTE[5], alpha=0.55, lw=0, label="a workload")
+    means, margins = np.array([summary.gain(agent) for agent in agents]).T
+    label = "mean, with its 95% interval" if summary.has_intervals else "mean"
+    margins = margins if summary.has_intervals else None
+    axes.errorbar(means, lines, xerr=margins, fmt="d", color="k", ms=5, capsize=4, label=label)
+    _name_rows(axes, agents)
+
+
+def heat_map(summary: Summary) -> bytes:
+    leads = -np.array([summary.regrets(agent).mean(1) for agent in summary.ranked]).T
+    contenders = [summary.ranked.index(agent) for agent in summary.contenders]
+    reach = max(np.abs(leads[:, contenders]).max(), 1)
+    rows, columns = leads.shape
+    with drawing(max(WIDTH, 2 + 0.42 * columns), 1.9 + 0.25 * rows) as figure:
+        axes = figure.subplots()
+        colours = axes.pcolormesh(leads, cmap=DIVERGING, vmin=-reach, vmax=reach, ec="w", lw=0.5)
+        for (row, column), lead in np.ndenumerate(leads):
+            ink = "w" if abs(lead) > 0.6 * reach else "k"
+            place = (column + 0.5, row + 0.5)
+            axes.text(*place, f"{lead:z.1f}", ha="center", va="center", size=8, color=ink)
+        names = map(label_of, summary.ranked)
+        axes.set_xticks(
+            np.arange(columns) + 0.5, names, rotation=40, ha="left", rotation_mode="anchor"
+        )
+        axes.set_yticks(np.arange(rows) + 0.5, map(label_of, summary.workloads))
+        axes.invert_yaxis()
+        axes.xaxis.tick_top()
+        axes.tick_params(length=0)
+        axes.spines[:].set_visible(False)
+        label = "Points ahead of the best fixed arm"
+        figure.colorbar(
+            colours, location="bottom", label=label, fraction=0.6 / (rows + 4), aspect=40
+        )
+        return svg_of(figure)
+
+
+def kinds_figure(table: Table) -> bytes:
+    agents = table.headers[1:]
+    with drawing(WIDTH, 1.1 + 0.28 * len(agents)) as figure:
+        panels = figure.subplots(1, len(table.rows), sharex=True, sharey=True, squeeze=False)[0]
+        for axes, (kind, *rates), colour in zip(panels, table.rows, PALETTE, strict=False):
+            axes.bar_label(
+                axes.barh(range(len(agents)), rates, color=colour), fmt="%.0f", padding=2, size=8
+            )
+            axes.set_title(label_of(kind))
+            axes.margins(x=0.15)
+            _name_rows(axes, agents)
+        figure.supxlabel("Hit rate, %", size="medium")
+        return svg_of(figure)
+
+
+def pools_figure(table: Table, shown: Sequence[str]) -> bytes:
+    sizes = [row[0] for row in table.rows]
+    with drawing(WIDTH, 3.6) as figure:
+        axes = figure.subplots()
+        for index, agent in enumerate(shown):
+            rates = [row[table.headers.index(agent, 1)] for row in table.rows]
+            axes.plot(sizes, rates, label=label_of(agent), **line_style(index))
+        axes.set(xscale="log", xlabel="Tokens in the pool", ylabel="Hit rate, %")
+        axes.set_xticks(sizes, map(EngFormatter(places=1, sep=""), sizes))
+        axes.minorticks_off()
+        figure.legend(loc="outside right upper")
+        return svg_of(figure)
+
+
+def curves_figure(rows: Sequence[Row]) -> bytes:
+    curves: dict[str, dict[Any, dict[int, float]]] = defaultdict(lambda: defaultdict(dict))
+    for row in rows:
+        curves[row["agent"]][row["trained"]][row["steps"]] = row["lead_on_best"]
+    with drawing(WIDTH, 3.4) as figure:
+        axes = figure.subplots()
+        axes.axhline(0, color="0.6", linewidth=0.8, zorder=0)
+        for index, (agent, runs) in enumerate(curves.items()):
+            for curve in runs.values():
+                (line,) = axes.plot(list(curve), list(curve.values()), **line_style(index))
+            line.set_label(label_of(agent))
+        axes.set(xlabel="Steps of training", ylabel="Points ahead of the leading shadow")
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+        figure.legend(loc="outside right upper")
+        return svg_of(figure)
+
+
+def drivers_figure(table: Table) -> bytes:
+    """The table has features by agents, with the strongest first."""
+    rows, agents = table.rows[:_MOST_FEATURES], table.headers[1:]
+    with drawing(WIDTH, 1 + len(rows) * (0.16 + 0.1 * len(agents))) as figure:
+        axes, height = figure.subplots(), 0.8 / len(agents)
+        for index, agent in enumerate(agents):
+            places = np.arange(len(rows)) - 0.4 + (index + 0.5) * height
+            shares, colour = [row[index + 1] for row in rows], PALETTE[index % len(PALETTE)]
+            axes.barh(places, shares, height, color=colour, label=label_of(agent))
+        _name_rows(axes, [row[0] for row in rows])
+        axes.set(xlabel="Choices that change when it is shuffled, %", xlim=(0, None))
+        figure.legend(loc="outside right upper")
+        return svg_of(figure)
+
+
+def _name_rows(axes: Any, names: Sequence[str]) -> None:
+    axes.set_yticks(range(len(names)), map(label_of, names))
+    axes.set_ylim(len(names) - 0.5, -0.5)
+    axes.tick_params(left=False)

@@ -1,0 +1,160 @@
+"""Reads one run, a sweep or any folder of runs as one set of tables.
+
+Where runs differ in their settings, those settings are added to the names of workloads and agents.
+"""
+
+import json
+import shlex
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from wakman.errors import WakmanError
+from wakman.report.results import TABLES, Row, read_table
+
+FORMAT = "wakman-run"
+FORMAT_VERSION = 1
+RECORD = "run.json"
+
+NEUTRAL_KEYS = ("out", "overwrite", "workers", "wandb", "report", "hydra", "hydra/launcher")
+"""These change no result."""
+
+_AGENT_KEYS = (
+    *("agent", "arms", "parameters", "steps", "checkpoint_steps", "init", "extensions"),
+    *("step_seconds", "shadow_tokens", "cache_spread"),
+)
+_UNNAMED_KEYS = (*NEUTRAL_KEYS, "agents", "seed", "seeds", "judge_seeds", "pool_factors")
+_COUNTS = ("workload", "agent", "seed", "prompt_tokens", "hit_tokens")
+_RESULT = (*_COUNTS, "cache_tokens", "switches", "requests", "rejected")
+_NEEDED = dict.fromkeys(("results", "arms", "pools"), _RESULT) | {
+    "kinds": (*_COUNTS, "kind"),
+    "timeline": (*_COUNTS, "seconds", "policy"),
+    "curves": ("agent", "steps", "lead_on_best"),
+    "drivers": ("agent", "feature", "changed_share"),
+}
+
+
+class Run(NamedTuple):
+    record: dict[str, Any]
+    given: dict[str, str]
+    """The settings in its command."""
+    tables: dict[str, list[Row]]
+
+
+class Study(NamedTuple):
+    tables: dict[str, list[Row]]
+    """Rows gain `trained`, the training seed or None, and the plain names as `name` and `mix`."""
+    records: list[dict[str, Any]]
+    """The sweep's comes first, if there is one."""
+    unfinished: list[str]
+
+
+def read_record(folder: Path) -> dict[str, Any]:
+    path = folder / RECORD
+    try:
+        record = json.loads(path.read_bytes())
+    except OSError as error:
+        raise WakmanError(f"cannot read {path}: {error.strerror}") from None
+    except (ValueError, RecursionError):
+        record = None
+    if not isinstance(record, dict) or record.get("format") != FORMAT:
+        raise WakmanError(f"{path} is damaged, or is no record of a wakman run")
+    if record.get("format_version") not in range(1, FORMAT_VERSION + 1):
+        raise WakmanError(
+            f"{path} has format version {record.get('format_version')}, and this wakman reads up "
+            f"to {FORMAT_VERSION}; upgrade wakman"
+        )
+    return record
+
+
+def read_study(folder: Path) -> Study:
+    if not folder.is_dir():
+        raise WakmanError(f"there is no folder at {folder}")
+    runs, sweeps, unfinished = [], [], []
+    for place, record in _records(folder):
+        if "jobs" in record:
+            sweeps.append(record)
+        elif not record.get("finished"):
+            unfinished.append(place.name)
+        elif record.get("verb") in ("compare", "train") and (place / "results.csv").exists():
+            runs.append(_read_run(place, record))
+    if not runs:
+        cause = f"; {len(unfinished)} did not finish" if unfinished else ""
+        raise WakmanError(f"{folder} holds no results of `compare` or `train`{cause}")
+
+    workloads, agents = _namer(runs, "workload", _of_traffic), _namer(runs, "agent", _of_agent)
+    tables: dict[str, list[Row]] = {name: [] for name in TABLES}
+    for run in runs:
+        for table, rows in run.tables.items():
+            for row in rows:
+                learned = row["agent"] in run.record.get("selectors", ())
+                names = {"agent": agents(run, row["agent"]), "name": row["agent"], "trained": None}
+                if learned:
+                    names["trained"] = run.record.get("seed")
+                if "workload" in row:
+                    names |= {"workload": workloads(run, row["workload"]), "mix": row["workload"]}
+                tables[table].append(row | names)
+    return Study(tables, [*sweeps, *(run.record for run in runs)], unfinished)
+
+
+def _records(folder: Path) -> Iterator[tuple[Path, dict[str, Any]]]:
+    if not (folder / RECORD).exists():
+        for inner in sorted(folder.iterdir()):
+            if inner.is_dir() and not inner.is_symlink():
+                yield from _records(inner)
+        return
+    record = read_record(folder)
+    yield folder, record
+    for job in record.get("jobs", ()):
+        place = folder / Path(str(job)).name
+        yield place, read_record(place) if (place / RECORD).exists() else {}
+
+
+def _read_run(folder: Path, record: dict[str, Any]) -> Run:
+    try:
+        words = shlex.split(str(record.get("command", "")))
+    except ValueError:
+        raise WakmanError(f"{folder / RECORD} has a damaged command") from None
+    given = dict(word.lstrip("+").split("=", 1) for word in words if "=" in word)
+    tables = {name: read_table(folder / f"{name}.csv", _NEEDED[name]) for name in TABLES}
+    if not (tables["results"] and tables["arms"]):
+        raise WakmanError(f"{folder} has lost the rows of its results.csv or arms.csv")
+    if not all(row["prompt_tokens"] > 0 for row in tables["results"] + tables["arms"]):
+        raise WakmanError(f"{folder} has a result with no prompt_tokens")
+    return Run(record, given, tables)
+
+
+def _of_traffic(key: str, name: str, run: Run) -> bool:
+    return key.split(".")[0] not in (*_AGENT_KEYS, *_UNNAMED_KEYS)
+
+
+def _of_agent(key: str, name: str, run: Run) -> bool:
+    selectors, parts = run.record.get("selectors", ()), key.split(".")
+    if parts[0] == "parameters" and parts[1:2] == [name]:
+        return True
+    is_an_arms = parts[0] != "parameters" or not set(parts[1:2]) & set(selectors)
+    return name in selectors and parts[0] in _AGENT_KEYS and is_an_arms
+
+
+def _namer(
+    runs: Sequence[Run], column: str, concerns: Callable[[str, str, Run], bool]
+) -> Callable[[Run, str], str]:
+    """A name gains the settings that concern it, and that vary among the runs that have it."""
+    having: dict[str, list[Run]] = defaultdict(list)
+    for run in runs:
+        for name in {row[column] for rows in run.tables.values() for row in rows if column in row}:
+            having[name].append(run)
+    varied = {name: _varied([run.given for run in found]) for name, found in having.items()}
+
+    def name_in(run: Run, name: str) -> str:
+        keys = [key for key in varied[name] if key in run.given and concerns(key, name, run)]
+        shown = (f"{key.removeprefix(f'parameters.{name}.')}={run.given[key]}" for key in keys)
+        return " ".join([name, *shown])
+
+    return name_in
+
+
+def _varied(settings: Sequence[Mapping[str, str]]) -> list[str]:
+    keys = dict.fromkeys(key for given in settings for key in given)
+    return [key for key in keys if len({given.get(key) for given in settings}) > 1]

@@ -1,0 +1,73 @@
+"""A comparison as a W&B report. It is built and validated offline, and saving needs a server."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from wakman.errors import WakmanError, require_extra
+from wakman.report import tables
+from wakman.report.summary import Summary
+from wakman.report.tracking import (
+    CURVES,
+    PATIENCE_SECONDS,
+    STEPS,
+    WandbSettings,
+    import_wandb,
+    is_logged_in,
+)
+
+
+class WandbReport:
+    def __init__(
+        self,
+        settings: WandbSettings,
+        summary: Summary,
+        groups: Sequence[str],
+        agents: Sequence[str],
+    ) -> None:
+        """Its charts show the runs in `groups`, under the names that those gave their `agents`."""
+        require_extra("wandb_workspaces", "wandb", "a W&B report")
+        import_wandb()
+        import wandb_workspaces.reports.v2 as parts
+
+        curves = [
+            parts.LinePlot(title=name, x=STEPS, y=[f"train/{name}"], groupby="agent.name")
+            for name in CURVES
+        ]
+        bars = [
+            parts.BarPlot(title=measure, metrics=[f"{measure}/{agent}" for agent in agents])
+            for measure in ("hit_rate", "regret")
+        ]
+        # It takes the report's project. Given one of its own, it would look that up on the server.
+        runs = parts.Runset(filters=f"Group in {list(groups)!r}")
+        charts = [parts.H1("Runs"), parts.PanelGrid(runsets=[runs], panels=[*bars, *curves])]
+        self._report: Any = parts.Report(
+            project=settings.project,
+            entity=settings.entity or "",
+            title="Prefix-cache hit rates",
+            description=summary.answer(),
+            blocks=[
+                parts.H1("Ranking"),
+                parts.MarkdownBlock(tables.ranking(summary).markdown()),
+                parts.P(" ".join(summary.notes())),
+                *(charts if groups else []),
+                parts.H1("Hit rate by workload"),
+                parts.MarkdownBlock(tables.hit_rates(summary).markdown()),
+            ],
+        )
+
+    def specification(self) -> str:
+        """The JSON that W&B would be sent, as its own schema validates it."""
+        return self._report._to_model().spec.model_dump_json(by_alias=True, exclude_none=True)
+
+    def save(self) -> str:
+        """Return its address."""
+        if not is_logged_in():
+            raise WakmanError("the W&B report was not saved: run `wandb login` first")
+        try:
+            default_entity = import_wandb().Api(timeout=PATIENCE_SECONDS).default_entity
+            self._report.entity = self._report.entity or default_entity
+            return self._report.save().url
+        except Exception as error:  # W&B and its HTTP libraries each raise kinds of their own.
+            raise WakmanError(
+                f"the W&B report was not saved: {' '.join(str(error).split())}"
+            ) from error
