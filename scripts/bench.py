@@ -39,7 +39,8 @@ def run(invocation: Invocation) -> None:
             ours, peer = served.ours, served.stock
             print(
                 f"serving: the longest switch took {1000 * served.longest_switch:.1f} ms, "
-                f"and the longest call to a policy {1000 * served.longest_call:.1f} ms"
+                f"and the longest call to a policy {1000 * served.longest_call:.1f} ms; "
+                f"in plain CPU time the ratio is {served.unscaled_ratio:.3f}"
             )
         else:
             ours, peer = bench_replay.measure(trace, settings.cache.tokens, settings.repeats)

@@ -1,6 +1,7 @@
 """The serving benchmark: the CPU time of a weightless vLLM, with the plugin and without it."""
 
 import gc
+import hashlib
 import time
 from collections.abc import Callable
 from contextlib import closing
@@ -21,12 +22,15 @@ from wakman.vllm.settings import Settings
 POOL_BLOCKS = 100_000
 TIMED_SECONDS = 300.0
 _FILL_STEP_SECONDS = 30.0
+_SLICE_SECONDS = 1.0
 
 
 class Measurement(NamedTuple):
     stock: Floats
     """Requests for each second of CPU time, all threads counted, in each run."""
     ours: Floats
+    unscaled_ratio: float
+    """Our speed over stock's, from the plain sums of CPU time."""
     longest_switch: float
     """Seconds, over every pair of policies on the full pool."""
     longest_call: float
@@ -34,18 +38,24 @@ class Measurement(NamedTuple):
 
 
 def measure(trace: Trace, repeats: int, selector: str) -> Measurement:
-    """Each run fills the pool untimed. The two kinds take turns to go first."""
+    """Each run fills the pool untimed. The two kinds take turns to go first.
+
+    A shared machine's speed changes from one run to the next by more than the plugin costs. So each
+    run's time is scaled to the mean speed of a fixed piece of work, which is timed within it.
+    """
     settings = Settings(selector=selector)
     with closing(make_engine(EngineSettings("vllm"))) as engine:
         assert isinstance(engine, VllmEngine)
         run = _Run(engine, trace, settings)
         start = run.seconds_to_fill()
-        speeds: dict[bool, list[float]] = {False: [], True: []}
+        costs = np.empty((2, repeats, 2))
         for repeat in range(repeats):
             for plugged in (False, True) if repeat % 2 else (True, False):
-                speeds[plugged].append(run.speed(plugged, start))
+                costs[int(plugged), repeat] = run.cost(plugged, start)
         stalls = run.stalls(start)
-    return Measurement(np.array(speeds[False]), np.array(speeds[True]), *stalls)
+    seconds, yardsticks = costs[..., 0], costs[..., 1]
+    stock, ours = yardsticks / yardsticks.mean() / seconds
+    return Measurement(stock, ours, seconds[0].sum() / seconds[1].sum(), *stalls)
 
 
 class _Run:
@@ -63,18 +73,23 @@ class _Run:
                 raise WakmanError("this traffic ends too soon after it fills the serving pool")
         return seconds
 
-    def speed(self, plugged: bool, start: float) -> float:
+    def cost(self, plugged: bool, start: float) -> tuple[float, float]:
+        """The CPU seconds for a request, and those for a yardstick that ran between its steps."""
+        engine, yardsticks = self._engine, []
         with closing(self._begin(plugged)) as governor:
             self._advance(governor, start)
             gc.collect()
-            # The engine spends this time on making up prompts, and a server would not.
-            before = time.process_time() - self._engine.scripting_seconds
+            # The engine spends time on making up prompts, and a server would not.
+            before = time.process_time() - engine.scripting_seconds
+            for until in np.arange(start, start + TIMED_SECONDS, _SLICE_SECONDS):
+                engine.advance(until)
+                yardsticks.append(_yardstick())
             self._advance(governor, start + TIMED_SECONDS)
-            seconds = time.process_time() - self._engine.scripting_seconds - before
+            seconds = time.process_time() - engine.scripting_seconds - before - sum(yardsticks)
             if plugged:
                 _check(governor)
         first, end = self._trace.arrival.searchsorted([start, start + TIMED_SECONDS])
-        return float(end - first) / seconds
+        return seconds / float(end - first), float(np.mean(yardsticks))
 
     def stalls(self, start: float) -> tuple[float, float]:
         with closing(self._begin(plugged=True)) as governor:
@@ -123,3 +138,14 @@ def _timed(function: Callable[..., Any], seconds: list[float]) -> Callable[..., 
         seconds.append(time.perf_counter() - started)
 
     return timed
+
+
+def _yardstick() -> float:
+    """The CPU seconds for a fixed piece of Python, of the kind that a scheduler runs."""
+    started = time.thread_time()
+    seen: dict[bytes, tuple[int, str]] = {}
+    for number in range(300):
+        key = hashlib.sha256(repr((number, [*range(16)])).encode()).digest()
+        seen[key] = min(number, len(seen)), f"{number:x}"
+    sorted(seen.values(), key=lambda value: value[1])
+    return time.thread_time() - started

@@ -63,10 +63,8 @@ def _ranking(folder: Path) -> Iterator[str]:
             summary.gain("ppo"),
             *(more.gain(agent) for agent in more.agents if agent != "lru"),
         ]
-        yield (
-            f"From training seeds 0 (shipped), 1 and 2, `ppo` gains {', '.join(map('{:+}'.format, gains))} "
-            f"(`experiment={others.name}`)."
-        )
+        shown = ", ".join(f"{gain:+}" for gain in gains)
+        yield f"With training seeds 0 (shipped), 1 and 2, `ppo` gains {shown} (`{others.name}`)."
 
 
 def _pools(folder: Path) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """Small traces and runs for the tests."""
 
 import csv
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +16,9 @@ from wakman.traffic import Trace, Workload
 from wakman.traffic.chains import LoggedRequest, build_trace
 
 ROOT = Path(__file__).parent.parent
-EXAMPLE_POLICY = ROOT / "docs" / "examples" / "fewest_uses.py"
+WAKMAN = Path(sys.executable).with_name("wakman")
+EXAMPLES = ROOT / "docs" / "examples"
+EXAMPLE_POLICY = EXAMPLES / "fewest_uses.py"
 load_extensions([EXAMPLE_POLICY])
 
 COMPILED = ["lru", "s3fifo", "s3fifo_drain", "arc", "lfu", "sieve", "lirs", "slru", "return_time"]

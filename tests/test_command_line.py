@@ -1,19 +1,24 @@
 import json
 import re
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 from omegaconf import OmegaConf
-from support import EXAMPLE_POLICY, hits, read_csv
+from support import EXAMPLE_POLICY, WAKMAN, hits, read_csv
 
 from wakman.scripts.invocation import Invocation
 from wakman.scripts.main import main
 from wakman.traffic import Workload, generate
 
-QUICK = ["workload=small", "cache.tokens=2048", "agents=[lru]", "seeds=[0]", "workers=1"]
-WAKMAN = Path(sys.executable).with_name("wakman")
+QUICK = [
+    "workload=small",
+    "cache.tokens=2048",
+    "agents=[lru]",
+    "seeds=[0]",
+    "workers=1",
+    "report=false",
+]
 
 
 @pytest.fixture(autouse=True)
@@ -106,6 +111,26 @@ def test_a_workload_comes_from_a_mix_a_file_or_a_config_folder():
     assert Invocation("compare", []).settings.workload == Workload()
 
 
+def test_an_experiment_or_a_set_of_arms_comes_from_a_file_or_a_config_folder():
+    for group in ("arms", "experiment"):
+        Path("mine", group).mkdir(parents=True)
+    Path("mine/arms/pair.yaml").write_text("policies: [lru, {policy: slru, protected_share: 0.5}]")
+    Path("mine/experiment/idea.yaml").write_text(
+        "# @package _global_\ndefaults: [{override /cache: paper}]\narms: classic\nseeds: [7]"
+    )
+    for arms, experiment in (
+        ("pair", "idea"),
+        ("mine/arms/pair.yaml", "mine/experiment/idea.yaml"),
+    ):
+        folder = ["--config-dir", "mine"]
+        settings = Invocation("compare", [f"experiment={experiment}", *folder]).settings
+        assert (settings.arms, settings.seeds, settings.cache.dense) == ("classic", [7], True)
+        settings = Invocation(
+            "compare", [f"arms={arms}", f"experiment={experiment}", *folder]
+        ).settings
+        assert settings.arms == ["lru", {"policy": "slru", "protected_share": 0.5}]
+
+
 def test_bench_writes_both_speeds_and_their_ratio():
     assert main(["bench", *QUICK[:2], "repeats=1", "out=run"]) == 0
     (row,) = read_csv(Path("run/bench.csv"))
@@ -123,7 +148,7 @@ def test_bench_writes_both_speeds_and_their_ratio():
         ("compare agents=[gone.safetensors]", "no selector file at gone.safetensors"),
         ("compare agents=[]", "agents must list one or more"),
         ("compare agents=[lru", "cannot parse agents="),
-        ("compare arms=every", "unknown arms 'every'; choose from: paper, classic"),
+        ("compare arms=every", "unknown arms 'every'; choose from: all, classic, paper"),
         ("compare arms=[lru,belady]", "unknown policy 'belady'"),
         ("compare arms=[{policy:arc,size:1}]", "cannot build arc"),
         ("compare arms=[lru,arc] agents=[ppo]", "shipped for arms=paper"),
@@ -151,7 +176,24 @@ def test_bench_writes_both_speeds_and_their_ratio():
         ("compare out=typo.yaml", "cannot make a folder"),
         ("compare lru", "expected KEY=VALUE"),
         ("compare --fast", "unknown option '--fast'"),
-        ("train agent=dqn", "unknown agent 'dqn'; choose from: linucb, ppo"),
+        ("train agent=sac", "unknown agent 'sac'; choose from: dqn, linucb, ppo"),
+        ("compare experiment=papr", "unknown experiment 'papr'; choose from: .*paper"),
+        ("compare parameters.acr.size=1", "unknown name in parameters 'acr'"),
+        ("compare parameters.auto.margn=1", "cannot build auto: .*'margn'"),
+        ("compare parameters.auto=1", "name a parameter too"),
+        ("compare workload.parameters.size=1", "do not suit paper20"),
+        ("compare wandb=on", "unknown wandb 'on'; choose from: disabled, offline, online"),
+        ("compare hydra/launcher=joblib", "needs --multirun"),
+        ("compare -m hydra/launcher=ray", "unknown hydra/launcher 'ray'; choose from: .*joblib"),
+        ("compare -m hydra.launcher.n_job=2", "n_job"),
+        ("compare -m agents=[lru],[mru]", "unknown agent 'mru'"),
+        ("compare -m cache.tokens=interval(1,2)", "cannot sweep"),
+        ("train -m seed=1,1", "each once"),
+        ("train -m agent=ppo,linucb agent.gamma=0.5", "unknown key 'agent.gamma'"),
+        ("bench --multirun", "works with compare and train"),
+        ("report", "runs=DIR"),
+        ("report runs=.", "holds no results"),
+        ("check", "name a Python file"),
         ("train agent.speed=1", "unknown key 'agent.speed'; choose from: .*agent.gamma"),
         ("train steps=0", "steps must be above 0"),
         ("train hold_out=1", "hold_out must be a share"),
@@ -175,7 +217,9 @@ def test_the_installed_command_fails_with_no_traceback():
     assert result.returncode == 2 and len(result.stderr.splitlines()) == 1
 
 
-@pytest.mark.parametrize("verb", ["analyze", "convert", "compare", "train", "export", "bench"])
+@pytest.mark.parametrize(
+    "verb", ["analyze", "convert", "compare", "train", "export", "report", "bench"]
+)
 def test_every_key_in_the_help_exists(verb, capsys):
     assert main([verb, "--help"]) == 0
     keys = re.findall(r"^([\w.]+)=", capsys.readouterr().out, re.MULTILINE)

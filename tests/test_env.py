@@ -66,16 +66,28 @@ def test_the_rewards_sum_to_the_hit_rate_of_the_arm(arm):
     assert (len(rewards), info["switches"]) == (20, 0)
 
 
-def test_the_lead_differs_from_the_plain_reward_by_what_no_action_changes():
+@pytest.mark.parametrize("name", ["lead", "lead_on_best"])
+def test_a_lead_differs_from_the_plain_reward_by_what_no_action_changes(name):
     def baseline(act):
         plain, lead = (
             episode(PolicySwitchEnv(TRACE, cache_tokens=SHORT_POOL, reward=reward), act)[1]
-            for reward in ("hit_rate", "lead")
+            for reward in ("hit_rate", name)
         )
         return plain - lead
 
     assert baseline(lambda step: 0).sum() > 0.1
     assert baseline(lambda step: 0) == pytest.approx(baseline(lambda step: step % 2))
+
+
+def test_it_draws_the_episode_so_far():
+    env = gymnasium.make(ENV_ID, traffic=SHORT, cache_tokens=SHORT_POOL, render_mode="rgb_array")
+    env.reset(seed=0)
+    first = env.render()
+    for action in (0, 3, 3):
+        env.step(action)
+    later = env.render()
+    assert first.shape == later.shape == (600, 640, 3) and later.dtype == np.uint8
+    assert np.mean(first != later) > 0.05
 
 
 @pytest.mark.parametrize("timing", [SERIAL, PACED], ids=lambda timing: timing.name)

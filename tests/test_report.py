@@ -1,15 +1,36 @@
 import csv
 import io
+import json
+import shutil
 
+import numpy as np
 import pytest
+from playwright.sync_api import sync_playwright
+from support import read_csv
 
-from wakman.report.page import render_page
-from wakman.report.results import Result, results_csv
+from wakman.errors import WakmanError
+from wakman.report import tables
+from wakman.report.results import Result, read_table, results_csv
 from wakman.report.summary import Summary
+from wakman.scripts.main import main
+
+SMALL = ["cache.tokens=2048", "workers=1"]
+SECTIONS = ["ranking", "workloads", "triangle", "timeline", "kinds", "pools", "curves", "drivers"]
 
 
 def result(workload, agent, seed, percent):
-    return Result(workload, agent, seed, 1024, 100, percent, switches=0, requests=1, rejected=0)
+    prompt_tokens = 100 * (seed + 1)
+    return Result(workload, agent, seed, 1024, prompt_tokens, percent * (seed + 1), 0, 1, 0)
+
+
+def summary_of(percents, agents, arms):
+    rows = [
+        result(workload, agent, seed, percent).row()
+        for workload, by_agent in percents.items()
+        for agent, by_seed in by_agent.items()
+        for seed, percent in enumerate(by_seed)
+    ]
+    return Summary(*([row for row in rows if row["agent"] in names] for names in (agents, arms)))
 
 
 def test_regret_is_taken_from_the_best_arms_mean_on_each_workload():
@@ -17,28 +38,153 @@ def test_regret_is_taken_from_the_best_arms_mean_on_each_workload():
         "chat": {"lru": [10, 40], "arc": [30, 10], "mine": [20, 22]},
         "agents": {"lru": [50, 50], "arc": [60, 62], "mine": [62, 62]},
     }
-    results = [
-        result(workload, agent, seed, percent)
-        for workload, agents in percents.items()
-        for agent, by_seed in agents.items()
-        for seed, percent in enumerate(by_seed)
+    summary = summary_of(percents, ["mine", "lru"], ["lru", "arc"])
+    assert summary.regrets("mine").mean(1) == pytest.approx([4, -1])
+    assert [row[:2] + row[4:5] for row in tables.ranking(summary).cells()] == [
+        ["mine", "41.50", "4.00"],
+        ["lru", "37.50", "11.00"],
     ]
-    summary = Summary(results, ["mine", "lru"], ["lru", "arc"])
-    assert summary.regrets.tolist() == [pytest.approx([4, 0]), pytest.approx([-1, 11])]
-    assert summary.total_rows()[:3] == [
-        ["mean", "41.50", "37.50"],
-        ["mean regret", "1.50", "5.50"],
-        ["worst regret", "4.00", "11.00"],
-    ]
+    assert (
+        "mine has the highest hit rate, 41.5%: it is not clearly ahead of lru" in summary.answer()
+    )
 
 
-def test_names_stay_text_in_the_page():
-    name = r"<script>$\bad{$</script>"
-    page = render_page(Summary([result(name, name, 0, 5)], [name], [name]), {"Command": name})
-    assert "<script" not in page and page.count("&lt;script&gt;") == 4
+def test_the_intervals_cover_a_known_difference_at_their_stated_rate():
+    rng, covered, margins = np.random.default_rng(0), 0, []
+    for _ in range(1000):
+        # A seed moves both agents by far more than their difference, as traffic does.
+        lru = 40 + rng.normal(0, 5, (3, 5))
+        mine = lru + 2 + rng.normal(0, 0.5, 5) + rng.normal(0, 0.5, (3, 5))
+        percents = {index: {"lru": lru[index], "mine": mine[index]} for index in range(3)}
+        gain = summary_of(percents, ["mine"], ["lru"]).gain("mine")
+        covered += abs(gain.mean - 2) <= gain.margin
+        margins.append(gain.margin)
+    assert 930 <= covered <= 970 and np.mean(margins) < 1
+
+
+def test_with_one_seed_there_is_no_interval_and_a_bound_never_wins():
+    percents = {"chat": {"lru": [10], "arc": [13], "belady": [30]}}
+    summary = summary_of(percents, ["lru", "arc", "belady"], ["lru"])
+    assert (
+        summary.answer()
+        == "On chat, arc has the highest hit rate, 13.0%: it is 3.00 points above lru."
+    )
+    assert "there is no interval" in " ".join(summary.notes())
+    assert "±" not in tables.ranking(summary).text()
+
+
+def test_traffic_that_an_agent_missed_is_left_out_and_named():
+    percents = {"chat": {"lru": [1, 2], "arc": [3]}, "agents": {"lru": [5, 6]}}
+    summary = summary_of(percents, ["lru", "arc"], ["lru"])
+    assert (summary.workloads, summary.seeds) == (["chat"], [0])
+    assert "agents, seed 1" in summary.notes()[-1]
+    with pytest.raises(WakmanError, match="report on these runs apart"):
+        summary_of({"chat": {"lru": [1]}, "agents": {"arc": [1]}}, ["lru", "arc"], ["lru"])
 
 
 @pytest.mark.parametrize("name", ["=1+1", "+1", "-1", "@SUM(A1)", "'quoted"])
-def test_names_stay_text_in_the_csv(name):
-    (row,) = csv.DictReader(io.StringIO(results_csv([result(name, 'a,"b"', 0, 5)])))
+def test_names_stay_text_in_the_csv_and_are_read_back(name, tmp_path):
+    text = results_csv([result(name, 'a,"b"', 0, 5)])
+    (row,) = csv.DictReader(io.StringIO(text))
     assert (row["workload"], row["agent"], row["hit_rate"]) == (f"'{name}", 'a,"b"', "0.05")
+    (tmp_path / "file").write_text(text)
+    assert read_table(tmp_path / "file") == [result(name, 'a,"b"', 0, 5).row()]
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("compared")
+    traffic = ["workload=small", "workload.mixes=[100-0-0,0-100-0,30-30-40]", "seeds=[0,1]"]
+    agents = ["arms=classic", "agents=[lru,arc,auto,ppo]"]
+    assert main(["compare", *traffic, *agents, *SMALL, f"out={folder}"]) == 0
+    return folder
+
+
+@pytest.fixture(scope="module")
+def open_page():
+    """Opens a file in headless Chromium, and fails on an error or a request to anywhere else."""
+    program = (
+        shutil.which("chromium")
+        or shutil.which("chromium-browser")
+        or shutil.which("google-chrome")
+    )
+    assert program, "these tests need Chromium on the PATH"
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=program)
+
+        def opened(path, width):
+            page, faults = browser.new_page(viewport={"width": width, "height": 800}), []
+            page.on("console", lambda message: faults.append(message.text))
+            page.on("pageerror", lambda error: faults.append(error))
+            page.on(
+                "request",
+                lambda sent: sent.url.startswith(("data:", path.as_uri())) or faults.append(sent),
+            )
+            page.goto(path.as_uri())
+            assert not faults and not page.locator("script").count()
+            assert page.evaluate("[...document.images].every(image => image.naturalWidth > 100)")
+            assert page.evaluate("document.documentElement.scrollWidth") <= width
+            return page
+
+        yield opened
+
+
+@pytest.mark.parametrize("width", [360, 1280])
+def test_the_page_opens_offline_with_the_answer_and_every_figure(run, open_page, width):
+    page = open_page(run / "report.html", width)
+    assert page.locator("body").inner_text().startswith("Over 3 workloads, ")
+    assert page.locator("h2[id]").evaluate_all("all => all.map(each => each.id)") == SECTIONS
+    assert page.locator("img").count() == len(SECTIONS)
+    assert {path.stem for path in (run / "figures").iterdir()} == set(SECTIONS)
+
+
+def test_the_details_add_up_to_the_results(run):
+    def hits(table):
+        rows = [row for row in read_csv(run / f"{table}.csv") if row["seed"] == "0"]
+        return sum(int(row["hit_tokens"]) for row in rows if row["agent"] == "ppo")
+
+    assert hits("kinds") == hits("timeline") == hits("results") > 0
+    kinds = {(row["workload"], row["kind"]) for row in read_csv(run / "kinds.csv")}
+    assert {kind for workload, kind in kinds if workload == "0-100-0"} == {"multi-turn"}
+    rates = [
+        float(row["hit_rate"]) for row in read_csv(run / "results.csv") if row["agent"] == "arc"
+    ]
+    (row,) = (row for row in read_csv(run / "tables" / "ranking.csv") if row["agent"] == "arc")
+    assert float(row["hit rate"]) == pytest.approx(100 * np.mean(rates), abs=1e-4)
+    assert f"{float(row['gain on lru ±']):.2f}" in (run / "tables" / "ranking.md").read_text()
+
+
+def test_a_workloads_name_stays_text(tmp_path, open_page):
+    names = [r"<script>alert(1)</script>|$\bad{$", "=1+1"]
+    for index, name in enumerate(names):
+        workload = {"name": name, "mixes": [], "seconds": 120, "length_scale": 0.02}
+        (tmp_path / "mine.yaml").write_text(json.dumps(workload))
+        settings = [f"workload={tmp_path / 'mine.yaml'}", "agents=[lru]", "arms=[lru]", "seeds=[0]"]
+        assert (
+            main(["compare", *settings, *SMALL, "report=false", f"out={tmp_path}/all/{index}"]) == 0
+        )
+    assert main(["report", f"runs={tmp_path / 'all'}", f"out={tmp_path / 'out'}"]) == 0
+    page = open_page(tmp_path / "out" / "report.html", 360)
+    assert page.locator("details tbody th").all_text_contents()[:2] == names
+    assert "there is no interval" in page.locator("body").inner_text()
+    stored = [row["workload"] for row in read_csv(tmp_path / "out" / "tables" / "workloads.csv")]
+    assert stored == [names[0], "'=1+1"]
+    assert r"\<script\>alert(1)\</script\>\|" in (tmp_path / "out/tables/workloads.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new", "cause"),
+    [
+        ("run.json", '"format_version": 1', '"format_version": 2', "upgrade wakman"),
+        ("run.json", "{", "", "is damaged"),
+        ("run.json", '"finished": true', '"finished": false', "1 did not finish"),
+        ("results.csv", "hit_tokens", "hits", "no column named hit_tokens"),
+        ("results.csv", ",2048,", ",lots,", "line 2: cache_tokens must be a number"),
+        ("arms.csv", ",2048,", ",", "line 2: its cells do not match"),
+    ],
+)
+def test_a_damaged_run_is_refused_with_its_cause(run, name, old, new, cause, tmp_path, capsys):
+    path = shutil.copytree(run, tmp_path / "copy") / name
+    path.write_text(path.read_text().replace(old, new, 1))
+    assert main(["report", f"runs={path.parent}"]) == 2
+    assert cause in capsys.readouterr().err

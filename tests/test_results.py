@@ -1,13 +1,13 @@
 """`results/` against the commands and the page that go with it."""
 
 import json
-import shlex
 
 import pytest
 from support import ROOT, read_csv
 
-from wakman.scripts.experiments import EXPERIMENTS
+from wakman.scripts.invocation import Invocation
 from wakman.scripts.main import main
+from wakman.scripts.results import EXPERIMENTS
 from wakman.scripts.results_page import render
 
 RESULTS = ROOT / "results"
@@ -17,23 +17,32 @@ def test_the_page_is_what_the_runs_give():
     assert render(RESULTS)["README.md"] == (RESULTS / "README.md").read_text()
 
 
-def test_each_run_was_made_by_its_experiment():
-    records = list(RESULTS.rglob("run.json"))
-    assert records
-    for path in records:
-        settings = EXPERIMENTS[path.parent.relative_to(RESULTS).as_posix()]
-        assert shlex.split(json.loads(path.read_text())["command"])[2:] == settings.split()
+@pytest.mark.parametrize("name", EXPERIMENTS)
+def test_each_experiment_composes_and_made_its_folder(name):
+    invocation = Invocation("compare", [f"experiment={name}"])
+    record = json.loads((RESULTS / name / "run.json").read_text())
+    assert record["finished"] and record["command"] == f"wakman compare experiment={name}"
+    assert ("jobs" in record) == bool(invocation.swept)
+    rows = read_csv(RESULTS / name / "results.csv")
+    assert {row["agent"] for row in rows} == set(invocation.settings.agents)
 
 
 @pytest.mark.parametrize("agent", ["lru", "arc"])
 def test_a_stored_row_comes_out_again(agent, tmp_path):
-    settings = ["workload=30-30-40", f"agents=[{agent}]", "arms=[lru]", "seeds=[3]", "workers=1"]
+    settings = [
+        "workload=30-30-40",
+        f"agents=[{agent}]",
+        "arms=[lru]",
+        "seeds=[3]",
+        "workers=1",
+        "report=false",
+    ]
     assert main(["compare", *settings, f"out={tmp_path}"]) == 0
     assert read_csv(tmp_path / "results.csv")[0] in read_csv(RESULTS / "deployment" / "results.csv")
 
 
 def test_warm_up_leaves_the_first_requests_out(tmp_path):
-    settings = ["workload=small", "agents=[lru]", "arms=[lru]", "seeds=[0]"]
+    settings = ["workload=small", "agents=[lru]", "arms=[lru]", "seeds=[0]", "report=false"]
     for share in (0, 0.5):
         assert main(["compare", *settings, f"warm_up={share}", f"out={tmp_path / str(share)}"]) == 0
     whole, later = (read_csv(tmp_path / share / "results.csv")[0] for share in ("0", "0.5"))

@@ -6,20 +6,24 @@ import safetensors.numpy
 from support import SHORT, SHORT_POOL, hit_rate, read_csv
 
 from wakman.agents.bandits import LinUcbSettings, ThompsonSettings
+from wakman.agents.dqn import DqnSettings
 from wakman.agents.ppo import PpoSettings
+from wakman.agents.sb3 import selector_of
 from wakman.agents.training import Training
 from wakman.envs import PolicySwitchEnv
+from wakman.errors import WakmanError
 from wakman.scripts.main import main
-from wakman.selection import load_selector
+from wakman.selection import load_selector, save_selector
 from wakman.selection.file import load_checkpoint
 from wakman.traffic import Workload, generate
 
-BRIEF = ["workload=small", "cache.tokens=2048", "steps=64"]
+BRIEF = ["workload=small", "cache.tokens=2048", "steps=64", "report=false", "workers=1"]
 SETTINGS = [
     LinUcbSettings(hold_steps=10),
     PpoSettings(envs=4, rollout_steps=256),
     ThompsonSettings(hold_steps=10),
 ]
+DQN = DqnSettings(envs=4, batch_size=16, target_steps=20)
 
 
 def short_env():
@@ -43,50 +47,74 @@ def test_a_learner_finds_the_arm_that_each_traffic_needs(settings, tmp_path):
     assert learned > max(fixed) + 0.005
 
 
-def test_the_exported_network_takes_the_actions_of_sb3(tmp_path):
-    training = Training(SETTINGS[1], short_env, 256, 0, {})
-    training.run(tmp_path / "checkpoint")
-    assert main(["export", f"run={tmp_path / 'checkpoint'}", f"out={tmp_path / 'file'}"]) == 0
-    selector, model = load_selector(tmp_path / "file"), training.learner.model
+def assert_acts_as(selector, model):
     observations = np.random.default_rng(0).uniform(-1, 1, (10_000, len(selector.features)))
-    observations = observations.astype(np.float32)
-    normalised = model.get_vec_normalize_env().normalize_obs(observations)
-    expected = model.predict(normalised, deterministic=True)[0].tolist()
+    observations, scaling = observations.astype(np.float32), model.get_vec_normalize_env()
+    seen = scaling.normalize_obs(observations) if scaling else observations
+    expected = model.predict(seen, deterministic=True)[0].tolist()
     assert [selector.act(observation) for observation in observations] == expected
     assert set(expected) == {0, 1}
 
 
-@pytest.mark.parametrize("settings", SETTINGS, ids=lambda settings: settings.name)
-def test_a_seed_fixes_the_run_and_a_later_one_takes_up_its_state(settings, tmp_path):
-    for name, seed in (("first", 0), ("again", 0), ("other", 1)):
-        Training(settings, short_env, 64, seed, {}).run(tmp_path / name)
-    first, again, other = (load_checkpoint(tmp_path / n)[1] for n in ("first", "again", "other"))
-    np.testing.assert_equal(first, again)
-    assert not all(np.array_equal(first[name], other[name]) for name in first)
-    later = Training(settings, short_env, 64, 2, {})
-    later.continue_from(tmp_path / "first")
-    np.testing.assert_equal(later.learner.state(), first)
+@pytest.mark.parametrize("settings", [SETTINGS[1], DQN], ids=lambda settings: settings.name)
+def test_the_exported_network_takes_the_actions_of_sb3(settings, tmp_path):
+    training = Training(settings, short_env, 256, 0, {})
+    training.run(tmp_path / "checkpoint")
+    assert main(["export", f"run={tmp_path / 'checkpoint'}", f"out={tmp_path / 'file'}"]) == 0
+    assert_acts_as(load_selector(tmp_path / "file"), training.learner.model)
 
 
-def test_an_interrupted_run_leaves_a_checkpoint(tmp_path):
+def test_a_model_that_sb3_alone_trained_is_exported_or_refused_by_name(tmp_path):
+    import torch
+    from stable_baselines3 import A2C
+
+    model = A2C("MlpPolicy", short_env(), seed=0).learn(20)
+    save_selector(selector_of(model), tmp_path / "file")
+    assert_acts_as(load_selector(tmp_path / "file"), model)
+    with pytest.raises(WakmanError, match="Tanh or ReLU"):
+        selector_of(A2C("MlpPolicy", short_env(), policy_kwargs={"activation_fn": torch.nn.ELU}))
+
+
+@pytest.mark.parametrize("settings", [*SETTINGS, DQN], ids=lambda settings: settings.name)
+def test_a_seed_fixes_the_run_even_if_it_is_interrupted(settings, tmp_path):
     class Interrupted(PolicySwitchEnv):
         def step(self, action):
-            if training.steps_taken == 30:
+            if stopped.steps_taken == 110:
                 raise KeyboardInterrupt
             return super().step(action)
 
-    training = Training(SETTINGS[0], lambda: Interrupted(SHORT), 100, 0, {})
+    def training(seed, make_env=short_env):
+        return Training(settings, make_env, 128, seed, {}, checkpoint_steps=96)
+
+    for name, seed in (("straight", 0), ("other", 1)):
+        training(seed).run(tmp_path / name)
+    stopped = training(0, lambda: Interrupted(SHORT, "paper", SHORT_POOL, reward="lead"))
     with pytest.raises(KeyboardInterrupt):
-        training.run(tmp_path / "checkpoint")
-    assert load_selector(tmp_path / "checkpoint").provenance["steps"] == 30
+        stopped.run(tmp_path / "resumed")
+    assert load_selector(tmp_path / "resumed").provenance["steps"] == 96
+    resumed = training(0)
+    resumed.resume(tmp_path / "resumed")
+    resumed.run(tmp_path / "resumed")
+
+    straight, again, other = (
+        load_checkpoint(tmp_path / n)[1] for n in ("straight", "resumed", "other")
+    )
+    np.testing.assert_equal(straight, again)
+    assert not all(np.array_equal(straight[name], other[name]) for name in straight)
+    later = training(2)
+    later.continue_from(tmp_path / "straight")
+    for name, tensor in later.learner.state().items():
+        assert name.startswith("experience.") or np.array_equal(tensor, straight[name])
 
 
-@pytest.mark.parametrize("agent", ["linucb", "ppo"])
+@pytest.mark.parametrize("agent", ["linucb", "ppo", "dqn"])
 def test_train_continue_export_and_compare(agent, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     train = ["train", f"agent={agent}", "arms=[arc,lru]", *BRIEF]
     assert main([*train, "out=first"]) == 0
     assert "64/64" in capsys.readouterr().err
+    judged = {row["agent"] for row in read_csv(tmp_path / "first" / "results.csv")}
+    assert judged == {agent, "auto", "arc", "lru"}
     assert main([*train, "init=first", "seed=1", "out=second"]) == 0
     assert json.loads((tmp_path / "second" / "run.json").read_text())["steps"] == 64
     assert main(["export", "run=second", "out=mine.safetensors"]) == 0
@@ -98,7 +126,7 @@ def test_train_continue_export_and_compare(agent, tmp_path, monkeypatch, capsys)
     trained = safetensors.numpy.load_file("second/checkpoint.safetensors")
     np.testing.assert_equal(exported, {name: trained[name] for name in exported})
 
-    compare = ["compare", *BRIEF[:2], "agents=[mine.safetensors]", "seeds=0", "workers=1"]
+    compare = ["compare", *BRIEF[:2], "agents=[mine.safetensors]", "seeds=0", *BRIEF[3:]]
     assert main([*compare, "out=compared"]) == 0
     (row,) = read_csv(tmp_path / "compared" / "results.csv")
     assert row["agent"] == "mine.safetensors" and float(row["hit_rate"]) > 0.1

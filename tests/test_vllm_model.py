@@ -137,6 +137,7 @@ def test_ppo_trains_on_the_model(tmp_path):
                 *traffic,
                 "step_seconds=10",
                 "steps=6",
+                "judge_seeds=[]",
                 f"out={tmp_path}",
             ]
         )

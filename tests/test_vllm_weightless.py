@@ -143,10 +143,19 @@ def test_compare_gives_the_count_of_stock_vllm_on_a_public_trace(public_traces, 
 
 def test_ppo_trains_on_vllm_from_a_run_in_the_simulator(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    train = ["train", "agent=ppo", "workload=small", "cache.tokens=2048", "steps=48"]
+    train = [
+        "train",
+        "agent=ppo",
+        "workload=small",
+        "cache.tokens=2048",
+        "steps=48",
+        "judge_seeds=[]",
+    ]
     assert main([*train, "out=sim"]) == 0
     assert main([*train, "engine=vllm", "init=sim", "out=vllm"]) == 0
     before, after = (load_selector(f"{run}/checkpoint.safetensors") for run in ("sim", "vllm"))
     assert 0 < np.abs(after.layers[0].weight - before.layers[0].weight).max() < 0.05
     episodes = read_csv(tmp_path / "vllm" / "episodes.csv")
-    assert len(episodes) == 2 and all(float(episode["hit_rate"]) > 0.1 for episode in episodes)
+    assert len(episodes) == 2 and all(
+        int(row["hit_tokens"]) > 0.1 * int(row["prompt_tokens"]) for row in episodes
+    )

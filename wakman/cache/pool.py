@@ -46,10 +46,11 @@ class Pool:
         if not warm:
             tables.forget(self.table)
             self._resting.clear()
-        self._factory, self._policy = policy, self._resting.get(policy) or policy(self.table)
-        self._compiled = self._policy.compiled(self.table)
-        if self._policy.resumes:
-            self._resting[policy] = self._policy
+        self._factory, self.policy = policy, self._resting.get(policy) or policy(self.table)
+        self.handle = self.policy.compiled(self.table)
+        """None if the policy runs as plain Python."""
+        if self.policy.resumes:
+            self._resting[policy] = self.policy
         self.run(_start, tables.evictable_blocks(self.table), float(now), hold_gil=True)
 
     def discard(self, blocks: Int32s, now: float) -> None:
@@ -64,22 +65,22 @@ class Pool:
         self, operation: Callable[..., Result], *arguments: Any, hold_gil: bool = False
     ) -> Result:
         """Call a `portable` function of (table, policy, *arguments), compiled if the policy is."""
-        if self._compiled is None:
-            return operation(self.table, self._policy, *arguments)
-        return _compile(operation, hold_gil)(self.table, self._compiled, *arguments)
+        if self.handle is None:
+            return operation(self.table, self.policy, *arguments)
+        return _compile(operation, hold_gil)(self.table, self.handle, *arguments)
 
     def bind(self, operation: Callable[..., Result], *example: Any) -> Callable[..., Result]:
         """`run`, for many short calls. It lasts until the next switch, and holds the GIL.
 
         numba's dispatch is skipped, so the arguments must have the very types of `example`.
         """
-        if self._compiled is None:
-            return partial(operation, self.table, self._policy)
+        if self.handle is None:
+            return partial(operation, self.table, self.policy)
         if operation not in _entry_points:
-            signature = tuple(map(numba.typeof, (self.table, self._compiled, *example)))
+            signature = tuple(map(numba.typeof, (self.table, self.handle, *example)))
             _entry_points[operation] = _compile(operation, True).compile(signature)
-        bound: Any = partial(_entry_points[operation], self.table, self._compiled)
-        bound.policy = self._policy  # The handle is a bare address of memory that the policy owns.
+        bound: Any = partial(_entry_points[operation], self.table, self.handle)
+        bound.policy = self.policy  # The handle is a bare address of memory that the policy owns.
         return bound
 
 

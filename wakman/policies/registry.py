@@ -1,7 +1,6 @@
 """Policies by name, and the arms that are made of them."""
 
 import inspect
-import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -9,6 +8,7 @@ from typing import Any, TypeVar
 from wakman.cache import table as tables
 from wakman.cache.table import BlockTable
 from wakman.errors import WakmanError, unknown
+from wakman.extensions import claim_name
 from wakman.policies.arc import Arc
 from wakman.policies.base import Policy
 from wakman.policies.lfu import Lfu
@@ -34,18 +34,6 @@ POLICIES: dict[str, type[Policy]] = {
     "return_time": ReturnTime,
 }
 
-_OTHER_AGENTS = (
-    "belady",
-    "infinite",
-    "stock",
-    "auto",
-    "wakman",
-    "wakman_tuned",
-    "linucb",
-    "thompson",
-    "ppo",
-)
-
 ARM_SETS = {
     "paper": ("lru", "s3fifo_drain"),
     "classic": ("lru", "s3fifo_drain", "s3fifo", "arc"),
@@ -58,10 +46,7 @@ def register_policy(name: str) -> Callable[[PolicyClass], PolicyClass]:
     """A class decorator that makes a policy available as an arm and as an agent."""
 
     def register(policy_class: PolicyClass) -> PolicyClass:
-        if not re.fullmatch(r"[A-Za-z]\w*", name):
-            raise WakmanError(f"policy name {name!r} must be a letter, then letters, digits or _")
-        if name in POLICIES or name in _OTHER_AGENTS:
-            raise WakmanError(f"there is already an agent named {name!r}")
+        claim_name("policy", name)
         POLICIES[name] = policy_class
         return policy_class
 

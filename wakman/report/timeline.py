@@ -87,6 +87,7 @@ def _draw_policies(axes: Any, timelines: Mapping[str, Sequence[Row]], edges: Flo
     """Each policy has a height of its own within an agent's line, besides its colour."""
     policies = list(dict.fromkeys(row["policy"] for rows in timelines.values() for row in rows))
     height = 0.8 / len(policies)
+    names = list(dict.fromkeys([*timelines, *policies]))  # A policy has its line's colour above.
     for line, rows in enumerate(timelines.values()):
         axes.axhspan(line - 0.4, line + 0.4, color="0.94", lw=0)
         for index, policy in enumerate(policies):
@@ -94,7 +95,7 @@ def _draw_policies(axes: Any, timelines: Mapping[str, Sequence[Row]], edges: Flo
             bounds = edges[np.flatnonzero(np.diff(governs, prepend=False, append=False))]
             spans = [(start, end - start) for start, end in bounds.reshape(-1, 2)]
             style = {
-                "color": PALETTE[index % len(PALETTE)],
+                "color": line_style(names.index(policy))["color"],
                 "label": None if line else label_of(policy),
             }
             axes.broken_barh(spans, (line - 0.4 + index * height, height), lw=0, **style)

@@ -6,25 +6,28 @@ take. So it can let go at any moment, and vLLM carries on as LRU.
 """
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
-from typing import Any, NamedTuple
+from operator import attrgetter
+from typing import Any
 
 import numpy as np
 
-from wakman.arrays import NONE, Int32s, Int64s
-from wakman.cache import pool
+from wakman.arrays import Int32s
 from wakman.cache.pool import PolicyFactory, Pool
-from wakman.cache.table import BlockTable, free_count
 from wakman.errors import WakmanError
-from wakman.policies.base import Policy, Request
+from wakman.policies.base import Request
 from wakman.policies.lru import Lru
+from wakman.vllm import mirror
+from wakman.vllm.mirror import OutOfStepError
 from wakman.vllm.patches import Patches, reraise
 from wakman.vllm.samples import keys_of
 from wakman.vllm.tap import RESERVED_BLOCKS, Tap
 
 _ORDER_HINTS = ("deprioritize_blocks", "unpin_blocks")
 _ORDER_USES = ("insert_before_cached", "iter_blocks_after")
+_BLOCK_ID = attrgetter("block_id")
 
 
 class OrderNeededError(WakmanError):
@@ -34,20 +37,18 @@ class OrderNeededError(WakmanError):
         super().__init__(f"something in vLLM relies on the free list's order, through {call}")
 
 
-class OutOfStepError(WakmanError):
-    """vLLM changed its pool in a way that the seam did not see."""
-
-
-class _Reply(NamedTuple):
+@dataclass(slots=True)
+class _Reply:
     """Generated blocks that vLLM has cached and we have not yet, to save a call for each.
 
     They are in use, so the table can do without them until one is hit or released.
     """
 
     request: Any
-    position: int
     blocks: list[Any]
-    digests: list[bytes]
+    """vLLM's own list of the request's blocks, which it extends in place."""
+    first: int
+    end: int
 
 
 class Seam:
@@ -59,6 +60,7 @@ class Seam:
     def __init__(self, tap: Tap, on_fault: Callable[[Exception], None] = reraise) -> None:
         self._tap, self._blocks, self._on_fault = tap, tap.blocks, on_fault
         self._queue = self._blocks.free_block_queue
+        self._usable = self._blocks.blocks[RESERVED_BLOCKS:]
         self.forget_all()
         self.attached = tap.notes_deferred = True
 
@@ -82,7 +84,6 @@ class Seam:
         """Start from a new table, under LRU. vLLM's pool must be empty."""
         self.pool = Pool(self._tap.capacity, self._tap.block_size, Lru, layout=self._tap.layout)
         self._replies: dict[str, _Reply] = {}
-        self._one_block = np.empty(1, np.int32)
         self._bind()
 
     def detach(self) -> None:
@@ -91,10 +92,11 @@ class Seam:
 
     def _bind(self) -> None:
         blocks, scratch, request = self.pool.scratch, self.pool.scratch, Request(0, 0.0, 0, 0)
-        self._claim = self.pool.bind(_claim, blocks, True, scratch, request)
-        self._allocate = self.pool.bind(_allocate, blocks, 0.0, 0)
-        self._store = self.pool.bind(_store, blocks, np.empty(0, np.int64), 0, 0, request)
-        self._release = self.pool.bind(_release, blocks, scratch, request)
+        self._claim = self.pool.bind(mirror.claim, blocks, True, scratch, request)
+        self._allocate = self.pool.bind(mirror.allocate, blocks, 0.0, 0)
+        self._allocate_one = mirror.bind_allocate_one(self.pool)
+        self._store = self.pool.bind(mirror.store, blocks, np.empty(0, np.int64), 0, 0, request)
+        self._release = self.pool.bind(mirror.release, blocks, scratch, request)
 
     def _mirror(self, change: Callable[..., None], *arguments: Any, **keywords: Any) -> None:
         if self.attached:
@@ -119,16 +121,25 @@ class Seam:
         if self._tap.focus is None:  # No request is being given room, so this is no eviction.
             self._give_up(OrderNeededError("popleft_n"))
         taken: list[Any] = []
-        try:  # As `_mirror`, without the cost of another call for each block of a reply.
+        try:  # This and the next run for each block of a reply, so they spare themselves calls.
+            if self.attached and n == 1:
+                index = self._allocate_one(self._tap.clock(), self._queue.num_free_blocks)
+                block = self._usable[index]
+                self._queue.remove(block)  # vLLM refuses a block that is not free.
+                return [block]
             if self.attached:
                 self._take(n, taken)
         except Exception as error:
             self._give_up(error)
         return taken if len(taken) == n else taken + self._stock_pop(n - len(taken))
 
-    def _cache_full_blocks(self, *arguments: Any, **keywords: Any) -> None:
-        self._stock_cache(*arguments, **keywords)
-        self._mirror(self._stored, *arguments, **keywords)
+    def _cache_full_blocks(self, request: Any, *arguments: Any, **keywords: Any) -> None:
+        self._stock_cache(request, *arguments, **keywords)
+        reply, end = self._replies.get(request.request_id), keywords.get("num_full_blocks")
+        if reply and end and keywords.get("blocks") is reply.blocks:
+            reply.end = end
+        else:
+            self._mirror(self._stored, request, *arguments, **keywords)
 
     def _free_blocks(self, ordered_blocks: Iterable[Any], *hints: Any, **named_hints: Any) -> None:
         tail_first = list(ordered_blocks)
@@ -164,12 +175,10 @@ class Seam:
                 raise OutOfStepError("vLLM took a cached block that we hold to be blank")
 
     def _take(self, count: int, taken: list[Any]) -> None:
-        chosen = self._one_block if count == 1 else np.empty(count, np.int32)
-        blocks, remove = self._blocks.blocks, self._queue.remove
+        chosen, remove = np.empty(count, np.int32), self._queue.remove
         self._allocate(chosen, self._tap.clock(), self._queue.num_free_blocks)
-        for index in chosen.tolist():
-            block = blocks[index + RESERVED_BLOCKS]
-            remove(block)  # vLLM refuses a block that is not free.
+        for block in map(self._usable.__getitem__, chosen.tolist()):
+            remove(block)
             taken.append(block)
 
     def _stored(
@@ -184,11 +193,8 @@ class Seam:
     ) -> None:
         first, end = num_cached_blocks, num_full_blocks
         if first * block_size >= request.num_prompt_tokens and len(self._tap.groups) == 1:
-            reply = self._replies.get(request.request_id)
-            if reply is None:
-                reply = self._replies[request.request_id] = _Reply(request, first, [], [])
-            reply.blocks.extend(blocks[first:end])
-            reply.digests.extend(request.block_hashes[first:end])
+            self._store_replies(request.request_id)
+            self._replies[request.request_id] = _Reply(request, blocks, first, end)
             return
         group, view = self._tap.groups[kv_cache_group_id], self._tap.view(request)
         spans = [(first, end)]
@@ -202,8 +208,9 @@ class Seam:
     def _store_replies(self, *names: str) -> None:
         for name in names:
             if reply := self._replies.pop(name, None):
-                view = self._tap.view(reply.request)
-                self._store(_ids(reply.blocks), keys_of(reply.digests), 0, reply.position, view)
+                span, view = slice(reply.first, reply.end), self._tap.view(reply.request)
+                keys = keys_of(reply.request.block_hashes[span])
+                self._store(_ids(reply.blocks[span]), keys, 0, reply.first, view)
 
     def _released(self, tail_first: list[Any]) -> None:
         tap = self._tap
@@ -221,58 +228,5 @@ class Seam:
 
 def _ids(blocks: Sequence[Any]) -> Int32s:
     """The reserved block stands in for those before a window, and is left out."""
-    ids = [block.block_id - RESERVED_BLOCKS for block in blocks if block.block_id]
-    return np.array(ids, np.int32)
-
-
-# Compiled code checks no bounds, so these first make sure that the table agrees with vLLM.
-
-
-def _claim(
-    table: BlockTable,
-    policy: Policy,
-    blocks: Int32s,
-    is_hit: bool,
-    scratch: Int32s,
-    request: Request,
-) -> bool:
-    """Return False, with nothing changed, if a block lacks the content that it should have."""
-    for block in blocks:
-        if not 0 <= block < table.capacity:
-            raise OutOfStepError("vLLM took a block from outside the pool")
-        if table.content[block] == NONE and (is_hit or table.refs[block] == 0):
-            return False
-    pool.claim(table, policy, blocks, is_hit, request, scratch)
-    return True
-
-
-def _allocate(table: BlockTable, policy: Policy, out: Int32s, now: float, free: int) -> None:
-    if not len(out) <= free == free_count(table):
-        raise OutOfStepError("vLLM and we count different numbers of free blocks")
-    pool.allocate(table, policy, out, now)
-
-
-def _store(
-    table: BlockTable,
-    policy: Policy,
-    blocks: Int32s,
-    keys: Int64s,
-    group: int,
-    position: int,
-    request: Request,
-) -> None:
-    if len(keys) != len(blocks):
-        raise OutOfStepError("vLLM cached blocks that have no hashes of their own")
-    for block in blocks:
-        if not 0 <= block < table.capacity or not table.refs[block] or table.content[block] != NONE:
-            raise OutOfStepError("vLLM cached a block that we hold to be free or cached")
-    pool.store(table, policy, blocks, keys, group, position, request)
-
-
-def _release(
-    table: BlockTable, policy: Policy, blocks: Int32s, scratch: Int32s, request: Request
-) -> None:
-    for block in blocks:
-        if not 0 <= block < table.capacity or table.refs[block] <= 0:
-            raise OutOfStepError("vLLM freed a block that we hold to be free")
-    pool.release(table, policy, blocks, request, scratch)
+    ids = np.fromiter(map(_BLOCK_ID, blocks), np.int32, len(blocks)) - RESERVED_BLOCKS
+    return ids[ids >= 0]

@@ -1,0 +1,114 @@
+"""The examples of a user's policy, selector, feature and workload, and `wakman check`."""
+
+from pathlib import Path
+
+import pytest
+from support import EXAMPLES, read_csv
+
+from wakman.envs import PolicySwitchEnv
+from wakman.extensions import load_extensions
+from wakman.scripts.main import main
+from wakman.selection import load_selector
+from wakman.selection.features import ADDED_FEATURES
+from wakman.traffic import Workload
+from wakman.vllm.repertoire import Repertoire
+from wakman.vllm.settings import parse_settings
+
+QUICK = ["cache.tokens=2048", "report=false", "workers=1", "arms=paper"]
+
+
+@pytest.fixture(autouse=True)
+def in_a_new_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    yield
+    ADDED_FEATURES.clear()  # Or every later test's environment would observe them.
+
+
+def test_a_feature_is_checked_observed_trained_on_and_needed_by_its_selector(capsys):
+    file = EXAMPLES / "long_prompts.py"
+    assert main(["check", str(file)]) == 0
+    for pool, share in ((2048, 1), (10**6, 0)):
+        env = PolicySwitchEnv(Workload(seconds=60, length_scale=0.05), "paper", pool)
+        env.reset(seed=0)
+        assert env.step(0)[0][env.feature_names.index("long_share.fast.v1")] == share
+    train = ["train", "agent=linucb", "steps=40", "workload=small", f"extensions=[{file}]"]
+    assert main([*train, *QUICK, "out=run"]) == 0
+    selector = load_selector("run/checkpoint.safetensors")
+    assert selector.layers[0].weight[:, selector.features.index("long_share.slow.v1")].any()
+    ADDED_FEATURES.clear()
+    assert main(["export", "run=run"]) == 2
+    assert "no feature 'long_share.fast.v1'" in capsys.readouterr().err
+
+
+def test_a_selector_and_a_workload_take_parameters_and_run_on_workers():
+    files = f"extensions=[{EXAMPLES / 'sticky_leader.py'},{EXAMPLES / 'documents.py'}]"
+    traffic = ["workload=documents", "workload.parameters.blocks=20", "workload.seconds=600"]
+    compare = ["compare", files, *traffic, "agents=[sticky_leader]", "seeds=[0]", *QUICK]
+    assert main([*compare, "workers=2", "out=usual"]) == 0
+    assert main([*compare, "parameters.sticky_leader.patience=99", "out=patient"]) == 0
+    (usual,), (patient,) = (read_csv(Path(run, "results.csv")) for run in ("usual", "patient"))
+    assert (usual["workload"], usual["prompt_tokens"]) == ("documents", str(900 * 321))
+    assert int(usual["switches"]) > int(patient["switches"]) == 0
+
+
+def test_a_server_takes_a_users_selector_and_policy_with_their_parameters():
+    given = {
+        "extensions": f"{EXAMPLES / 'sticky_leader.py'},{EXAMPLES / 'fewest_uses.py'}",
+        "selector": "sticky_leader",
+        "arms": "lru,fewest_uses",
+        "parameters": '{"sticky_leader": {"patience": 7}, "fewest_uses": {"most_uses": 2}}',
+    }
+    selector = Repertoire(parse_settings(given)).selectors["sticky_leader"]
+    assert (selector.patience, selector.arms[1].name) == (7, "fewest_uses(most_uses=2)")
+
+
+@pytest.mark.vllm
+def test_the_examples_pass_every_check(capsys):
+    names = ("fewest_uses.py", "sticky_leader.py", "documents.py")
+    assert main(["check", *(str(EXAMPLES / name) for name in names)]) == 0
+    printed = capsys.readouterr().out
+    assert printed.count("ok      in the real vLLM") == 2 and "All 10 checks passed." in printed
+
+
+FAULTS = [
+    ("fewest_uses", "queue.pop(block, None)", "pass", "under random switches"),
+    ("fewest_uses", "last=False", "last=True", "a long chain"),
+    (
+        "fewest_uses",
+        "uses[table.content[blocks]]",
+        "key[table.content[blocks]].__mod__(4)",
+        "renaming",
+    ),
+    ("fewest_uses", "victims[index], _", "victims[index], _, _", "mine.py, line 26: ValueError"),
+    ("sticky_leader", "return hits.argmax()", "return 7", "chose arm 7"),
+    (
+        "sticky_leader",
+        "if self.steps_behind < self.patience:",
+        "if True:\n            current = __import__('os').urandom(1)[0] % 4",
+        "a second run",
+    ),
+    ("long_prompts", ".sum(), len(prompt_tokens)", ".sum(), 1", "its part and whole"),
+    ("documents", "rng.zipf", "np.random.zipf", "the same seed"),
+    ("documents", "[:, None] * blocks", "[:, None]", "an equal hash"),
+]
+
+
+@pytest.mark.parametrize(("example", "old", "new", "finding"), FAULTS)
+def test_each_check_catches_its_fault(example, old, new, finding, capsys):
+    name = f"faulty{FAULTS.index((example, old, new, finding))}"
+    source = (EXAMPLES / f"{example}.py").read_text()
+    assert old in source
+    source = source.replace(old, new).replace('("long_share")', f'("{example}")')
+    Path("mine.py").write_text(source.replace(f'("{example}")', f'("{name}")'))
+    assert main(["check", "mine.py", "--no-vllm"]) == 2
+    assert any(
+        "FAILED" in line and finding in line for line in capsys.readouterr().out.splitlines()
+    )
+
+
+def test_a_name_cannot_be_taken_twice(capsys):
+    load_extensions([EXAMPLES / "sticky_leader.py"])
+    source = (EXAMPLES / "fewest_uses.py").read_text()
+    Path("mine.py").write_text(source.replace('"fewest_uses"', '"sticky_leader"'))
+    assert main(["check", "mine.py"]) == 2
+    assert "already a policy or selector named 'sticky_leader'" in capsys.readouterr().err
