@@ -6,10 +6,9 @@ and as plain Python around any other.
 """
 
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache
 from typing import Any, TypeVar
 
-import numba
 import numpy as np
 
 from wakman.arrays import Int32s, Int64s
@@ -23,7 +22,6 @@ Result = TypeVar("Result")
 PolicyFactory = Callable[[BlockTable], Policy]
 
 _compile: Any = cache(kernel)
-_entry_points: dict[object, Callable[..., Any]] = {}
 
 
 class Pool:
@@ -68,20 +66,6 @@ class Pool:
         if self.handle is None:
             return operation(self.table, self.policy, *arguments)
         return _compile(operation, hold_gil)(self.table, self.handle, *arguments)
-
-    def bind(self, operation: Callable[..., Result], *example: Any) -> Callable[..., Result]:
-        """`run`, for many short calls. It lasts until the next switch, and holds the GIL.
-
-        numba's dispatch is skipped, so the arguments must have the very types of `example`.
-        """
-        if self.handle is None:
-            return partial(operation, self.table, self.policy)
-        if operation not in _entry_points:
-            signature = tuple(map(numba.typeof, (self.table, self.handle, *example)))
-            _entry_points[operation] = _compile(operation, True).compile(signature)
-        bound: Any = partial(_entry_points[operation], self.table, self.handle)
-        bound.policy = self.policy  # The handle is a bare address of memory that the policy owns.
-        return bound
 
 
 def _start(table: BlockTable, policy: Policy, evictable: Int32s, now: float) -> None:

@@ -217,15 +217,15 @@ class Governor:
 
 def _rehearse(repertoire: Repertoire, block_size: int) -> None:
     """Run every selector for a step on a made-up request, which compiles it and tries it."""
-    digests = [np.int64(block << 2).tobytes() for block in range(64)]
-    tokens, visit = len(digests) * block_size, Visit(0, 0, 0, 0, may_hit=True)
+    keys = np.arange(64)
+    tokens, visit = len(keys) * block_size, Visit(0, 0, 0, 0, may_hit=True)
     samples = [
-        Sample((0, kind, 0, tokens, 1, tokens, 0, 0), digests, visit, resets=1)
+        Sample((0, kind, 0, tokens, 1, tokens, 0, 0), keys, visit, resets=1)
         for kind in (ADMIT, FINISH)
     ]
     for name, selector in repertoire.selectors.items():
         try:
-            advisor = Advisor(Shape(2 * len(digests), block_size), Orders(selector), patience=1)
+            advisor = Advisor(Shape(2 * len(keys), block_size), Orders(selector), patience=1)
             advisor.digest(samples, selector.step_seconds)
             advisor.report()
         except Exception as error:

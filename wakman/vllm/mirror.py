@@ -1,9 +1,12 @@
-"""The pool's four operations, as the seam calls them.
+"""The pool's four operations, on vLLM's blocks.
 
-Compiled code checks no bounds, so each first makes sure that the table agrees with vLLM.
+A scheduler makes these calls with cold processor caches, where each NumPy operation and each array
+handed to numba costs more than the work itself. So ids go through one buffer, and the table is
+reached by its address.
 """
 
-from collections.abc import Callable
+import struct
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -14,97 +17,95 @@ from numba.extending import intrinsic
 from wakman.arrays import NONE, Int32s, Int64s
 from wakman.cache import pool
 from wakman.cache import table as tables
+from wakman.cache.pool import Pool
 from wakman.cache.table import BlockTable, free_count
 from wakman.errors import WakmanError
 from wakman.jit import kernel, portable
 from wakman.policies.base import Policy, Request
 from wakman.policies.compiled import Handle
 
+RESERVED_BLOCKS = 1
+"""vLLM never uses its block 0. In a chain, that stands in for the blocks before a window."""
+
+_CLAIM, _ALLOCATE, _STORE, _RELEASE = range(4)
+_NO_KEYS = np.empty(0, np.int64)
+
 
 class OutOfStepError(WakmanError):
     """vLLM changed its pool in a way that the seam did not see."""
 
 
-def claim(
-    table: BlockTable,
-    policy: Policy,
-    blocks: Int32s,
-    is_hit: bool,
-    scratch: Int32s,
-    request: Request,
-) -> bool:
-    """Return False, with nothing changed, if a block lacks the content that it should have."""
-    for block in blocks:
-        if not 0 <= block < table.capacity:
-            raise OutOfStepError("vLLM took a block from outside the pool")
-        if table.content[block] == NONE and (is_hit or table.refs[block] == 0):
-            return False
-    pool.claim(table, policy, blocks, is_hit, request, scratch)
-    return True
+class Mirror:
+    """It lasts until the pool's next switch, and holds the GIL through its calls."""
 
+    def __init__(self, blocks: Pool) -> None:
+        self._policy = blocks.policy  # It owns the memory that the handle points to.
+        buffer = np.empty(2 * blocks.table.capacity, np.int32)
+        self._ids = buffer.data[: blocks.table.capacity]
+        self._apply: Callable[..., int] = (
+            partial(_interpret, blocks.table, blocks.policy, buffer)
+            if blocks.handle is None
+            else partial(_entry_point(), *blocks.handle, buffer)
+        )
+        self.allocate_one = partial(self._apply, _ALLOCATE, 1, _NO_KEYS, 0, 0, 0, 0)
+        """Takes the time and vLLM's count of free blocks, and gives a block's id."""
 
-@portable
-def allocate(table: BlockTable, policy: Policy, out: Int32s, now: float, free: int) -> None:
-    if not len(out) <= free == free_count(table):
-        raise OutOfStepError("vLLM and we count different numbers of free blocks")
-    pool.allocate(table, policy, out, now)
+    def allocate(self, count: int, now: float, free: int) -> Sequence[int]:
+        """The ids are valid until the next call."""
+        self._apply(_ALLOCATE, count, _NO_KEYS, 0, 0, 0, 0, now, free)
+        return self._ids[:count]
 
+    def claim(self, blocks: Sequence[Any], is_hit: bool, request: Request) -> bool:
+        """Return False, with nothing changed, if a block lacks the content that it should have."""
+        return bool(self._change(_CLAIM, blocks, _NO_KEYS, int(is_hit), request, 0))
 
-def store(
-    table: BlockTable,
-    policy: Policy,
-    blocks: Int32s,
-    keys: Int64s,
-    group: int,
-    position: int,
-    request: Request,
-) -> None:
-    if len(keys) != len(blocks):
-        raise OutOfStepError("vLLM cached blocks that have no hashes of their own")
-    for block in blocks:
-        if not 0 <= block < table.capacity or not table.refs[block] or table.content[block] != NONE:
-            raise OutOfStepError("vLLM cached a block that we hold to be free or cached")
-    pool.store(table, policy, blocks, keys, group, position, request)
+    def store(
+        self, blocks: Sequence[Any], keys: Int64s, group: int, position: int, request: Request
+    ) -> None:
+        self._change(_STORE, blocks, keys, group, request, position)
 
+    def release(self, head_first: Sequence[Any], request: Request) -> None:
+        self._change(_RELEASE, head_first, _NO_KEYS, 0, request, 0)
 
-def release(
-    table: BlockTable, policy: Policy, blocks: Int32s, scratch: Int32s, request: Request
-) -> None:
-    for block in blocks:
-        if not 0 <= block < table.capacity or table.refs[block] <= 0:
-            raise OutOfStepError("vLLM freed a block that we hold to be free")
-    pool.release(table, policy, blocks, request, scratch)
-
-
-def bind_allocate_one(blocks: pool.Pool) -> Callable[[float, int], int]:
-    """A function of the time and vLLM's free count, which gives one block. It lasts until a switch.
-
-    Every reply calls this for each of its blocks, and to pass a table costs more than the work.
-    """
-    out = np.empty(1, np.int32)
-    if blocks.handle is not None:
-        bound: Any = partial(_entry_point(), *blocks.handle, out)
-        bound.policy = blocks.policy  # It owns the memory that the handle points to.
-        return bound
-
-    def allocate_one(now: float, free: int) -> int:
-        allocate(blocks.table, blocks.policy, out, now, free)
-        return int(out[0])
-
-    return allocate_one
+    def _change(
+        self, kind: int, blocks: Sequence[Any], keys: Int64s, flag: int, request: Request, at: int
+    ) -> int:
+        number, now, prompt, generated = request
+        struct.pack_into(f"{len(blocks)}i", self._ids, 0, *[block.block_id for block in blocks])
+        return self._apply(kind, len(blocks), keys, flag, number, prompt, generated, now, at)
 
 
 @cache
 def _entry_point() -> Any:
-    signature = tuple(map(numba.typeof, (0, 0, np.empty(1, np.int32), 0.0, 0)))
-    dispatcher: Any = kernel(_allocate_one, hold_gil=True)
-    return dispatcher.compile(signature)
+    """numba's dispatch is skipped."""
+    example = (0, 0, np.empty(1, np.int32), 0, 0, _NO_KEYS, 0, 0, 0, 0, 0.0, 0)
+    dispatcher: Any = kernel(_run, hold_gil=True)
+    return dispatcher.compile(tuple(map(numba.typeof, example)))
 
 
-def _allocate_one(function: int, state: int, out: Int32s, now: float, free: int) -> int:
+def _run(
+    function: int,
+    state: int,
+    buffer: Int32s,
+    kind: int,
+    count: int,
+    keys: Int64s,
+    flag: int,
+    number: int,
+    prompt: int,
+    generated: int,
+    now: float,
+    at: int,
+) -> int:
     policy: Any = Handle(function, state)
-    allocate(_table_at(state), policy, out, now, free)
-    return out[0]
+    request = Request(number, now, prompt, generated)
+    return _operate(_table_at(state), policy, buffer, kind, count, keys, flag, request, at)
+
+
+def _interpret(table: BlockTable, policy: Policy, buffer: Int32s, *arguments: Any) -> int:
+    kind, count, keys, flag, number, prompt, generated, now, at = arguments
+    request = Request(number, now, prompt, generated)
+    return int(_operate(table, policy, buffer, kind, count, keys, flag, request, at))
 
 
 @intrinsic
@@ -117,3 +118,61 @@ def _table_at(_: Any, address: Any) -> Any:
         return context.unpack_value(builder, kind, pointer)
 
     return kind(numba.int64), generate
+
+
+@portable
+def _operate(
+    table: BlockTable,
+    policy: Policy,
+    buffer: Int32s,
+    kind: int,
+    count: int,
+    keys: Int64s,
+    flag: int,
+    request: Request,
+    at: int,
+) -> int:
+    """Compiled code checks no bounds, so each case first makes sure that vLLM and we agree.
+
+    `flag` is whether a claim is a hit, or a store's group. `at` is its position, or the free count.
+    """
+    if kind == _ALLOCATE:
+        if not count <= at == free_count(table):
+            raise OutOfStepError("vLLM and we count different numbers of free blocks")
+        pool.allocate(table, policy, buffer[:count], request.now)
+        for index in range(count):
+            buffer[index] += RESERVED_BLOCKS
+        return buffer[0]
+
+    blocks, scratch = buffer[: _renumber(table, buffer, count)], buffer[table.capacity :]
+    if kind == _CLAIM:
+        for block in blocks:
+            if table.content[block] == NONE and (flag or table.refs[block] == 0):
+                return 0
+        pool.claim(table, policy, blocks, flag == 1, request, scratch)
+    elif kind == _STORE:
+        if len(keys) != len(blocks):
+            raise OutOfStepError("vLLM cached blocks that have no hashes of their own")
+        for block in blocks:
+            if not table.refs[block] or table.content[block] != NONE:
+                raise OutOfStepError("vLLM cached a block that we hold to be free or cached")
+        pool.store(table, policy, blocks, keys, flag, at, request)
+    else:
+        for block in blocks:
+            if table.refs[block] <= 0:
+                raise OutOfStepError("vLLM freed a block that we hold to be free")
+        pool.release(table, policy, blocks, request, scratch)
+    return 1
+
+
+@portable
+def _renumber(table: BlockTable, ids: Int32s, count: int) -> int:
+    """From vLLM's ids to ours, less the reserved block. Return how many are left."""
+    kept = 0
+    for index in range(count):
+        if not 0 <= ids[index] < table.capacity + RESERVED_BLOCKS:
+            raise OutOfStepError("vLLM used a block from outside the pool")
+        if ids[index] >= RESERVED_BLOCKS:
+            ids[kept] = ids[index] - RESERVED_BLOCKS
+            kept += 1
+    return kept

@@ -22,13 +22,15 @@ class Visit:
     """False if it asked for its prompt to be computed afresh, as scoring does."""
     taken_tokens: int = 0
     shed: bool = False
+    keys: Int64s | None = None
+    """Of its blocks so far, so that no hash is read twice."""
 
 
 class Sample(NamedTuple):
     record: tuple[float, ...]
     """The fields of an `EVENT`."""
-    digests: list[bytes]
-    """vLLM's hashes of the computed blocks."""
+    keys: Int64s
+    """Of the computed blocks."""
     visit: Visit
     resets: int
     """How often the cache has been reset."""
@@ -41,8 +43,8 @@ def to_events(samples: Sequence[Sample]) -> Events:
         return no_events()
     return Events(
         np.array([sample.record for sample in samples], EVENT),
-        offsets_of(np.array([len(sample.digests) for sample in samples])),
-        np.concatenate([keys_of(sample.digests) for sample in samples]),
+        offsets_of(np.array([len(sample.keys) for sample in samples])),
+        np.concatenate([sample.keys for sample in samples]),
     )
 
 

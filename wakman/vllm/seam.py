@@ -9,25 +9,20 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
-from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
-from wakman.arrays import Int32s
 from wakman.cache.pool import PolicyFactory, Pool
 from wakman.errors import WakmanError
-from wakman.policies.base import Request
 from wakman.policies.lru import Lru
-from wakman.vllm import mirror
-from wakman.vllm.mirror import OutOfStepError
+from wakman.vllm.mirror import RESERVED_BLOCKS, Mirror, OutOfStepError
 from wakman.vllm.patches import Patches, reraise
 from wakman.vllm.samples import keys_of
-from wakman.vllm.tap import RESERVED_BLOCKS, Tap
+from wakman.vllm.tap import Tap
 
 _ORDER_HINTS = ("deprioritize_blocks", "unpin_blocks")
 _ORDER_USES = ("insert_before_cached", "iter_blocks_after")
-_BLOCK_ID = attrgetter("block_id")
 
 
 class OrderNeededError(WakmanError):
@@ -60,7 +55,7 @@ class Seam:
     def __init__(self, tap: Tap, on_fault: Callable[[Exception], None] = reraise) -> None:
         self._tap, self._blocks, self._on_fault = tap, tap.blocks, on_fault
         self._queue = self._blocks.free_block_queue
-        self._usable = self._blocks.blocks[RESERVED_BLOCKS:]
+        self._by_id = self._blocks.blocks
         self.forget_all()
         self.attached = tap.notes_deferred = True
 
@@ -78,25 +73,17 @@ class Seam:
 
     def switch(self, policy: PolicyFactory, now: float, warm: bool = True) -> None:
         self.pool.switch(policy, now, warm)
-        self._bind()
+        self._table = Mirror(self.pool)
 
     def forget_all(self) -> None:
         """Start from a new table, under LRU. vLLM's pool must be empty."""
         self.pool = Pool(self._tap.capacity, self._tap.block_size, Lru, layout=self._tap.layout)
         self._replies: dict[str, _Reply] = {}
-        self._bind()
+        self._table = Mirror(self.pool)
 
     def detach(self) -> None:
         self.attached = self._tap.notes_deferred = False
         self._patches.undo()
-
-    def _bind(self) -> None:
-        blocks, scratch, request = self.pool.scratch, self.pool.scratch, Request(0, 0.0, 0, 0)
-        self._claim = self.pool.bind(mirror.claim, blocks, True, scratch, request)
-        self._allocate = self.pool.bind(mirror.allocate, blocks, 0.0, 0)
-        self._allocate_one = mirror.bind_allocate_one(self.pool)
-        self._store = self.pool.bind(mirror.store, blocks, np.empty(0, np.int64), 0, 0, request)
-        self._release = self.pool.bind(mirror.release, blocks, scratch, request)
 
     def _mirror(self, change: Callable[..., None], *arguments: Any, **keywords: Any) -> None:
         if self.attached:
@@ -123,8 +110,8 @@ class Seam:
         taken: list[Any] = []
         try:  # This and the next run for each block of a reply, so they spare themselves calls.
             if self.attached and n == 1:
-                index = self._allocate_one(self._tap.clock(), self._queue.num_free_blocks)
-                block = self._usable[index]
+                index = self._table.allocate_one(self._tap.clock(), self._queue.num_free_blocks)
+                block = self._by_id[index]
                 self._queue.remove(block)  # vLLM refuses a block that is not free.
                 return [block]
             if self.attached:
@@ -168,16 +155,16 @@ class Seam:
     def _claimed(self, blocks: Sequence[Any]) -> None:
         """It is no hit when a request resumes, or a connector pins blocks to copy them."""
         tap = self._tap
-        arguments = (_ids(blocks), tap.admitting, self.pool.scratch, tap.view(tap.focus))
-        if not self._claim(*arguments):
+        arguments = (blocks, tap.admitting, tap.view(tap.focus))
+        if not self._table.claim(*arguments):
             self._store_replies(*self._replies)
-            if not self._claim(*arguments):
+            if not self._table.claim(*arguments):
                 raise OutOfStepError("vLLM took a cached block that we hold to be blank")
 
     def _take(self, count: int, taken: list[Any]) -> None:
-        chosen, remove = np.empty(count, np.int32), self._queue.remove
-        self._allocate(chosen, self._tap.clock(), self._queue.num_free_blocks)
-        for block in map(self._usable.__getitem__, chosen.tolist()):
+        chosen = self._table.allocate(count, self._tap.clock(), self._queue.num_free_blocks)
+        remove = self._queue.remove
+        for block in map(self._by_id.__getitem__, chosen):
             remove(block)
             taken.append(block)
 
@@ -203,30 +190,24 @@ class Seam:
             spans = [(run[0], run[-1] + 1) for run in (list(run) for kept, run in runs if kept)]
         for first, end in spans:
             keys = keys_of(request.block_hashes[first:end])
-            self._store(_ids(blocks[first:end]), keys, group, first, view)
+            self._table.store(blocks[first:end], keys, group, first, view)
 
     def _store_replies(self, *names: str) -> None:
         for name in names:
             if reply := self._replies.pop(name, None):
                 span, view = slice(reply.first, reply.end), self._tap.view(reply.request)
                 keys = keys_of(reply.request.block_hashes[span])
-                self._store(_ids(reply.blocks[span]), keys, 0, reply.first, view)
+                self._table.store(reply.blocks[span], keys, 0, reply.first, view)
 
     def _released(self, tail_first: list[Any]) -> None:
         tap = self._tap
         self._store_replies(*([tap.focus.request_id] if tap.focus else self._replies))
         deferred = None if tap.focus else tap.deferred.pop(tail_first[0].block_id, None)
         request = deferred._replace(now=tap.clock()) if deferred else tap.view(tap.focus)
-        self._release(_ids(tail_first[::-1]), self.pool.scratch, request)
+        self._table.release(tail_first[::-1], request)
 
     def _discarded(self, block_ids: Iterable[int]) -> None:
         self._store_replies(*self._replies)
         ids = np.fromiter(block_ids, np.int32) - RESERVED_BLOCKS
         self.pool.discard(ids[ids >= 0], self._tap.clock())
-        self._bind()
-
-
-def _ids(blocks: Sequence[Any]) -> Int32s:
-    """The reserved block stands in for those before a window, and is left out."""
-    ids = np.fromiter(map(_BLOCK_ID, blocks), np.int32, len(blocks)) - RESERVED_BLOCKS
-    return ids[ids >= 0]
+        self._table = Mirror(self.pool)

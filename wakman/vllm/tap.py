@@ -5,18 +5,16 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from wakman.arrays import NONE
 from wakman.cache.events import ADMIT, FINISH, PREEMPT, RESUME
 from wakman.cache.size import Shape
 from wakman.policies.base import Request
+from wakman.vllm.mirror import RESERVED_BLOCKS
 from wakman.vllm.patches import Patches, reraise
-from wakman.vllm.samples import Sample, Visit
+from wakman.vllm.samples import Sample, Visit, keys_of
 from wakman.vllm.support import layout_of
-
-RESERVED_BLOCKS = 1
-"""vLLM never uses its block 0."""
-
-_DIGEST_BYTES = 32
 
 
 class Tap:
@@ -159,12 +157,17 @@ class Tap:
         self, kind: int, request: Any, visit: Visit, free_blocks: int, moves_blocks: bool
     ) -> None:
         count = visit.taken_tokens // self.block_size
-        digests = request.block_hashes[:count]
-        while len(digests) < count:  # Under speculation a hash waits for the tokens after it.
-            digests.append(os.urandom(len(digests[0]) if digests else _DIGEST_BYTES))
+        if visit.keys is None:
+            visit.keys = keys_of(request.block_hashes[:count])
+        elif len(visit.keys) < count:
+            later = keys_of(request.block_hashes[len(visit.keys) : count])
+            visit.keys = np.concatenate([visit.keys, later])
+        keys = visit.keys[:count]
+        if missing := count - len(keys):  # Under speculation a hash waits for the tokens after it.
+            keys = np.concatenate([keys, keys_of([os.urandom(8) for _ in range(missing)])])
         record = (
             *(self.clock(), kind, visit.number),
             *(request.num_prompt_tokens, request.num_output_tokens, visit.taken_tokens),
             *(visit.hit_tokens if kind == ADMIT else 0, self.capacity - free_blocks),
         )
-        self._sink(Sample(record, digests, visit, self.resets, moves_blocks))
+        self._sink(Sample(record, keys, visit, self.resets, moves_blocks))

@@ -1,5 +1,6 @@
 """The thread that runs the advisor and the recorder, behind a bounded queue."""
 
+import math
 import threading
 import time
 from collections import deque
@@ -22,6 +23,7 @@ _BATCH_BLOCKS = 20_000  # Bounds how long the Python between two kernels keeps t
 # A round of work has a fixed cost, so it waits for a step's end, a lull or this long.
 _ROUND_SECONDS = 10.0
 _LULL_SECONDS = 2.0
+_JUST_BEGUN_SECONDS = 1.0
 _LOG_SECONDS = 600.0
 _STOP_SECONDS = 5.0
 
@@ -42,7 +44,7 @@ class Worker:
         self._queue: deque[Sample] = deque()
         self._put_blocks = self._taken_blocks = self._shed_seen = 0
         self._round_at, self._log_at = 0.0, clock() + _LOG_SECONDS
-        self._stopping = False
+        self._stopping = self._hurried = False
         self._wake, self._working = threading.Event(), threading.Lock()
         self._thread = threading.Thread(target=self._run, name="wakman", daemon=True)
 
@@ -65,25 +67,31 @@ class Worker:
             self.shed += 1
         if sample.visit.shed:
             return
-        self._put_blocks += len(sample.digests) + _SAMPLE_BLOCKS
+        self._put_blocks += len(sample.keys) + _SAMPLE_BLOCKS
         self._queue.append(sample)
         if now >= self._round_at or waiting >= QUEUE_BLOCKS // 8:
             self._wake.set()
 
     def hurry(self) -> None:
+        self._hurried = True
         self._wake.set()
 
-    def catch_up(self) -> None:
-        """Do all that is due, on the calling thread."""
+    def catch_up(self, whole: bool = True) -> None:
+        """Do all that is due, on the calling thread.
+
+        Unless `whole`, the few samples of a step that has only just begun wait for the next round.
+        """
         with self._working:
-            now = self._clock()  # Read first: every earlier sample is in the queue by now.
+            now, until = self._clock(), math.inf  # Every earlier sample is in the queue by now.
+            if not whole and 0 <= now - self.advisor.next_choice < _JUST_BEGUN_SECONDS:
+                until = self.advisor.next_choice
             self._round_at = now + _ROUND_SECONDS
             self.advisor.obey(self.orders)
-            for batch in self._batches():
+            for batch in self._batches(until):
                 shedding, self._shed_seen = self.shed > self._shed_seen, self.shed
                 self._record(batch)
                 self.advisor.digest(batch, batch[-1].record[0], shedding)
-            self.advisor.digest([], now)
+            self.advisor.digest([], min(now, self._queue[0].record[0]) if self._queue else now)
             self._round_at = min(self._round_at, self.advisor.next_choice)
             self.report = self.advisor.report()
             if now >= self._log_at:
@@ -94,9 +102,11 @@ class Worker:
         try:
             while not self._stopping:
                 put_blocks = self._put_blocks
-                if self._wake.wait(_LULL_SECONDS) or put_blocks == self._put_blocks:
+                woken = self._wake.wait(_LULL_SECONDS)
+                if woken or put_blocks == self._put_blocks:
                     self._wake.clear()
-                    self.catch_up()
+                    hurried, self._hurried = self._hurried, False
+                    self.catch_up(whole=hurried or not woken)
             self.catch_up()
             self._log_gains()
         except Exception as error:
@@ -105,13 +115,16 @@ class Worker:
             if self.recorder:
                 self.recorder.close("wakman stopped")
 
-    def _batches(self) -> Iterator[list[Sample]]:
-        end = self._put_blocks
-        while self._queue and self._taken_blocks < end:
+    def _batches(self, until: float) -> Iterator[list[Sample]]:
+        def has_more(limit: int) -> bool:
+            return self._taken_blocks < limit and bool(queue) and queue[0].record[0] < until
+
+        queue, end = self._queue, self._put_blocks
+        while has_more(end):
             batch, limit = [], self._taken_blocks + _BATCH_BLOCKS
-            while self._queue and self._taken_blocks < limit:
+            while has_more(limit):
                 batch.append(self._queue.popleft())
-                self._taken_blocks += len(batch[-1].digests) + _SAMPLE_BLOCKS
+                self._taken_blocks += len(batch[-1].keys) + _SAMPLE_BLOCKS
             yield batch
             time.sleep(0)  # Hand the GIL to the scheduler, if it is waiting.
 
