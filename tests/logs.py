@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import re
 
 import numpy as np
 
@@ -93,3 +94,17 @@ def save(path, content):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(content.encode() if isinstance(content, str) else content)
     return path
+
+
+def mutated(content, rng):
+    scraps = [b'"', b",", b"\n", b"[", b"]", b"{", b"}", b"-", b".", b"e308", b"\0", b"\xff", b":"]
+    scraps += [b"null", b"true", b"9" * 30, b'"requests":[', b"1e999", b'"\\ud800"', b"[]", b"{}"]
+    for _ in range(rng.integers(1, 4)):
+        scrap = scraps[rng.integers(len(scraps))]
+        if rng.random() < 0.5 and (values := list(re.finditer(rb"\[[^\[\]]*\]|[\d.]+", content))):
+            start, end = values[rng.integers(len(values))].span()
+        else:
+            start = rng.integers(len(content) + 1)
+            end = start + rng.choice([0, 0, 1, 5, 40, len(content)])
+        content = content[:start] + scrap * (rng.random() < 0.8) + content[end:]
+    return content

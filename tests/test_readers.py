@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta, timezone
 
 import numpy as np
 import pytest
-from logs import BLOCK, ROWS, TURNS, bailian, changed, lines, new_parts, save, table, weka
+from logs import BLOCK, ROWS, TURNS, bailian, changed, lines, mutated, new_parts, save, table, weka
 from support import PACED, hits
 
 from wakman.errors import WakmanError
@@ -95,6 +95,8 @@ SPELLINGS = {
     "crlf": lines(ROWS).replace("\n", "\r\n\r\n"),
     "upper": lines(ROWS).upper().strip(),
     "extra": lines({"time": "noon", "more": {"hash_ids": 1}} | row for row in ROWS),
+    "extra ids": lines(row | {"chat_id": 1, "session_id": n % 7} for n, row in enumerate(ROWS)),
+    "fenced": f"```csv\n{table(ROWS)}# A comment\n```",
     "unsorted": lines(ROWS[::-1]),
     "strings": lines(changed(timestamp=str, input_length=str, output_length=lambda n: f"{n}.0")),
     "text ids": lines(changed(hash_ids=lambda ids: [f"{i:04x}" for i in ids])),
@@ -239,6 +241,10 @@ BROKEN = [
     (with_last(hash_ids="[1 2 ... 9]"), "line 4: hash_ids is cut short"),
     (lines([FEW[0] | {"input_length": 9, "hash_ids": [1]}]), "fit alike; set block_size"),
     (table(FEW) + '7,600,1,"[1, 4]\n' + "8,9,1,1\n", "line 5: this is no row of a table"),
+    (table(FEW) + "#REF!,600,1,[1 4]\n", "line 5: timestamp must be a number"),
+    (table(FEW) + "6.500,1.100,1,[1 2 3]\n", "line 5: timestamp .* thousands or a fraction"),
+    (table([row | {"timestamp": 46085.4} for row in FEW]), "line 2: .* count of days"),
+    (lines(FEW) + "# " + lines(FEW), "line 4: expected one JSON object"),
     (table(FEW) + "7,600\n", "line 5: no output_length, hash_ids"),
     (table(FEW).replace("1100", "1,100"), "line 2: it has 5 cells"),
     (table(FEW).partition("\n")[2], "line 1: expected .* a table with a header"),
@@ -256,14 +262,13 @@ BROKEN = [
     ('{"a":' + "[" * 100_000 + "}", "line 1: .* limit of 64 levels"),
     (with_last(output_length=10**9), "line 4: output_length must be .* to 100,000,000"),
     (lines([FEW[1] | {"input_length": 2, "output_length": 10**8}] * 6), "limit of .* blocks"),
-    (gzip.compress(b" " * 2**20) * 10_000, "unpacks to over 250 times its size|line 1: expected"),
-    (gzip.compress(b"{" + b" " * 2**20) + gzip.compress(b" " * 2**20) * 9_999, "over 250 times"),
+    (gzip.compress(b"{") + gzip.compress(b" " * 2**20) * 1000, "unpacks to over 250 times"),
 ]
 
 
 @pytest.mark.parametrize(("content", "cause"), BROKEN, ids=[cause for _, cause in BROKEN])
 def test_a_broken_file_is_refused_with_its_place_and_cause(read, content, cause):
-    with pytest.raises(WakmanError, match=f"log.*({cause})"):
+    with pytest.raises(WakmanError, match=f"log.*{cause}"):
         read(content)
 
 
@@ -290,20 +295,6 @@ def test_input_beyond_a_limit_is_refused_in_little_memory(
         assert tracemalloc.get_traced_memory()[1] < 8 * 2**20
     finally:
         tracemalloc.stop()
-
-
-def mutated(content, rng):
-    scraps = [b'"', b",", b"\n", b"[", b"]", b"{", b"}", b"-", b".", b"e308", b"\0", b"\xff", b":"]
-    scraps += [b"null", b"true", b"9" * 30, b'"requests":[', b"1e999", b'"\\ud800"', b"[]", b"{}"]
-    for _ in range(rng.integers(1, 4)):
-        scrap = scraps[rng.integers(len(scraps))]
-        if rng.random() < 0.5 and (values := list(re.finditer(rb"\[[^\[\]]*\]|[\d.]+", content))):
-            start, end = values[rng.integers(len(values))].span()
-        else:
-            start = rng.integers(len(content) + 1)
-            end = start + rng.choice([0, 0, 1, 5, 40, len(content)])
-        content = content[:start] + scrap * (rng.random() < 0.8) + content[end:]
-    return content
 
 
 @pytest.mark.filterwarnings("error")

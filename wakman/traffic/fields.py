@@ -43,6 +43,7 @@ _EPOCH_SECONDS = (9e8, 4.2e9)  # From 1998 to 2103.
 _ID_SEPARATORS = re.compile(r"""[\s,;|\[\](){}'"]+""")
 _DIGIT_SPACES = re.compile(r"(?<=\d)[\s'_\u2019](?=\d{3}\b)")
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}([.,])\d{3}(?P<more>\1\d{3})*(?P<fraction>(?!\1)[.,]\d+)?")
+_POINTED = re.compile(r"[1-9]\d{0,2}\.\d{3}")
 _DATE = re.compile(r"(\d{4})[-/](\d\d)[-/](\d\d.*?)\s*(Z|UTC|GMT)?")
 
 
@@ -86,9 +87,7 @@ def parse_number(name: str, value: Any, separator: str = "", whole: bool = False
         plain = _plain_digits(value.strip(), separator, whole) if type(value) is str else value
         number = math.nan if type(value) is bool else float(plain)
     except WakmanError:
-        raise WakmanError(
-            f"{name} is {shown(value)}, which could be thousands or a fraction; write plain digits"
-        ) from None
+        raise _ambiguous(name, value) from None
     except (TypeError, ValueError, OverflowError):
         number = math.nan
     if not math.isfinite(number):
@@ -127,12 +126,13 @@ def parse_length(name: str, value: Any, least: int, separator: str = "") -> int:
 
 def parse_time(value: Any, separator: str = "") -> tuple[float, str]:
     """The time, and how it was written. A date comes as seconds since the epoch."""
-    if type(value) is not str or not re.search(r"\d[-/:]\d|\dT\d", value := value.strip().upper()):
+    if type(value) is not str or not re.search(r"\d[-/:Tt]\d", value):
         return parse_number("timestamp", value, separator), "a number"
     try:
-        if date := _DATE.fullmatch(value[:100]):
-            value = f"{date[1]}-{date[2]}-{date[3]}{'Z' if date[4] else ''}"
-        moment = datetime.fromisoformat(value)
+        text = value.strip().upper()[:100]
+        if date := _DATE.fullmatch(text):
+            text = f"{date[1]}-{date[2]}-{date[3]}{'Z' if date[4] else ''}"
+        moment = datetime.fromisoformat(text)
     except ValueError:
         raise WakmanError(
             f"timestamp must be a number, or in ISO 8601 as 2026-01-31T09:30:00Z is, "
@@ -141,6 +141,18 @@ def parse_time(value: Any, separator: str = "") -> tuple[float, str]:
     if moment.tzinfo:
         return moment.timestamp(), "a date"
     return moment.replace(tzinfo=UTC).timestamp(), "a date with no time zone"
+
+
+def check_points(time: Any, length: Any) -> None:
+    """Where a point parts a length's thousands, it may do so in the time as well."""
+    if type(time) is type(length) is str and all(map(_POINTED.fullmatch, (time, length))):
+        raise _ambiguous("timestamp", time)
+
+
+def _ambiguous(name: str, value: str) -> WakmanError:
+    return WakmanError(
+        f"{name} is {shown(value)}, which could be thousands or a fraction; write plain digits"
+    )
 
 
 def epoch_unit(time: float) -> str | None:

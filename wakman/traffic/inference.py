@@ -12,6 +12,7 @@ from wakman.traffic.trace import Trace
 
 _BLOCK_SIZES = [2**power for power in range(17)]
 _BAILIAN_BLOCK_SIZE = 16
+_SPREADSHEET_DAYS = (44_000, 55_000)  # From 2020 to 2050.
 _SAMPLE_BLOCKS = 500_000
 
 # A turn cannot follow before the reply has been generated, which bounds the unit.
@@ -65,11 +66,19 @@ def infer_time_unit(log: Log, prompts: Prompts, rows: Int64s, block_size: int) -
     format, times = log.agreed["format"], log.times[rows] - log.times[rows[0]]
     has_fractions = bool(np.any(log.times % 1))
     unit, source = "ms" if format == "mooncake" else "s", f"as {format} has them"
+    is_of_our_days = _SPREADSHEET_DAYS[0] < log.times.min() < _SPREADSHEET_DAYS[1]
+    if has_fractions and is_of_our_days and np.ptp(log.times) < 10:
+        raise WakmanError(
+            f"{log.place(0)}: the times could be a spreadsheet's count of days; save them as dates "
+            "in ISO 8601, or set time_unit"
+        )
     if log.delays or not np.all(np.isfinite(times)):
         return unit, source
     if unit == "ms" and has_fractions:
         unit, source = "s", "since they have fractions"
-    speed = _decode_speed(_chained(prompts, rows, block_size), times, prompts.output_tokens[rows])
+    speed = _decode_speed(
+        chained_sample(prompts, rows, block_size), times, prompts.output_tokens[rows]
+    )
     if unit == "s" and speed is not None and speed < _SLOWEST_DECODE:
         return "ms", "since turns would otherwise be hours apart"
     if unit == "ms" and speed is not None and 1000 * speed > _FASTEST_DECODE:
@@ -83,7 +92,7 @@ def infer_time_unit(log: Log, prompts: Prompts, rows: Int64s, block_size: int) -
 
 def first_unchained(prompts: Prompts, rows: Int64s, block_size: int) -> int | None:
     """The first of these rows in which an id follows another prefix than it did before."""
-    hashes = _chained(prompts, rows, block_size).hashes
+    hashes = chained_sample(prompts, rows, block_size).hashes
     counts = prompts.prompt_tokens[rows] // block_size
     offsets, ids = gather(prompts.ids, prompts.starts[rows], counts)
     _, firsts, numbers = np.unique(ids, return_index=True, return_inverse=True)
@@ -93,7 +102,8 @@ def first_unchained(prompts: Prompts, rows: Int64s, block_size: int) -> int | No
     return int(rows[np.searchsorted(offsets, np.argmax(differs), "right") - 1])
 
 
-def _chained(prompts: Prompts, rows: Int64s, block_size: int) -> Trace:
+def chained_sample(prompts: Prompts, rows: Int64s, block_size: int) -> Trace:
+    """These rows' prompts, with no times and no replies."""
     alone = prompts.take(rows)._replace(output_tokens=np.zeros_like(rows))
     return chain_prompts(np.zeros(len(rows)), alone, block_size, "rewritten")
 

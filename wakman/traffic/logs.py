@@ -13,7 +13,9 @@ from wakman.traffic import limits
 from wakman.traffic.chains import Prompts, check_blocks
 from wakman.traffic.fields import (
     LABELS,
+    check_points,
     check_time_unit,
+    field_of,
     known_fields,
     parse_id,
     parse_ids,
@@ -87,7 +89,7 @@ class Log:
     def _read(self, row: Row, rows_before: int) -> None:
         try:
             fields = known_fields(row.values)
-            format = self._forced or _format_of(fields)
+            format = self._forced or _format_of(row.values, fields)
             self._agree("format", format)
             if format == "weka" or _is_group(fields):
                 self._add_group(row, fields, format == "weka")
@@ -143,6 +145,7 @@ class Log:
             time, spelling = parse_time(fields["timestamp"], row.separator)
             time += origin if spelling == "a number" else 0
             self._agree("the time", spelling)
+            check_points(fields["timestamp"], fields["input_length"])
         self._declare(fields)
         prompt_tokens = parse_length("input_length", fields["input_length"], 1, row.separator)
         output_tokens = parse_length("output_length", fields["output_length"], 0, row.separator)
@@ -184,13 +187,14 @@ def _is_group(fields: dict[str, Any]) -> bool:
     return isinstance(fields.get("requests"), list) and "input_length" not in fields
 
 
-def _format_of(fields: dict[str, Any]) -> str:
+def _format_of(values: dict[str, Any], fields: dict[str, Any]) -> str:
     if not _is_group(fields):
-        return "bailian" if "chat_id" in fields else "mooncake"
+        is_bailian = "chat_id" in fields and "parent_chat_id" in map(field_of, values)
+        return "bailian" if is_bailian else "mooncake"
     first = next(iter(fields["requests"]), None)
     if not isinstance(first, dict) or _WEKA_NAMES.intersection(map(str.lower, first)):
         return "weka"
-    return _format_of(known_fields(first))
+    return _format_of(first, known_fields(first))
 
 
 def _require(fields: dict[str, Any], needed: Sequence[str], row: Row) -> None:

@@ -99,13 +99,16 @@ def _read_log(path: Path, files: list[Path], options: ReadOptions, findings: lis
     told["block_size"] = (block_size, source)
 
     prompts, order = log.prompts(), np.argsort(log.times, kind="stable")
-    told["chained"] = _chaining(log, prompts, order, block_size, options.chained)
+    sample = inference.first_part(prompts, order, block_size)
+    checked = order if options.chained else sample
+    told["chained"] = _chaining(log, prompts, checked, block_size, options.chained)
     parents = find_parents(log, order)
     if np.any(parents != NONE):
-        turns = options.turns or infer_turns(log, prompts, parents, block_size)
+        turns = options.turns or infer_turns(log, prompts, parents, sample, block_size)
         told["turns"] = (turns, "as given" if options.turns else "from the ids and lengths")
         if turns == "new":
             prompts = add_histories(log, prompts, parents, order, block_size)
+            sample = inference.first_part(prompts, order, block_size)
     elif options.turns == "new":
         raise WakmanError(f"{path}: turns=new needs session_id or parent_chat_id to join turns by")
 
@@ -114,7 +117,6 @@ def _read_log(path: Path, files: list[Path], options: ReadOptions, findings: lis
     elif options.time_unit:
         told["time_unit"] = (check_time_unit(options.time_unit), "as given")
     else:
-        sample = inference.first_part(prompts, order, block_size)
         told["time_unit"] = inference.infer_time_unit(log, prompts, sample, block_size)
     unit = told["time_unit"][0]
     seconds = _seconds(log, unit, prompts, parents)
@@ -147,12 +149,11 @@ def _read_log(path: Path, files: list[Path], options: ReadOptions, findings: lis
 
 
 def _chaining(
-    log: Log, prompts: Prompts, order: Int64s, block_size: int, given: bool | None
+    log: Log, prompts: Prompts, rows: Int64s, block_size: int, given: bool | None
 ) -> tuple[str, str]:
     """All ids are chained, which changes nothing where they were already."""
     if given is False:
         return "false", "as given, so each id is joined to its prefix"
-    rows = order if given else inference.first_part(prompts, order, block_size)
     row = inference.first_unchained(prompts, rows, block_size)
     if row is None:
         return "true", "an id has one prefix"

@@ -17,7 +17,7 @@ _CHUNK = 2**20
 _MOST_TITLE_LINES = 50
 _SEPARATORS = ",;\t|: "
 _JSON_START = re.compile(r"\s*(\{|\[\s*(\{|\]|$))")
-_BETWEEN_OBJECTS = re.compile(r"(?:[\s,\ufeff\x1a\x1e]+|(?:#|//).*\n)*+")
+_BETWEEN_OBJECTS = re.compile(r"(?:[\s,\ufeff\x1a\x1e]+|(?:#|//|```)[^{\n]*\n)*+")
 _PART_OF_A_ROW = re.compile(r'":|\]\s*\}|^[\d\s,;.|\[\]"]*\d\W+\d+\W+\d+\W+\d[\d\s,;.|\[\]"]*$')
 _EXPECTED = "expected one JSON object a line, an array of them, or a table with a header"
 
@@ -87,7 +87,8 @@ def _json_rows(text: TextIO, buffer: str, line: int) -> Iterator[Row]:
                 is_cut = error.pos > len(buffer) - 16 or error.msg.startswith("Unterminated")
                 if ended or not is_cut:
                     fault = line + buffer.count("\n", place, error.pos)
-                    cause = "it is cut short" if is_cut else f"{error.msg} (line {fault})"
+                    is_end = is_cut and not buffer[error.pos :].strip()
+                    cause = "it is cut short" if is_end else f"{error.msg} (line {fault})"
                     raise _LineError(line, f"expected one JSON object, but: {cause}") from None
             except RecursionError:
                 raise _too_deep(line) from None
@@ -100,7 +101,7 @@ def _json_rows(text: TextIO, buffer: str, line: int) -> Iterator[Row]:
                 yield Row(line, values)
                 line, place = line + buffer.count("\n", place, end), end
                 continue
-        elif first and (ended or first not in "{#/"):
+        elif first not in "{" and (first not in "#/`" or buffer.find("\n", place) >= 0):
             raise _LineError(line, "expected one JSON object for each request")
         if ended:
             if in_array:
@@ -153,7 +154,8 @@ def _table_rows(text: TextIO, first: str, start: int, separator: str) -> Iterato
             held += len(line)
             if held > limits.MOST_ROW_CHARACTERS:
                 raise _too_long(number)
-            yield "\n" if held == len(line) and line.startswith("#") else line.lstrip("\ufeff")
+            is_comment = held == len(line) and line.startswith(("#", "```"))
+            yield "\n" if is_comment and separator not in line else line.lstrip("\ufeff")
 
     csv.field_size_limit(max(csv.field_size_limit(), limits.MOST_ROW_CHARACTERS))
     # Strict, because a quote that is never closed would otherwise swallow the rows below it.

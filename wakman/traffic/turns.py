@@ -5,8 +5,9 @@ import numpy as np
 from wakman.arrays import NONE, Int64s, offsets_of
 from wakman.errors import WakmanError
 from wakman.traffic import limits
-from wakman.traffic.chains import Prompts, check_blocks
+from wakman.traffic.chains import Prompts, check_blocks, continuations
 from wakman.traffic.fields import parse_id
+from wakman.traffic.inference import chained_sample
 from wakman.traffic.logs import Log
 
 TURNS = ("whole", "new")
@@ -29,7 +30,9 @@ def find_parents(log: Log, order: Int64s) -> Int64s:
     return parents
 
 
-def infer_turns(log: Log, prompts: Prompts, parents: Int64s, block_size: int) -> str:
+def infer_turns(
+    log: Log, prompts: Prompts, parents: Int64s, sample: Int64s, block_size: int
+) -> str:
     """A whole turn repeats the ids before it. A new part does not, and is often too short to."""
     rows = np.flatnonzero(parents != NONE)
     turn, before = prompts.take(rows), prompts.take(parents[rows])
@@ -49,6 +52,10 @@ def infer_turns(log: Log, prompts: Prompts, parents: Int64s, block_size: int) ->
     is_unclear = ~is_whole & ~is_new & (blocks > 0)
     whole, new, unclear = map(np.count_nonzero, (is_whole, is_new, is_unclear))
     if 4 * new <= whole and (whole or not unclear):
+        return "whole"
+    # The sessions may be no conversations, but prompts that go on from others show whole histories.
+    extended = len(continuations(chained_sample(prompts, sample, block_size))[0])
+    if extended > max(len(sample) / 10, 2 * whole, 5):
         return "whole"
     if 20 * whole <= new and unclear <= 2 * new:
         return "new"

@@ -1,0 +1,231 @@
+import json
+import re
+import shlex
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+from logs import ROWS, changed, lines, save
+from support import PACED, hit_rate, hits, read_csv, trace_of
+from test_recording import POOL, SECRET, record
+
+from wakman.agents import analysis
+from wakman.agents.evaluation import make_agent
+from wakman.cache.layout import FULL, Layout
+from wakman.envs import PolicySwitchEnv
+from wakman.model_config import read_kv_shape
+from wakman.policies.registry import parse_arms
+from wakman.report.analysis import Case, Outcome, worst_regrets
+from wakman.scripts.hold_out import split_traffic
+from wakman.scripts.invocation import Invocation
+from wakman.scripts.main import main
+from wakman.selection import load_selector
+from wakman.traffic import ReadOptions, Traffic, Workload, generate, read_trace, read_traffic
+from wakman.traffic.generator import generate_with_kinds
+from wakman.traffic.kinds import AGENTIC, MULTI, SINGLE, infer_kinds
+from wakman.traffic.replicas import Replica
+
+LLAMA_8B = {"num_hidden_layers": 32, "hidden_size": 4096, "num_attention_heads": 32}
+LLAMA_8B |= {"num_key_value_heads": 8}
+HOSTILE = "<script>\x1b[2J=1"
+
+
+@pytest.fixture(autouse=True)
+def in_a_new_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def hot_and_scan():
+    """Hot prompts return, and between their visits a scan outgrows the pool of 1,024 tokens."""
+    rows = []
+    for index in range(400):
+        is_hot = index % 5 == 0
+        first = 4 * (index // 5 % 6 if is_hot else 100 + index)
+        row = {"timestamp": 2000 * index, "input_length": 65, "output_length": 20}
+        row |= {"hash_ids": list(range(first, first + 4))}
+        rows.append(row | {"tenant": "hot" if is_hot else HOSTILE})
+    return save(Path("log.jsonl"), lines(rows))
+
+
+def analyzed(capsys, *arguments):
+    assert main(["analyze", *arguments, "workers=1", "out=run", "overwrite=true"]) == 0
+    rows = read_csv(Path("run/results.csv"))
+    found = {(row["agent"], int(row["cache_tokens"]), row["replies"]): row for row in rows}
+    printed = " ".join(capsys.readouterr().out.split())
+    return printed, {case: int(row["hit_tokens"]) for case, row in found.items()}
+
+
+def test_it_says_what_to_run_and_what_that_saves(capsys):
+    trace = read_trace(hot_and_scan())
+    save(Path("my model/config.json"), json.dumps(LLAMA_8B))
+    pool = ["model=my model", "cache.gib=0.125", "prefill_rate=0.5"]
+    printed, found = analyzed(capsys, "trace=log.jsonl", *pool)
+    record = json.loads(Path("run/run.json").read_text())
+    best = record["recommended"]
+
+    for name in ("lru", best, "auto", "belady", "infinite"):
+        agent = make_agent(name, parse_arms("all"))
+        assert found[name, 1024, "intact"] == hits(agent, trace, 1024, PACED).sum()
+    saved = found[best, 1024, "intact"] - found["lru", 1024, "intact"]
+    assert saved > 3000 and f"Run {best}." in printed and f"saves {saved:,} tokens" in printed
+    assert f"{saved / 0.5 / 3600:.3g} GPU-hours" in printed
+    assert record["serve"] in printed
+    words = ["vllm", "serve", "my model", "--scheduler-cls", "wakman.vllm.Scheduler"]
+    assert shlex.split(record["serve"]) == [f"WAKMAN_SELECTOR={best}"] * (best != "auto") + words
+
+    needed = int(re.search(r"times the pool: ([\d,]+) tokens", printed)[1].replace(",", ""))
+    lru = [hits("lru", trace, round(share * needed), PACED).sum() for share in (0.97, 1)]
+    assert lru[0] < found[best, 1024, "intact"] <= lru[1]
+
+    page = Path("run/report.html").read_text()
+    assert r'By tenant, "<script>\x1b[2J=1" fares worst' in printed
+    assert "&lt;script&gt;" in page and "<script" not in page and "\x1b" not in page + printed
+    assert page.count("<img") == 3 and f"saves {saved:,} tokens" in page
+
+
+def test_it_says_so_where_lru_is_as_good_even_of_one_request(capsys):
+    printed, _ = analyzed(capsys, f"trace={save(Path('log'), lines(ROWS[:1]))}", "model=org/name")
+    assert "Keep LRU: it is already as good" in printed and "That is assumed" in printed
+    assert "vllm serve org/name Wrote" in printed
+
+
+def test_the_smaller_gain_is_quoted_where_replies_may_not_return():
+    trace = generate(Workload(seconds=300, block_size=64, replies="intact"), 0, "0-50-50")
+    traffic, ways = Traffic([Replica("log", trace)], []), ["intact", "rewritten"]
+    found = analysis.analyze(traffic, [150_000], ways, PACED, FULL)
+    contender = make_agent(found.contender, parse_arms("all"))
+    gains = [
+        hit_rate(contender, each, 150_000) - hit_rate("lru", each, 150_000)
+        for each in (trace, trace.with_replies_rewritten())
+    ]
+    assert abs(gains[0] - gains[1]) > 0.001 and found.gain() == pytest.approx(min(gains))
+
+
+def test_a_choice_is_judged_by_its_worst_case():
+    table = {"steady": (50, 70), "erratic": (58, 40), "lru": (45, 72)}
+    outcomes = {
+        Case(agent, scale, "intact"): Outcome(0, tokens, 0, 0, np.empty(0))
+        for agent, row in table.items()
+        for scale, tokens in zip((1, 2), row, strict=True)
+    }
+    assert worst_regrets(outcomes, 100) == {"steady": 0.08, "erratic": 0.32, "lru": 0.13}
+
+
+def test_coarser_blocks_are_those_of_the_same_requests():
+    workload = Workload(seconds=120, replies="intact")
+    coarse, direct = (
+        generate(workload, 0).coarsened(4),
+        generate(replace(workload, block_size=64), 0),
+    )
+    assert (
+        hits("lru", coarse, 50_000, PACED).tolist() == hits("lru", direct, 50_000, PACED).tolist()
+    )
+
+
+def test_inferred_types_match_the_generators():
+    workload = Workload(block_size=256)
+    for mix in workload.mixes:
+        trace, kinds = generate_with_kinds(workload, 0, mix)
+        assert np.mean(infer_kinds(trace).kinds == kinds) > 0.85, mix
+
+
+@pytest.mark.parametrize(("gap", "kind"), [(2, AGENTIC), (50, MULTI)])
+def test_a_shared_prompt_makes_no_conversation(gap, kind):
+    found = infer_kinds(trace_of("s", "sa", "sb", "sc", "sd", "sde", "sdef", "x", gap=gap))
+    assert found.kinds.tolist() == [SINGLE] * 4 + [kind] * 3 + [SINGLE]
+    np.testing.assert_equal(found.return_seconds, [np.nan, *[gap] * 6, np.nan])
+
+
+@pytest.mark.parametrize(
+    ("config", "dtype", "token_bytes", "layout"),
+    [
+        (LLAMA_8B, None, 2**17, FULL),
+        ({"text_config": LLAMA_8B | {"head_dim": 64}}, "fp8", 2**15, FULL),
+        (LLAMA_8B | {"kv_lora_rank": 512, "qk_rope_head_dim": 64}, None, 32 * 576 * 2, FULL),
+        (
+            LLAMA_8B | {"sliding_window_pattern": 6, "sliding_window": 1024},
+            None,
+            35 * 2**12,
+            Layout(1, 6, 1024),
+        ),
+    ],
+)
+def test_a_config_gives_the_bytes_of_a_token(config, dtype, token_bytes, layout):
+    path = save(Path("config.json"), json.dumps(config))
+    assert read_kv_shape(path, dtype) == (token_bytes, layout)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("cache.gib=4", "need model=PATH"),
+        ("cache.gib=4 cache.tokens=99", "not both"),
+        ("model=gone.json", "cannot read gone.json"),
+        ("model=log", "log is not valid JSON"),
+        ("model=mamba.json", "mamba.json: .* has linear_attention"),
+        ("prefill_rate=0", "prefill_rate must be above 0"),
+        ("time_unit=days", "unknown time_unit 'days'; choose from: s, ms"),
+        ("turns=new", "needs session_id"),
+        ("replicas=merged", "applies to recordings"),
+        ("trace=\x1b[2J", r"cannot read \\x1b"),
+    ],
+)
+def test_bad_settings_get_one_line(arguments, words, capsys):
+    save(Path("log"), lines(ROWS))
+    save(Path("mamba.json"), json.dumps(LLAMA_8B | {"layer_types": ["linear_attention"]}))
+    assert main(["analyze", "trace=log", *arguments.split()]) == 2
+    assert re.fullmatch(f"wakman: .*{words}.*\n", capsys.readouterr().err)
+    assert not Path("runs").exists()
+
+
+def test_each_replica_is_replayed_on_its_own_pool(capsys):
+    paths = [record(Path("pods/r.rec"), secret=SECRET, engine=n)[0].path for n in range(2)]
+    record(Path("pods/idle.rec"), most_bytes=300)
+    printed, found = analyzed(capsys, "trace=pods")
+    alone = sum(hits("lru", read_trace(path), POOL, PACED).sum() for path in paths)
+    assert found["lru", 2 * POOL, "recorded"] == alone and "The server itself hit" in printed
+    assert main(["compare", "trace=pods", "agents=[lru]", "arms=[lru]", "workers=1", "out=c"]) == 0
+    assert sum(int(row["hit_tokens"]) for row in read_csv(Path("c/results.csv"))) == alone
+
+
+def test_replicas_are_merged_only_where_they_share_a_key(capsys):
+    paths = [record(Path("pods/r.rec"), secret=SECRET, engine=n)[0].path for n in range(2)]
+    (merged,) = read_traffic("pods", ReadOptions(replicas="merged")).replicas
+    alone = sum(hits("infinite", read_trace(path), POOL).sum() for path in paths)
+    assert (len(merged.trace), merged.cache_tokens) == (120, 2 * POOL)
+    assert hits("infinite", merged.trace, POOL).sum() > 1.1 * alone
+    record(Path("pods/r.rec"), engine=2)
+    assert main(["analyze", "trace=pods", "replicas=merged"]) == 2
+    assert "r.engine2.rec have different keys" in capsys.readouterr().err
+
+
+def test_training_sees_the_earlier_part_and_is_judged_on_the_later(capsys):
+    trace = read_trace(hot_and_scan())
+    arguments = ["trace=log.jsonl", "agent=linucb", "arms=paper", "cache.tokens=1024", "steps=60"]
+    earlier, _ = split_traffic(Invocation("train", arguments))
+    assert earlier.arrival.tolist() == trace.arrival[:280].tolist()
+    assert main(["train", *arguments, "out=run"]) == 0
+    episodes = read_csv(Path("run/episodes.csv"))
+    assert {int(row["prompt_tokens"]) for row in episodes} == {280 * 65}
+    rows = {row["agent"]: row for row in read_csv(Path("run/held_out.csv"))}
+    for name, agent in (("lru", "lru"), ("trained", load_selector("run/checkpoint.safetensors"))):
+        assert int(rows[name]["hit_tokens"]) == hits(agent, trace, 1024, PACED)[280:].sum()
+    assert "on the 120 later requests" in capsys.readouterr().out
+
+
+def test_training_takes_replicas_in_turn_and_shares_no_block_among_them():
+    paths = [record(Path("pods/r.rec"), secret=SECRET, engine=n)[0].path for n in range(2)]
+    trace, _ = split_traffic(Invocation("train", ["trace=pods", "hold_out=0"]))
+    alone = np.concatenate([hits("infinite", read_trace(path), POOL) for path in paths])
+    assert hits("infinite", trace, POOL).tolist() == alone.tolist()
+
+
+def test_many_equal_timestamps_leave_every_feature_finite():
+    trace = read_trace(save(Path("log"), lines(changed(timestamp=lambda ms: ms // 10**5 * 10**5))))
+    env, truncated = PolicySwitchEnv(trace, "paper", 1024, "serial"), False
+    observations = [env.reset(seed=0)[0]]
+    while not truncated:
+        observation, _, _, truncated, _ = env.step(0)
+        observations.append(observation)
+    assert len(observations) > 9 and np.isfinite(observations).all()
