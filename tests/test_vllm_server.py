@@ -10,9 +10,10 @@ from itertools import cycle
 
 import numpy as np
 import pytest
+from logs import lines, save
 from plugged import BLOCK, CROWD, prompt, random_request
 from served import ADMIN, API_KEY, BEARER, TOKEN, eventually, served
-from support import ROOT, SERIAL, hits, read_csv, tangled_trace
+from support import ROOT, SERIAL, hit_rate, hits, read_csv, tangled_trace
 
 from wakman.envs import EngineSettings, PolicySwitchEnv, make_engine
 from wakman.scripts.main import main
@@ -162,6 +163,64 @@ class TestServer:
             rates.append(sum(rewards))
             assert ("ttft_mean" in info) == (env is envs[0])
         assert rates[0] == pytest.approx(rates[1], abs=0.05)
+
+    def test_its_recording_replays_with_its_hit_rate(self, server):
+        def client(seed):
+            rng, histories = np.random.default_rng(seed), [[], []]
+            for _ in range(30):
+                history = histories[rng.integers(2)]
+                if len(history) > 250:
+                    history.clear()
+                history += rng.integers(1, 1000, rng.integers(5, 40)).tolist()
+                reply = server.complete(history, int(rng.integers(16, 48)), return_token_ids=True)
+                history += reply["choices"][0]["token_ids"]
+
+        def counters():
+            found = settled(server) and server.metrics()
+            names = ("vllm:prompt_tokens_cached_total", "vllm:prompt_tokens_total")
+            return np.array([sum(found[name].values()) for name in names])
+
+        server.control(policy="lru", reset=True)
+        before = counters()
+        with ThreadPoolExecutor(6) as threads:
+            list(threads.map(client, range(6)))
+        hit_tokens, prompt_tokens = counters() - before
+        server.control(selector="auto")
+
+        recording = read_recording(server.log.parent / "traffic.rec")
+        trace = recording.trace.select(np.arange(len(recording.trace))[::-1] < 6 * 30)
+        replayed, unlimited, rewritten = (
+            hit_rate(agent, each, recording.cache_tokens)
+            for agent, each in (
+                ("lru", trace),
+                ("infinite", trace),
+                ("lru", trace.with_replies_rewritten()),
+            )
+        )
+        overlapping = np.mean(np.diff(trace.arrival) < trace.hold_seconds[:-1])
+        print(f"Served {hit_tokens / prompt_tokens:.2%}, and replayed {replayed:.2%}")
+        assert trace.prompt_tokens.sum() == prompt_tokens
+        assert replayed == pytest.approx(hit_tokens / prompt_tokens, abs=0.01)
+        assert overlapping > 0.5 and rewritten + 0.05 < replayed < unlimited - 0.02
+
+    def test_a_trace_of_large_blocks_runs_on_its_small_ones(
+        self, server, credentials, tmp_path, capsys
+    ):
+        rows = [
+            {
+                "timestamp": 0.5 * turn,
+                "input_length": 520,
+                "output_length": 1,
+                "hash_ids": [1, turn],
+            }
+            for turn in range(2, 5)
+        ]
+        trace, engine = save(tmp_path / "log", lines(rows)), f"engine.url={server.url}"
+        arguments = ["agents=[lru]", "arms=[lru]", "timing=serial", f"out={tmp_path}"]
+        assert main(["compare", f"trace={trace}", "engine=server", engine, *arguments]) == 0
+        told = capsys.readouterr().err
+        assert re.search(r"block_size=512 .* time_unit=s .* in blocks of 16", told, re.DOTALL)
+        assert read_csv(tmp_path / "results.csv")[0]["hit_tokens"] == "1024"
 
     def test_a_crowd_over_http_loses_no_request_or_block(self, server):
         outcomes, done = Counter(), threading.Event()
