@@ -9,17 +9,18 @@ from wakman.agents.replays import Replays, Served
 from wakman.cache.layout import Layout
 from wakman.cache.timing import Timing
 from wakman.policies.registry import POLICIES
-from wakman.report.analysis import Analysis, Case, worst_regrets
+from wakman.report.analysis import WORTHWHILE_GAIN, Analysis, Case, worst_regrets
+from wakman.selection.auto import Auto
 from wakman.traffic import Traffic
 from wakman.traffic.kinds import Kinds, infer_kinds
 from wakman.traffic.replicas import Replica, merge
 
 _NEAR_SCALES = (0.5, 2.0)
-_CURVE_SCALES = (0.25, 0.5, 1.0, 2.0, 4.0, 16.0)
-_AUTO_ALLOWANCE = 0.0025  # It follows traffic that changes, so it wins a near tie.
+_CURVE_SCALES, _FURTHER_SCALES = (0.25, 0.5, 1.0, 2.0), (4.0, 16.0)
+_SATURATED = 0.02  # Once LRU is this near the infinite pool, the curve ends.
 _HALVINGS = 7  # They find a pool's size to within 1%.
 
-_QUICK_BLOCKS = 1_000_000
+_QUICK_BLOCKS, _QUICK_STEPS = 1_000_000, 10_000
 _LEAST_PROMPT_BLOCKS, _LEAST_POOL_BLOCKS, _LEAST_WINDOW_BLOCKS = 64, 1024, 8
 
 
@@ -35,7 +36,11 @@ def analyze(
     """`pool_tokens` has a size for each replica, and `replies` each way that they may return."""
     stride = 1 if exact else _stride(traffic.replicas, min(pool_tokens), layout)
     replicas = [each._replace(trace=each.trace.coarsened(stride)) for each in traffic.replicas]
-    pools = [Served(each.trace, tokens) for each, tokens in zip(replicas, pool_tokens, strict=True)]
+    long_step = None if exact else _long_step(replicas)
+    pools = [
+        Served(replica.trace, tokens, long_step or Auto().step_seconds)
+        for replica, tokens in zip(replicas, pool_tokens, strict=True)
+    ]
     replays = Replays(pools, timing, layout, workers)
     prompt_tokens = np.concatenate([replica.trace.prompt_tokens for replica in replicas])
     fixed = [name for name, policy in POLICIES.items() if policy.__module__.startswith("wakman.")]
@@ -52,13 +57,13 @@ def analyze(
     replays.run(Case(agent, scale, leanest("auto")) for agent in choices for scale in _NEAR_SCALES)
     regrets = worst_regrets(replays.outcomes, int(prompt_tokens.sum()))
     rivals = [agent for agent in choices if agent != "lru"]
-    contender = min(rivals, key=lambda agent: regrets[agent] - _AUTO_ALLOWANCE * (agent == "auto"))
+    # auto follows traffic that changes, so it wins a near tie.
+    contender = min(rivals, key=lambda agent: regrets[agent] - WORTHWHILE_GAIN * (agent == "auto"))
 
     quoted = leanest(contender)
-    scales = [scale for scale in _CURVE_SCALES if scale <= 2 or not replays.is_ample(scale / 2)]
+    scales = _curve_scales(replays, quoted, int(prompt_tokens.sum()))
     agents = choices if layout.window_groups else [*choices, "belady"]
-    curve = [Case(agent, scale, quoted) for agent in agents for scale in scales]
-    replays.run([*curve, Case("infinite", 1.0, quoted)])
+    replays.run(Case(agent, scale, quoted) for agent in agents for scale in scales)
 
     origin = min(replica.started for replica in replicas)
     live = [replica.hit_tokens for replica in replicas if replica.hit_tokens is not None]
@@ -77,6 +82,7 @@ def analyze(
         replays.median_wait(),
         replicas[0].trace.block_size,
         stride,
+        long_step,
         len(replicas),
         sum(live) if live else None,
     )
@@ -93,6 +99,24 @@ def _stride(replicas: Sequence[Replica], pool_tokens: int, layout: Layout) -> in
     while blocks > stride * _QUICK_BLOCKS and 2 * stride * traces[0].block_size <= largest:
         stride *= 2
     return stride
+
+
+def _long_step(replicas: Sequence[Replica]) -> float | None:
+    """Seconds between the choices of `auto`, where nearly all of its own steps would be idle."""
+    traces = [replica.trace for replica in replicas]
+    seconds = sum(trace.arrival[-1] for trace in traces) / max(_QUICK_STEPS, sum(map(len, traces)))
+    return float(seconds) if seconds > Auto().step_seconds else None
+
+
+def _curve_scales(replays: Replays, replies: str, prompt_tokens: int) -> list[float]:
+    scales, infinite = list(_CURVE_SCALES), Case("infinite", 1.0, replies)
+    replays.run([infinite])
+    nearly_all = replays.outcomes[infinite].hit_tokens - _SATURATED * prompt_tokens
+    for scale in _FURTHER_SCALES:
+        if replays.hit_tokens(Case("lru", scales[-1], replies)) >= nearly_all:
+            break
+        scales.append(scale)
+    return scales
 
 
 def _kinds(replicas: Sequence[Replica], timing: Timing) -> Kinds:

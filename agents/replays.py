@@ -13,8 +13,8 @@ from wakman.cache.events import ADMIT
 from wakman.cache.layout import Layout
 from wakman.cache.timing import Timing
 from wakman.envs.sim_engine import SimEngine
-from wakman.policies.registry import DEFAULT_ARMS, parse_arms
 from wakman.report.analysis import Case, Outcome
+from wakman.selection.auto import Auto
 from wakman.traffic import Trace
 
 _LEAST_SHARED_BLOCKS = 100_000  # Less work than this is done before workers have started.
@@ -23,6 +23,8 @@ _LEAST_SHARED_BLOCKS = 100_000  # Less work than this is done before workers hav
 class Served(NamedTuple):
     trace: Trace
     cache_tokens: int
+    step_seconds: float
+    """Between the choices of `auto`."""
 
 
 class Replays:
@@ -46,8 +48,9 @@ class Replays:
         self.outcomes.update(zip(new, list(bar), strict=True))
 
     def hit_tokens(self, case: Case) -> int:
-        """Of a case that is not kept."""
-        return _replay(self._pools, case, self._timing, self._layout).hit_tokens
+        """A case that is new is run, and not kept."""
+        outcome = self.outcomes.get(case) or _replay(self._pools, case, self._timing, self._layout)
+        return outcome.hit_tokens
 
     def is_ample(self, scale: float) -> bool:
         """Whether pools that many times as large hold every block."""
@@ -56,7 +59,7 @@ class Replays:
     def median_wait(self) -> float:
         """The seconds for which a request waits for blocks under LRU."""
         waits = []
-        for trace, tokens in self._pools:
+        for trace, tokens, _ in self._pools:
             engine = SimEngine()
             engine.reset(trace, min(tokens, _ample_tokens(trace)), self._timing, self._layout)
             records = engine.advance(math.inf).records
@@ -65,9 +68,12 @@ class Replays:
 
 
 def _replay(pools: Sequence[Served], case: Case, timing: Timing, layout: Layout) -> Outcome:
-    agent, engine = make_agent(case.agent, parse_arms(DEFAULT_ARMS)), SimEngine()
+    engine = SimEngine()
     hits, cache_tokens, switches, rejected = [], 0, 0, 0
-    for trace, tokens in pools:
+    for trace, tokens, step_seconds in pools:
+        agent = (
+            Auto(step_seconds=step_seconds) if case.agent == "auto" else make_agent(case.agent, ())
+        )
         if case.replies == "rewritten":
             trace = trace.with_replies_rewritten()
         tokens = max(round(case.scale * tokens), trace.block_size)

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from logs import ROWS, changed, lines, save
-from support import PACED, hit_rate, hits, read_csv, trace_of
+from support import PACED, SERIAL, hit_rate, hits, read_csv, trace_of
 from test_recording import POOL, SECRET, record
 
 from wakman.agents import analysis
@@ -121,6 +121,20 @@ def test_coarser_blocks_are_those_of_the_same_requests():
     assert (
         hits("lru", coarse, 50_000, PACED).tolist() == hits("lru", direct, 50_000, PACED).tolist()
     )
+
+
+def test_a_long_trace_is_replayed_coarsely_unless_asked(monkeypatch):
+    trace = generate(Workload(seconds=60), 0, "30-30-40")
+    monkeypatch.setattr(analysis, "_QUICK_BLOCKS", 1000)
+    monkeypatch.setattr(analysis, "_QUICK_STEPS", 1)
+    traffic = Traffic([Replica("log", replace(trace, arrival=30 * trace.arrival))], [])
+    quick, exact = (
+        analysis.analyze(traffic, [65_536], ["intact"], SERIAL, FULL, exact=exact)
+        for exact in (False, True)
+    )
+    assert quick.stride > 1 and quick.long_step and (exact.stride, exact.long_step) == (1, None)
+    assert exact.rate("lru") == hit_rate("lru", trace, 65_536, SERIAL)
+    assert quick.rate("lru") == pytest.approx(exact.rate("lru"), abs=0.01)
 
 
 def test_inferred_types_match_the_generators():

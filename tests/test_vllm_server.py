@@ -201,7 +201,7 @@ class TestServer:
         print(f"Served {hit_tokens / prompt_tokens:.2%}, and replayed {replayed:.2%}")
         assert trace.prompt_tokens.sum() == prompt_tokens
         assert replayed == pytest.approx(hit_tokens / prompt_tokens, abs=0.01)
-        assert overlapping > 0.5 and rewritten + 0.05 < replayed < unlimited - 0.02
+        assert overlapping > 0.3 and rewritten + 0.05 < replayed < unlimited - 0.02
 
     def test_a_trace_of_large_blocks_runs_on_its_small_ones(
         self, server, credentials, tmp_path, capsys

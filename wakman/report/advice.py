@@ -61,7 +61,8 @@ class Advice:
         found = self.analysis
         saved, span = found.saved_tokens(), float(found.arrival.max())
         if saved <= 0:
-            return [f"{found.contender} would prefill {-saved:,} tokens more than LRU."]
+            doubled = found.rate("lru", 2)
+            return [f"It would save no prefill. With twice the pool, LRU hits {doubled:.1%}."]
         prefilled = int(found.prompt_tokens.sum()) - found.outcome("lru").hit_tokens
         verb = "would save" if found.recommended == "lru" else "saves"
         lines = [
@@ -122,6 +123,11 @@ class Advice:
                 f"For speed, every {found.stride} blocks were replayed as one, which lowers the "
                 "hit rates a little. exact=true replays each."
             )
+        if found.long_step:
+            lines.append(
+                f"The trace is sparse, so for speed auto chose only every "
+                f"{duration(found.long_step)}. exact=true keeps its own pace."
+            )
         return lines
 
     def kinds(self) -> Table:
@@ -161,7 +167,7 @@ class Advice:
                 agent,
                 f"{found.rate(agent):.1%}",
                 _points(found.rate(agent) - found.rate("lru")),
-                f"{100 * found.regrets[agent]:.1f}",
+                f"{100 * found.regrets[agent]:.2f}",
             ]
             for agent in sorted(found.regrets, key=found.regrets.__getitem__)
         ]
@@ -205,7 +211,7 @@ def duration(seconds: float) -> str:
 
 
 def _points(difference: float) -> str:
-    return f"{100 * difference:+z.1f}"
+    return f"{100 * difference:+z.2f}"
 
 
 def _figure(value: float, digits: int = 3) -> str:

@@ -75,6 +75,9 @@ class Analysis:
     median_wait: float
     block_size: int
     stride: int
+    """How many of the trace's blocks were replayed as one."""
+    long_step: float | None
+    """The seconds between the choices of `auto`, if they were made rarer for speed."""
     replicas: int
     live_hit_tokens: int | None
 
