@@ -110,6 +110,6 @@ def _pool_tokens(
 
 def _served_name(model: str | None) -> str:
     """A config alone does not tell what to serve."""
-    if model is None or Path(model).suffix == ".json":
+    if model is None or Path(model).suffix.lower() == ".json":
         return "MODEL"
     return f"./{model}" if model.startswith("-") else model

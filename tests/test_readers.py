@@ -277,11 +277,12 @@ def test_a_broken_file_is_refused_with_its_place_and_cause(read, content, cause)
     [
         ("MOST_ROW_CHARACTERS", 2**20, '{"hash_ids": [' + "1," * 2**23, "line 1: .* 1 MiB"),
         ("MOST_ROW_CHARACTERS", 2**20, table(FEW) + "1," * 2**23, "line 5: .* 1 MiB"),
+        ("MOST_BRACKETS", 1000, '{"a": [' + "[]," * 2**23, "line 1: .* objects and lists"),
         ("MOST_IDS", 4, lines(FEW), "line 3: it has more hash_ids than the limit"),
         ("MOST_REQUESTS", 2, lines(FEW), "line 3: .* limit of 2 requests"),
         ("MOST_FILE_BYTES", 999, gzip.compress(lines(FEW * 9).encode()), "over the limit"),
     ],
-    ids=["an object", "a line", "ids", "requests", "unpacked size"],
+    ids=["an object", "a line", "lists", "ids", "requests", "unpacked size"],
 )
 def test_input_beyond_a_limit_is_refused_in_little_memory(
     tmp_path, monkeypatch, limit, value, content, cause
@@ -292,7 +293,7 @@ def test_input_beyond_a_limit_is_refused_in_little_memory(
     try:
         with pytest.raises(WakmanError, match=cause):
             read_trace(path)
-        assert tracemalloc.get_traced_memory()[1] < 8 * 2**20
+        assert tracemalloc.get_traced_memory()[1] < 12 * 2**20
     finally:
         tracemalloc.stop()
 

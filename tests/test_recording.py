@@ -3,13 +3,14 @@ import json
 
 import numpy as np
 import pytest
+from logs import mutated, save
 from support import PACED, ROOT, hits, tangled_trace
 
 from wakman.cache.events import ADMIT, FINISH
 from wakman.cache.size import Shape
 from wakman.envs import make_engine
 from wakman.errors import WakmanError
-from wakman.traffic import read_recording
+from wakman.traffic import read_recording, read_trace
 from wakman.traffic.recording import Recorder, Timeline
 from wakman.traffic.rekey import Rekeyer, siphash
 
@@ -109,6 +110,17 @@ def test_a_header_that_will_not_do_is_refused(tmp_path, change, cause):
     (tmp_path / "r").write_text(json.dumps(header | change) + "\n")
     with pytest.raises(WakmanError, match=cause):
         read_recording(tmp_path / "r")
+
+
+def test_no_damage_to_a_header_gives_a_traceback(tmp_path):
+    header, _, requests = SAMPLE.read_bytes().partition(b"\n")
+    rng, refused = np.random.default_rng(0), 0
+    for _ in range(300):
+        try:
+            assert len(read_trace(save(tmp_path / "r", mutated(header, rng) + b"\n" + requests)))
+        except WakmanError:
+            refused += 1
+    assert 150 < refused < 300
 
 
 def test_a_recording_of_version_1_still_opens():

@@ -29,7 +29,7 @@ def find_config(model: str) -> Path | None:
     try:
         if path.is_dir():
             return path / "config.json"
-        return path if path.exists() or path.suffix == ".json" else None
+        return path if path.exists() or path.suffix.lower() == ".json" else None
     except OSError as error:
         raise WakmanError(f"cannot read {path}: {error.strerror}") from None
 

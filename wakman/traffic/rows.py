@@ -115,6 +115,9 @@ def _json_rows(text: TextIO, buffer: str, line: int) -> Iterator[Row]:
         if ended and not buffer.endswith("\n"):
             more = "\n"  # It ends a comment.
         buffer, place = buffer[place:] + more, 0
+        if held > _CHUNK and buffer.count("{") + buffer.count("[") > limits.MOST_BRACKETS:
+            most = f"{limits.MOST_BRACKETS:,} objects and lists"
+            raise _LineError(line, f"the row is over the limit of {most}")
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

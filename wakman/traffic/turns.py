@@ -50,7 +50,7 @@ def infer_turns(
     is_short = turn.prompt_tokens < before.prompt_tokens + before.output_tokens
     is_new = is_short & ~same_at(np.zeros_like(middle)) & ((blocks > 0) | ~grew)
     is_unclear = ~is_whole & ~is_new & (blocks > 0)
-    whole, new, unclear = map(np.count_nonzero, (is_whole, is_new, is_unclear))
+    whole, new, unclear = (int(votes.sum()) for votes in (is_whole, is_new, is_unclear))
     if 4 * new <= whole and (whole or not unclear):
         return "whole"
     # The sessions may be no conversations, but prompts that go on from others show whole histories.
