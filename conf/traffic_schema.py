@@ -6,7 +6,7 @@ from wakman.cache.layout import Layout, make_layout
 from wakman.cache.size import DEFAULT_CACHE_TOKENS
 from wakman.cache.timing import Timing
 from wakman.errors import require_positive
-from wakman.traffic import Workload
+from wakman.traffic import ReadOptions, Workload
 
 
 @dataclass
@@ -32,18 +32,8 @@ class Output:
 
 
 @dataclass
-class Traced(Output):
-    """What is None is inferred from the trace."""
-
+class Traced(ReadOptions, Output):
     trace: str | None = None
-    format: str | None = None
-    block_size: int | None = None
-    time_unit: str | None = None
-    chained: bool | None = None
-    turns: str | None = None
-    start_gap: float | None = None
-    replies: str | None = None
-    replicas: str | None = None
 
 
 @dataclass

@@ -9,7 +9,7 @@ prefill_rate=N    the tokens that one GPU prefills in a second, for GPU-hours
 timing=NAME       paced (the default) or serial
 exact=true        replay every block of a long trace, however long that takes
 workers=N         processes for the simulator (one a core)
-out=DIR           for report.html and results.csv (a new folder in runs/)
+out=DIR           for report.html and analysis.csv (a new folder in runs/)
 overwrite=true    replace an earlier run in that folder
 
 What is inferred from the trace is printed, and these override it, for `compare` and `train` too:
@@ -53,7 +53,7 @@ def run(invocation: Invocation) -> None:
         take_pool(invocation, settings.cache.tokens, shape.layout)
     is_given = invocation.gave("cache.tokens") or settings.cache.gib is not None
     pools = _pool_tokens(settings, traffic, shape, is_given)
-    folder = RunFolder(invocation, ["report.html", "results.csv"])
+    folder = RunFolder(invocation, ["report.html", "analysis.csv"])
 
     if is_recorded:
         replies = ["recorded"]
@@ -71,7 +71,7 @@ def run(invocation: Invocation) -> None:
         pool_is_assumed=not (is_given or is_recorded),
     )
     print(advice.text())
-    folder.write("results.csv", advice.csv())
+    folder.write("analysis.csv", advice.csv())
     folder.record(
         recommended=found.recommended,
         serve=advice.command(),
@@ -82,7 +82,7 @@ def run(invocation: Invocation) -> None:
     facts |= {"Timing": settings.timing.name, "Replies": found.replies}
     findings = list(map(printable, traffic.findings))
     folder.write("report.html", render_analysis(advice, findings, facts))
-    print(f"Wrote report.html and results.csv to {printable(str(folder.path))}")
+    print(f"Wrote report.html and analysis.csv to {printable(str(folder.path))}")
 
 
 def _model_shape(invocation: Invocation) -> KvShape | None:

@@ -50,7 +50,7 @@ def hot_and_scan():
 
 def analyzed(capsys, *arguments):
     assert main(["analyze", *arguments, "workers=1", "out=run", "overwrite=true"]) == 0
-    rows = read_csv(Path("run/results.csv"))
+    rows = read_csv(Path("run/analysis.csv"))
     found = {(row["agent"], int(row["cache_tokens"]), row["replies"]): row for row in rows}
     printed = " ".join(capsys.readouterr().out.split())
     return printed, {case: int(row["hit_tokens"]) for case, row in found.items()}

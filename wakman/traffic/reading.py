@@ -23,7 +23,7 @@ FORMATS = (*LOG_FORMATS, "recording")
 START_GAP_SECONDS = 30.0
 
 
-@dataclass(frozen=True)
+@dataclass
 class ReadOptions:
     """What is None is inferred. docs/traces.md describes each."""
 
