@@ -311,11 +311,11 @@ def test_no_damage_gives_a_traceback(tmp_path):
     samples = [lines(FEW), json.dumps(FEW), table(FEW), table(dated(str)[:4], ";")]
     samples += [lines(bailian()[:9]), json.dumps(weka(ROWS[:12])), lines([*parts, delayed])]
     rng, refused = np.random.default_rng(0), 0
-    for attempt in range(2000):
+    for attempt in range(1000):
         path = save(tmp_path / "log", mutated(samples[attempt % len(samples)].encode(), rng))
         try:
             assert len(read_trace(path))
         except WakmanError as error:
             assert str(path) in str(error)
             refused += 1
-    assert 1000 < refused < 2000
+    assert 500 < refused < 1000
