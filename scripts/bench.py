@@ -19,7 +19,7 @@ from wakman.report.results import to_csv
 from wakman.scripts import bench_replay, bench_serving
 from wakman.scripts.invocation import Invocation
 from wakman.scripts.run_folder import RunFolder
-from wakman.scripts.traffic import chosen_scenarios
+from wakman.scripts.traffic import chosen_traffic, scenarios_of
 from wakman.traffic import Trace, generate
 
 CASES = ("lru", "serving")
@@ -30,7 +30,7 @@ def run(invocation: Invocation) -> None:
     for case in settings.cases:
         if case not in CASES:
             raise unknown("case", case, CASES)
-    _, traffic, mix = chosen_scenarios(invocation)[0]
+    _, traffic, mix, *_ = scenarios_of(chosen_traffic(invocation))[0]
     trace = traffic if isinstance(traffic, Trace) else generate(traffic, 0, mix)
     folder, rows = RunFolder(invocation, ["bench.csv"]), []
     for case in settings.cases:

@@ -36,7 +36,7 @@ from wakman.report.tracking import tracking
 from wakman.scripts.invocation import Invocation
 from wakman.scripts.run_folder import resumable_folder
 from wakman.scripts.tabulation import OUTPUTS, Tabulation
-from wakman.scripts.traffic import chosen_scenarios
+from wakman.scripts.traffic import chosen_traffic, scenarios_of
 from wakman.selection.registry import make_arms
 
 _WORKLOAD_SEEDS = [0, 1, 2]
@@ -54,7 +54,7 @@ def run(invocation: Invocation) -> None:
     agents, arms = plan(invocation)
     marks = {arm.name: arm for arm in arms}  # Regret needs every arm, listed or not.
     comparison = Comparison(
-        chosen_scenarios(invocation),
+        scenarios_of(chosen_traffic(invocation)),
         settings.seeds or ([0] if settings.trace else _WORKLOAD_SEEDS),
         agents | marks,
         settings.cache.tokens,

@@ -5,6 +5,7 @@ from dataclasses import fields, replace
 from typing import Any
 
 from wakman.agents.comparison import Scenario
+from wakman.arrays import Int64s
 from wakman.cache.layout import Layout
 from wakman.cache.size import pool_blocks
 from wakman.conf.schema import Switched
@@ -13,9 +14,11 @@ from wakman.envs.server_engine import ServerEngine
 from wakman.errors import WakmanError
 from wakman.report.plain_text import printable
 from wakman.scripts.invocation import Invocation
-from wakman.traffic import ReadOptions, Traffic, Workload, read_traffic
+from wakman.traffic import ReadOptions, Trace, Traffic, Workload, read_traffic
+from wakman.traffic.kinds import infer_kinds
 
 _WORKLOAD_OPTIONS = ("block_size", "replies")
+_MOST_BLOCKS_TO_SORT = 20_000_000
 
 
 def chosen_traffic(invocation: Invocation) -> Traffic | Workload:
@@ -36,10 +39,12 @@ def chosen_traffic(invocation: Invocation) -> Traffic | Workload:
     return traffic
 
 
-def chosen_scenarios(invocation: Invocation) -> list[Scenario]:
-    traffic = chosen_traffic(invocation)
+def scenarios_of(traffic: Traffic | Workload) -> list[Scenario]:
     if isinstance(traffic, Traffic):
-        return [Scenario(printable(replica.name), replica.trace) for replica in traffic.replicas]
+        return [
+            Scenario(printable(replica.name), replica.trace, kinds=_kinds(replica.trace))
+            for replica in traffic.replicas
+        ]
     return [Scenario(name, *scenario) for name, scenario in traffic.scenarios().items()]
 
 
@@ -67,6 +72,10 @@ def take_pool(invocation: Invocation, tokens: int, layout: Layout) -> None:
 
 def tell(finding: str) -> None:
     print(f"{printable(finding)}.", file=sys.stderr)
+
+
+def _kinds(trace: Trace) -> Int64s | None:
+    return infer_kinds(trace).kinds if len(trace.hashes) <= _MOST_BLOCKS_TO_SORT else None
 
 
 def _given_options(settings: Traced) -> dict[str, Any]:

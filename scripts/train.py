@@ -4,7 +4,7 @@ agent=NAME        ppo (the default), dqn, linucb or thompson; --cfg shows the ag
 arms=SET          what it chooses from: all (the default), classic, paper, or a list of policies
 steps=N           steps of 30 s to train for (30000)
 seed=N            for the episodes and the learner (0)
-checkpoint_steps=N  steps between checkpoints (8192 in the simulator, else 256)
+checkpoint_steps=N  between checkpoints (8192 in the simulator, else 256)
 init=DIR          continue from this earlier run, which may have used another engine
 workload=NAME     random (the default), or any other that `compare` takes
 trace=PATH        a file or folder in place of a workload, read as `wakman analyze --help` tells
@@ -28,17 +28,19 @@ With --multirun, KEY=A,B runs a job for each value.
 
 import shlex
 from pathlib import Path
+from typing import Any
 
 from joblib import cpu_count
 
 from wakman.agents.comparison import Comparison, Scenario
+from wakman.agents.evaluation import Agent
 from wakman.agents.training import EPISODE_COUNTS, Training
 from wakman.conf.schema import Train
 from wakman.envs import EngineSettings, PolicySwitchEnv
 from wakman.policies.registry import Arm
 from wakman.report.results import to_csv
 from wakman.report.tracking import tracking
-from wakman.scripts.hold_out import HELD_OUT, split_traffic
+from wakman.scripts.hold_out import split_traffic
 from wakman.scripts.invocation import Invocation
 from wakman.scripts.provenance import provenance
 from wakman.scripts.run_folder import CHECKPOINT, find_checkpoint, resumable_folder
@@ -56,10 +58,10 @@ def plan(invocation: Invocation) -> tuple[Arm, ...]:
 
 def run(invocation: Invocation) -> None:
     settings: Train = invocation.settings
-    arms, (traffic, held_out) = plan(invocation), split_traffic(invocation)
+    arms, (traffic, judged) = plan(invocation), split_traffic(invocation)
     training = _training(invocation, traffic, arms)
     with (
-        resumable_folder(invocation, [CHECKPOINT, "episodes.csv", HELD_OUT, *OUTPUTS]) as folder,
+        resumable_folder(invocation, [CHECKPOINT, "episodes.csv", *OUTPUTS]) as folder,
         tracking(settings.wandb, folder.path, "train", invocation.as_dict()) as tracker,
     ):
         checkpoint = folder.path / CHECKPOINT
@@ -72,16 +74,11 @@ def run(invocation: Invocation) -> None:
         if training.rejected:
             print(f"{training.rejected:,} requests were too large for their pool or the model.")
 
-        selector, facts = (
-            training.selector(),
-            {"seed": settings.seed, "steps": training.steps_taken},
-        )
+        selector = training.selector()
+        facts: dict[str, Any] = {"seed": settings.seed, "steps": training.steps_taken}
         tracker.log_selector(selector)
-        if held_out:
-            held_out.judge(selector, folder)
-        if isinstance(traffic, Workload) and settings.judge_seeds:
-            scenarios = [Scenario(name, *each) for name, each in traffic.scenarios().items()]
-            tabulation = _judging(settings, selector, scenarios)
+        if judged and settings.judge_seeds:
+            tabulation = _judging(settings, selector, judged)
             tabulation.run(folder, settings.workers or cpu_count())
             tabulation.finish(folder, tracker, settings.report, **facts)
         else:
@@ -126,10 +123,10 @@ def _is_of(checkpoint: Path, fingerprint: str) -> bool:
 def _judging(settings: Train, selector: LearnedSelector, scenarios: list[Scenario]) -> Tabulation:
     """In the simulator, against `auto` and every arm. Episodes never draw these seeds."""
     arms = {arm.name: arm for arm in selector.arms}
-    agents = {settings.agent.name: selector, "auto": Auto(selector.arms), **arms}
+    agents: dict[str, Agent] = {settings.agent.name: selector, "auto": Auto(selector.arms), **arms}
     comparison = Comparison(
         scenarios,
-        list(dict.fromkeys(settings.judge_seeds)),
+        [0] if settings.trace else list(dict.fromkeys(settings.judge_seeds)),
         agents,
         settings.cache.tokens,
         settings.timing,

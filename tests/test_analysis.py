@@ -219,13 +219,13 @@ def test_training_sees_the_earlier_part_and_is_judged_on_the_later(capsys):
     arguments = ["trace=log.jsonl", "agent=linucb", "arms=paper", "cache.tokens=1024", "steps=60"]
     earlier, _ = split_traffic(Invocation("train", arguments))
     assert earlier.arrival.tolist() == trace.arrival[:280].tolist()
-    assert main(["train", *arguments, "out=run"]) == 0
+    assert main(["train", *arguments, "workers=1", "out=run"]) == 0
     episodes = read_csv(Path("run/episodes.csv"))
     assert {int(row["prompt_tokens"]) for row in episodes} == {280 * 65}
-    rows = {row["agent"]: row for row in read_csv(Path("run/held_out.csv"))}
-    for name, agent in (("lru", "lru"), ("trained", load_selector("run/checkpoint.safetensors"))):
+    rows = {row["agent"]: row for row in read_csv(Path("run/results.csv"))}
+    for name, agent in (("lru", "lru"), ("linucb", load_selector("run/checkpoint.safetensors"))):
         assert int(rows[name]["hit_tokens"]) == hits(agent, trace, 1024, PACED)[280:].sum()
-    assert "on the 120 later requests" in capsys.readouterr().out
+    assert "judging on the last 120" in capsys.readouterr().err
 
 
 def test_training_takes_replicas_in_turn_and_shares_no_block_among_them():

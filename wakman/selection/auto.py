@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from wakman.errors import require_positive
 from wakman.policies.registry import DEFAULT_ARMS, ArmSpec, parse_arms
 from wakman.selection.base import Selector
-from wakman.selection.monitor import Monitor
+from wakman.selection.monitor import STEP_SECONDS, Monitor
 
 
 class Auto(Selector):
@@ -23,7 +23,7 @@ class Auto(Selector):
         arms: str | Sequence[ArmSpec] = DEFAULT_ARMS,
         margin: float = 0.002,
         confidence: float = 2.0,
-        step_seconds: float = 10.0,
+        step_seconds: float = STEP_SECONDS,
     ) -> None:
         require_positive("margin", margin, or_zero=True)
         require_positive("confidence", confidence, or_zero=True)

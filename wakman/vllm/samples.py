@@ -44,7 +44,8 @@ def to_events(samples: Sequence[Sample]) -> Events:
     return Events(
         np.array([sample.record for sample in samples], EVENT),
         offsets_of(np.array([len(sample.keys) for sample in samples])),
-        np.concatenate([sample.keys for sample in samples]),
+        # NumPy would let go of the GIL for each, and wake the scheduler's thread for nothing.
+        np.frombuffer(bytearray().join(sample.keys.data for sample in samples), np.int64),
     )
 
 

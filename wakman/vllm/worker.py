@@ -21,7 +21,7 @@ QUEUE_BLOCKS = 1_000_000
 _SAMPLE_BLOCKS = 10
 _BATCH_BLOCKS = 20_000  # Bounds how long the Python between two kernels keeps the GIL.
 # A round of work has a fixed cost, so it waits for a step's end, a lull or this long.
-_ROUND_SECONDS = 10.0
+_ROUND_SECONDS = 30.0
 _LULL_SECONDS = 2.0
 _JUST_BEGUN_SECONDS = 1.0
 _LOG_SECONDS = 600.0
