@@ -33,18 +33,25 @@ bench: $(VENV)/.base
 	$(INSTALL) libcachesim
 	$(BIN)/wakman bench $(ARGS)
 
-## Runs whatever results/ lacks, and writes its tables.
+## Runs or resumes whatever results/ lacks, and writes its tables. ARGS names experiments.
 results: $(VENV)/.base
 	$(BIN)/python -m wakman.scripts.results $(ARGS)
 
-## Trains the shipped selectors again, in about an hour. Finished ones are kept in runs/shipped.
-SELECTORS := $(foreach agent,linucb thompson ppo,$(foreach arms,paper classic all,$(agent)-$(arms)))
-train: $(SELECTORS:%=runs/shipped/%.safetensors)
-	cp $^ wakman/selection/shipped/
+## Trains the shipped selectors, and the further seeds of PPO that results/ compares them with.
+## It takes about two hours, and the same command resumes it.
+STEPS_paper := 60000
+STEPS_classic := 100000
+STEPS_all := 30000
+SHIPPED := $(foreach agent,linucb thompson ppo,$(foreach arms,paper classic all,$(agent)-$(arms)))
+OTHER_SEEDS := $(foreach arms,classic all,ppo-$(arms)-1 ppo-$(arms)-2)
+train: $(SHIPPED:%=runs/shipped/%.safetensors) $(OTHER_SEEDS:%=runs/shipped/%.safetensors)
+	cp $(SHIPPED:%=runs/shipped/%.safetensors) wakman/selection/shipped/
+	cp $(OTHER_SEEDS:%=runs/shipped/%.safetensors) results/selectors/
 
+part = $(word $(1),$(subst -, ,$*))
 runs/shipped/%.safetensors: | $(VENV)/.all
-	$(BIN)/wakman train agent=$(word 1,$(subst -, ,$*)) arms=$(word 2,$(subst -, ,$*)) seed=0 \
-		$(ARGS) out=runs/shipped/$* overwrite=true
+	$(BIN)/wakman train agent=$(call part,1) arms=$(call part,2) steps=$(STEPS_$(call part,2)) \
+		seed=$(or $(call part,3),0) $(ARGS) out=runs/shipped/$*
 	$(BIN)/wakman export run=runs/shipped/$* out=$@
 
 $(BIN)/uv:

@@ -23,10 +23,10 @@ from wakman.traffic.generator import generate
 from wakman.traffic.trace import Trace
 from wakman.traffic.workload import Workload
 
-_WORKLOAD = Workload(seconds=400, rate=0.8, length_scale=0.02, replies="intact")
-_POOL_TOKENS = 2048
+_WORKLOAD = Workload(seconds=600, rate=0.5, length_scale=0.1, replies="intact")
+_POOL_TOKENS = 12_288
 _SERIAL = Timing("serial")
-_CROWDED = Timing(seconds_per_token=0.8)  # Slow enough that requests wait, and are preempted.
+_CROWDED = Timing(seconds_per_token=0.5)  # Slow enough that requests wait, and are preempted.
 _ARMS = "classic"
 
 

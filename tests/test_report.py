@@ -45,7 +45,7 @@ def test_regret_is_taken_from_the_best_arms_mean_on_each_workload():
         ["lru", "37.50", "11.00"],
     ]
     assert (
-        "mine has the highest hit rate, 41.5%: it is not clearly ahead of lru" in summary.answer()
+        "mine has the highest hit rate, 41.5%: it is not clearly apart from lru" in summary.answer()
     )
 
 

@@ -72,7 +72,7 @@ class Report:
         yield from self._timeline()
         if rows := self._compared("kinds"):
             table = tables.hit_rates_by("kind", rows, summary.ranked, pooled=True)
-            text = "Over all workloads together. A trace's types are inferred, and no agent is told any."
+            text = "Over all workloads together. A trace's types are inferred. No agent sees any."
             yield Section("kinds", "Hit rate by type", text, figures.kinds_figure(table), table)
         yield self._pools()
         if rows := self._rows["curves"]:

@@ -111,7 +111,7 @@ class Summary:
     def _lead(self, agent: str, rival: str) -> str:
         lead = self.gain(agent, rival)
         if abs(lead.mean) <= lead.margin or round(lead.mean, 2) == 0:
-            return f"not clearly ahead of {rival} ({lead:+})"
+            return f"not clearly apart from {rival} ({lead:+})"
         size = Estimate(abs(lead.mean), lead.margin)
         return f"{size} points {'above' if lead.mean > 0 else 'below'} {rival}"
 
