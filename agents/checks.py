@@ -48,7 +48,7 @@ def takes_the_tail_first(name: str) -> None:
     """a long chain under pressure keeps its head"""
     size, chain, other, capacity = 16, np.arange(60), np.arange(100, 130), 64
     lengths, hashes = np.array([len(chain), len(other), len(chain)]), np.r_[chain, other, chain]
-    trace = Trace(np.arange(3.0), lengths * size + 1, np.ones(3, np.int64), hashes, size)
+    trace = Trace(np.array([0.0, 1, 2]), lengths * size + 1, np.ones(3, np.int64), hashes, size)
     kept, hits = capacity - len(other) - 1, _hits(name, trace, SimEngine(), capacity * size)[-1]
     _require(hits == kept * size, f"{kept} of its blocks stayed, and {hits // size} could be hit")
 

@@ -115,7 +115,7 @@ class Comparison:
             prompts, hits = trace.prompt_tokens[requests], engine.hit_tokens[requests]
             return names | {"prompt_tokens": int(prompts.sum()), "hit_tokens": int(hits.sum())}
 
-        counts = {"switches": switches, "requests": len(trace), "rejected": engine.rejected}
+        counts: Row = {"switches": switches, "requests": len(trace), "rejected": engine.rejected}
         result = Result(**sums(counted), **counts, **_waits(engine), cache_tokens=job.cache_tokens)
         by_kind = [
             names | {"kind": KINDS[kind]} | sums(counted & (kinds == kind))

@@ -3,7 +3,7 @@
 run=DIR           a folder from `wakman train`
 out=FILE          the selector file (selector.safetensors in that folder)
 overwrite=true    replace that file if it exists
-extensions=[F]    the Python files that register the run's policies, if it used any
+extensions=[F]    the Python files that register the run's policies or features, if it used any
 """
 
 from pathlib import Path

@@ -8,7 +8,7 @@
 --record-mib N        stop recording at this size (1024)
 --guard-seconds N     how long the hit rate may stay behind LRU's (120; 0 for no guard)
 --on-error stock      if wakman cannot start, serve without it
---extensions FILES    Python files that register policies of your own
+--extensions FILES    Python files that register policies, selectors or features of your own
 --scheduler-cls NAME  a scheduler of your own, which wakman then attaches to
 --weightless          in place of MODEL: no forward pass, and prompts as token ids
 

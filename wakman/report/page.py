@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from statistics import fmean
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from wakman.report import figures, tables
 from wakman.report.drawing import drawing, svg_of
@@ -148,7 +148,10 @@ class Report:
         for row in self._rows["drivers"]:
             shares[row["feature"]][row["agent"]].append(100 * row["changed_share"])
         agents = list(dict.fromkeys(row["agent"] for row in self._rows["drivers"]))
-        rows = [(name, *(fmean(found[a] or [0]) for a in agents)) for name, found in shares.items()]
+        rows: list[list[Any]] = [
+            [name, *(fmean(found[agent] or [0]) for agent in agents)]
+            for name, found in shares.items()
+        ]
         if not rows:
             return
         table = Table(["feature", *agents], sorted(rows, key=lambda row: -sum(row[1:])))
