@@ -13,7 +13,9 @@ compare: $(VENV)/.base
 ## Installs everything, vLLM included, then lints, type-checks and tests.
 ## The tests that start vLLM run beside the others, and report when those have ended.
 test: export OMP_NUM_THREADS = 1
-test: lint
+test: $(VENV)/.all
+	$(BIN)/python tests/compile_kernels.py drivers & \
+	$(MAKE) lint && $(BIN)/python tests/compile_kernels.py policies; status=$$?; wait $$! && exit $$status
 	$(BIN)/pytest -m "vllm and not gpu" -p no:cacheprovider $(ARGS) > build/vllm-tests.log 2>&1 & \
 	$(BIN)/pytest -m "not vllm" $(ARGS); ours=$$?; \
 	wait $$!; theirs=$$?; cat build/vllm-tests.log; [ $$ours = 0 ] && [ $$theirs = 0 ]

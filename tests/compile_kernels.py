@@ -1,0 +1,18 @@
+"""Compiles half of the kernels, so that two processes share what both test runs would repeat."""
+
+import sys
+
+from wakman.cache.pool import Pool
+from wakman.envs import PolicySwitchEnv
+from wakman.policies.registry import POLICIES, Arm
+from wakman.traffic import Workload
+from wakman.vllm.mirror import Mirror
+
+if sys.argv[1:] == ["policies"]:
+    for name in reversed(POLICIES):
+        Pool(64, 16, Arm(name))
+else:
+    env = PolicySwitchEnv(Workload(seconds=60), ["lru"])
+    env.reset(seed=0)
+    env.step(0)
+    Mirror(Pool(64, 16, Arm("lru")))
