@@ -49,7 +49,7 @@ def evaluate(
 ) -> int:
     """Serve the whole trace, and return how often the policy changed. The engine has the hits."""
     if agent is Bound.INFINITE:
-        cache_tokens = (len(trace.hashes) + len(trace) + 1) * trace.block_size
+        cache_tokens = trace.ample_blocks * trace.block_size
     if agent is Bound.BELADY and layout.window_groups:
         raise WakmanError("belady cannot tell which blocks of a sliding window a hit will need")
     engine.reset(trace, cache_tokens, timing, layout)

@@ -88,4 +88,4 @@ def _replay(pools: Sequence[Served], case: Case, timing: Timing, layout: Layout)
 
 
 def _ample_tokens(trace: Trace) -> int:
-    return (len(trace.hashes) + len(trace) + 1) * trace.block_size
+    return trace.ample_blocks * trace.block_size

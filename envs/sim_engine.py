@@ -16,7 +16,7 @@ class SimEngine(Engine):
 
     def _load(self, capacity: int, timing: Timing) -> None:
         # A pool that can hold the whole trace evicts nothing, so it needs no more room or ghosts.
-        ample = len(self.served.hashes) + len(self.served) + 1
+        ample = self.served.ample_blocks
         ghost_pools = 0 if capacity >= ample else GHOST_POOLS
         blocks = min(capacity, ample) * group_count(self.layout)
         self.pool = Pool(blocks, self.served.block_size, Lru, ghost_pools, self.layout)

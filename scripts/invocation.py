@@ -29,6 +29,7 @@ MULTIRUN = ("--multirun", "-m")
 
 _GROUPS = ("experiment", "workload", "cache", "timing", "engine", "arms", "agent", "wandb")
 _LAUNCHER = "hydra/launcher"
+_HYDRAS_OUT = ("hydra.run.dir", "hydra.sweep.dir")
 _OTHER_CHOICES = {"workload": ["a mix such as 70-0-30"], "arms": ["a list such as [lru,arc]"]}
 _OPTIONAL_LISTS = ("seeds", "pool_factors")
 _FREE_FORM = ("engine.options.", "parameters.", "workload.parameters.")
@@ -128,7 +129,7 @@ def _split(arguments: Sequence[str]) -> tuple[dict[str, str], list[str]]:
         elif not equals or not value:
             raise WakmanError(f"expected KEY=VALUE, not {word!r}")
         else:
-            given[key.lstrip("+")] = value
+            given["out" if key in _HYDRAS_OUT else key.lstrip("+")] = value
     return given, search_path
 
 

@@ -70,7 +70,7 @@ def hint_to_resume(folder: Path) -> Iterator[None]:
     try:
         yield
     except KeyboardInterrupt:
-        print(f"The same command with out={folder} resumes it.", file=sys.stderr)
+        print(f"To resume, run it again with out={folder} and no overwrite=true.", file=sys.stderr)
         raise
 
 

@@ -23,8 +23,7 @@ from wakman.scripts.provenance import outer_key, record_text
 from wakman.scripts.run_folder import hint_to_resume, locked, make_folder, record_in
 from wakman.scripts.tabulation import publish
 
-_LAUNCHER_KEYS = ("hydra", "hydra/launcher")
-_SWEEPS_OWN = ("out", "workers", "report", *_LAUNCHER_KEYS)
+_SWEEPS_OWN = ("out", "workers", "report", "hydra", "hydra/launcher")
 _MOST_JOBS = 2000
 _LONGEST_NAME = 100
 
@@ -40,7 +39,7 @@ def run_or_sweep(verb: str, arguments: Sequence[str], script: ModuleType) -> Non
     words = [word for word in arguments if word not in MULTIRUN]
     is_asked = len(words) < len(arguments)
     if not is_asked and not (invocation := Invocation(verb, words)).swept:
-        if set(map(outer_key, words)).intersection(_LAUNCHER_KEYS):
+        if any(word.startswith(("hydra/launcher", "hydra.launcher")) for word in words):
             raise WakmanError("a launcher needs --multirun")
         script.run(invocation)
         return
@@ -99,7 +98,7 @@ def _folder_name(words: Sequence[str]) -> str:
 
 def _sweep(verb: str, arguments: Sequence[str], jobs: Sequence[Job], folder: Path) -> None:
     def record(finished: bool) -> None:
-        names = [job.name for job in jobs]
+        names = {job.name: job.invocation.fingerprint for job in jobs}
         write_atomically(
             folder / RECORD, record_text(verb, arguments, jobs=names, finished=finished)
         )
@@ -122,7 +121,7 @@ def _sweep(verb: str, arguments: Sequence[str], jobs: Sequence[Job], folder: Pat
     if failed:
         raise WakmanError(
             f"{len(failed)} of {len(jobs)} jobs failed; "
-            f"the same command with out={folder} runs those again"
+            f"out={folder} and no overwrite=true runs just those again"
         )
 
 

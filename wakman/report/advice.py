@@ -3,14 +3,13 @@
 import shlex
 import textwrap
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
-from tabulate import tabulate
 
 from wakman.report.analysis import WORTHWHILE_GAIN, Analysis
 from wakman.report.plain_text import printable
 from wakman.report.results import to_csv
+from wakman.report.tables import Table
 from wakman.traffic.trace import REPLIES
 from wakman.traffic.workload import KINDS
 
@@ -23,12 +22,6 @@ _SHORTEST_SPAN = 600
 _LONG_WAIT = 5.0
 _LONGEST_LABEL = 60
 _WIDTH = 100
-
-
-class Table(NamedTuple):
-    title: str
-    header: list[str]
-    rows: list[list[str]]
 
 
 @dataclass(frozen=True)
@@ -144,7 +137,7 @@ class Advice:
                 row.append(duration(float(np.percentile(seconds, rank))) if len(seconds) else "-")
             rows.append(row)
         header = ["type", "requests", "over time", "tokens", "lru hits", f"{found.contender} hits"]
-        return Table("Types of traffic", [*header, "median return", "90% return by"], rows)
+        return Table([*header, "median return", "90% return by"], rows, "Types of traffic")
 
     def curve(self) -> Table:
         found, rows = self.analysis, []
@@ -158,7 +151,7 @@ class Advice:
             size += " *" if scale == 1 else ""
             rows.append([size, lru, f"{best} {fixed}", *others, f"{found.rate('infinite'):.1%}"])
         header = ["pool (* is yours)", "lru", "best fixed", "auto", *bounds, "infinite"]
-        return Table("Hit rate against pool size", header, rows)
+        return Table(header, rows, "Hit rate against pool size")
 
     def choices(self) -> Table:
         found = self.analysis
@@ -172,7 +165,7 @@ class Advice:
             for agent in sorted(found.regrets, key=found.regrets.__getitem__)
         ]
         header = ["choice", "hit rate", "gain on LRU", "behind the best, at worst"]
-        return Table("Every choice, by its worst case from half to twice the pool", header, rows)
+        return Table(header, rows, "Every choice, by its worst case from half to twice the pool")
 
     def size(self, tokens: int) -> str:
         memory = f" ({_figure(tokens * self.token_bytes / 2**30)} GiB)" if self.token_bytes else ""
@@ -180,16 +173,8 @@ class Advice:
 
     def text(self) -> str:
         """The answer comes last, where a terminal leaves it in sight."""
-        parts = [
-            f"{table.title}\n"
-            + tabulate(
-                table.rows,
-                table.header,
-                disable_numparse=True,
-                colalign=["left"] + ["right"] * (len(table.header) - 1),
-            )
-            for table in (self.kinds(), self.curve(), self.choices())
-        ]
+        shown = (self.kinds(), self.curve(), self.choices())
+        parts = [f"{table.title}\n{table.text()}" for table in shown]
         for lines in (self.caveats(), [self.verdict(), *self.savings()]):
             parts.append("\n".join(textwrap.fill(line, _WIDTH) for line in lines))
         return "\n\n".join([*parts, f"    {self.command()}\n"])

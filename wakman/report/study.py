@@ -106,9 +106,13 @@ def _records(folder: Path) -> Iterator[tuple[Path, dict[str, Any]]]:
         return
     record = read_record(folder)
     yield folder, record
-    for job in record.get("jobs", ()):
-        place = folder / Path(str(job)).name
-        yield place, read_record(place) if (place / RECORD).exists() else {}
+    if not isinstance(jobs := record.get("jobs", {}), dict):
+        raise WakmanError(f"{folder / RECORD} has a damaged list of jobs")
+    for job, fingerprint in jobs.items():
+        place = folder / Path(job).name
+        inner_record = read_record(place) if (place / RECORD).exists() else {}
+        # A job that failed at once may have left an overwritten sweep's results in its folder.
+        yield place, inner_record if inner_record.get("fingerprint") == fingerprint else {}
 
 
 def _read_run(folder: Path, record: dict[str, Any]) -> Run:

@@ -18,6 +18,7 @@ class Table(NamedTuple):
 
     headers: Sequence[str]
     rows: Sequence[Sequence[Any]]
+    title: str = ""
 
     def cells(self) -> list[list[str]]:
         return [[_shown(cell) for cell in row] for row in self.rows]

@@ -70,6 +70,11 @@ class Trace:
         size = f"{len(self):,} requests and {self.prompt_tokens.sum():,} prompt tokens"
         return f"{size} over {self.arrival[-1]:,.0f} s"
 
+    @property
+    def ample_blocks(self) -> int:
+        """A pool of this many never evicts: it has room for every block, partial ones included."""
+        return len(self.hashes) + len(self) + 1
+
     def select(self, requests: Bools) -> "Trace":
         if requests.all():
             return self
