@@ -1,5 +1,5 @@
 defaults:
-  - analyze_schema
+  - schema
   - cache: full
   - timing: paced
   - _self_

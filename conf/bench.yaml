@@ -1,5 +1,5 @@
 defaults:
-  - bench_schema
+  - schema
   - workload: paper20
   - cache: full
   - _self_

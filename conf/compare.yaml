@@ -1,5 +1,5 @@
 defaults:
-  - compare_schema
+  - schema
   - workload: paper20
   - cache: full
   - timing: paced

@@ -1,2 +1,2 @@
 defaults:
-  - convert_schema
+  - schema

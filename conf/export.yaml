@@ -1,2 +1,2 @@
 defaults:
-  - export_schema
+  - schema

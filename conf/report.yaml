@@ -1,4 +1,4 @@
 defaults:
-  - reporting_schema
+  - schema
   - wandb: disabled
   - _self_

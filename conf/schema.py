@@ -108,10 +108,21 @@ class Reporting(Output):
     wandb: WandbSettings = field(default_factory=WandbSettings)
 
 
-def register() -> None:
+_SCHEMAS = {
+    "analyze": Analyze,
+    "convert": Convert,
+    "compare": Compare,
+    "train": Train,
+    "export": Export,
+    "report": Reporting,
+    "bench": Bench,
+}
+
+
+def register(verb: str) -> None:
+    """One verb's schema at a time, since Hydra copies all that is stored whenever it composes."""
     store = ConfigStore.instance()
-    for schema in (Analyze, Convert, Compare, Train, Export, Bench, Reporting):
-        store.store(f"{schema.__name__.lower()}_schema", schema)
+    store.store("schema", _SCHEMAS[verb])
     for learner in (LinUcbSettings, ThompsonSettings, PpoSettings, DqnSettings):
         store.store(learner.name, learner, group="agent")
     for name, policies in ARM_SETS.items():

@@ -1,5 +1,5 @@
 defaults:
-  - train_schema
+  - schema
   - agent: ppo
   - workload: random
   - cache: full

@@ -45,7 +45,7 @@ class Invocation:
         paths = {key: given.pop(key) for key in PATHS if key in given}
         if "trace" in paths and any(outer_key(key) == "workload" for key in given):
             raise WakmanError("give either trace or workload, not both")
-        schema.register()
+        schema.register(verb)
         with plain_errors(), initialize_config_module("wakman.conf", version_base="1.3"):
             self._plain = compose(verb, search_path, return_hydra_config=True)
             groups = _choose_groups(self._plain, given, search_path)
@@ -103,6 +103,9 @@ def _compose(verb: str, groups: list[str], given: dict[str, str], paths: list[st
             _check_key(defaults, key)
     overrides = [_override(defaults, key, value) for key, value in given.items() if key != "arms"]
     config = compose(verb, groups + overrides, return_hydra_config=True)
+    others = [choice for choice in groups if not choice.startswith("experiment=")]
+    if others != groups and any(choice.startswith("arms=") for choice in groups):
+        config.arms = compose(verb, others).arms  # Or the experiment's own would win.
     if "arms" in given:  # Hydra would take a list for several of the group's files.
         config.arms = OverridesParser.create().parse_override(f"arms={given['arms']}").value()
     elif isinstance(config.get("arms"), DictConfig):

@@ -35,7 +35,9 @@ SHORT_POOL = 32_768
 def trace_of(*prompts, block_size=4, extra_tokens=1, output_tokens=1, gap=1.0):
     """A prompt is a string, with a letter for each block."""
     requests = [
-        LoggedRequest(index * gap, len(ids) * block_size + extra_tokens, output_tokens, ids)
+        LoggedRequest(
+            index * gap, len(ids) * block_size + extra_tokens, output_tokens, list(map(str, ids))
+        )
         for index, ids in enumerate(prompts)
     ]
     return build_trace(requests, block_size, "rewritten")
