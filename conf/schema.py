@@ -125,7 +125,7 @@ def register(verb: str) -> None:
     store.store("schema", _SCHEMAS[verb])
     for learner in (LinUcbSettings, ThompsonSettings, PpoSettings, DqnSettings):
         store.store(learner.name, learner, group="agent")
-    for name, policies in ARM_SETS.items():
-        store.store(name, {"policies": list(policies)}, group="arms")
+    for name in ARM_SETS:
+        store.store(name, {"arms": name}, group="arms", package="_global_")
     for mode in MODES:
         store.store(mode, {"mode": mode}, group="wandb")

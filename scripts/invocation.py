@@ -15,6 +15,7 @@ from omegaconf import DictConfig, ListConfig, OmegaConf, open_dict
 from wakman.conf import schema
 from wakman.errors import WakmanError, require_extra, unknown
 from wakman.extensions import load_extensions
+from wakman.policies.registry import ARM_SETS
 from wakman.scripts.hydra_errors import plain_errors
 from wakman.scripts.provenance import fingerprint, outer_key
 from wakman.traffic.workload import ADDED_WORKLOADS, MIX_NAME
@@ -97,21 +98,26 @@ class Invocation:
 
 
 def _compose(verb: str, groups: list[str], given: dict[str, str], paths: list[str]) -> DictConfig:
-    defaults = compose(verb, groups)
+    # Arms are one value, so the command line's replace an experiment's, and are not merged in.
+    others = [choice for choice in groups if not choice.startswith("arms=")]
+    defaults = compose(verb, others)
     for key in [*given, *paths]:
         if not key.startswith("hydra.launcher."):
             _check_key(defaults, key)
     overrides = [_override(defaults, key, value) for key, value in given.items() if key != "arms"]
-    config = compose(verb, groups + overrides, return_hydra_config=True)
-    others = [choice for choice in groups if not choice.startswith("experiment=")]
-    if others != groups and any(choice.startswith("arms=") for choice in groups):
-        config.arms = compose(verb, others).arms  # Or the experiment's own would win.
-    if "arms" in given:  # Hydra would take a list for several of the group's files.
+    config = compose(verb, others + overrides, return_hydra_config=True)
+    if "arms" in given:
         config.arms = OverridesParser.create().parse_override(f"arms={given['arms']}").value()
-    elif isinstance(config.get("arms"), DictConfig):
-        if list(config.arms) != ["policies"]:
+    elif others != groups:
+        config.arms = compose(
+            verb, [each for each in groups if not each.startswith("experiment=")]
+        ).arms
+    if isinstance(arms := config.get("arms"), DictConfig):
+        if list(arms) != ["policies"]:
             raise WakmanError("a file of arms must hold one key, policies, with their list")
-        config.arms = config.arms.policies
+        config.arms = arms.policies
+    elif isinstance(arms, str) and arms in ARM_SETS:
+        config.arms = list(ARM_SETS[arms])
     return config
 
 
@@ -149,10 +155,10 @@ def _choose_groups(plain: DictConfig, given: dict[str, str], search_path: list[s
             package = "_global_" if group == "experiment" else None
             ConfigStore.instance().store("_file", _read_yaml(Path(choice)), group, package)
             overrides.append(f"{group}=_file")
+        elif group == "arms" and (choice in ARM_SETS or choice.startswith("[")):
+            given[group] = choice
         elif choice in options:
             overrides.append(f"{group}={choice}")
-        elif group == "arms" and choice.startswith("["):
-            given[group] = choice
         elif group == "workload" and choice.isidentifier():  # An extension may register it.
             given["workload.name"] = choice
         else:

@@ -124,7 +124,7 @@ def test_an_experiment_or_a_set_of_arms_comes_from_a_file_or_a_config_folder():
     ):
         folder = ["--config-dir", "mine"]
         settings = Invocation("compare", [f"experiment={experiment}", *folder]).settings
-        assert (settings.arms, settings.seeds, settings.cache.dense) == ("classic", [7], True)
+        assert (len(settings.arms), settings.seeds, settings.cache.dense) == (4, [7], True)
         settings = Invocation(
             "compare", [f"arms={arms}", f"experiment={experiment}", *folder]
         ).settings

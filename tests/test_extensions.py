@@ -32,7 +32,7 @@ def test_a_feature_is_checked_observed_trained_on_and_needed_by_its_selector(cap
         env.reset(seed=0)
         assert env.step(0)[0][env.feature_names.index("long_share.fast.v1")] == share
     train = ["train", "agent=linucb", "steps=40", "workload=small", f"extensions=[{file}]"]
-    assert main([*train, *QUICK, "workload.length_scale=0.1", "cache.tokens=8192", "out=run"]) == 0
+    assert main([*train, *QUICK, "agent.hold_steps=2", "out=run"]) == 0
     selector = load_selector("run/checkpoint.safetensors")
     assert selector.layers[0].weight[:, selector.features.index("long_share.slow.v1")].any()
     ADDED_FEATURES.clear()
