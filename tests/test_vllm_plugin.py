@@ -104,6 +104,7 @@ def test_a_crowd_loses_no_request_or_block_whatever_fails(vllm, part, monkeypatc
             if part and outcomes["sent"] > due[1]:
                 due[1] = CROWD
                 break_it(monkeypatch, part)
+                clock.now += Auto().step_seconds  # So that the selector is due.
 
         outcomes = crowd(vllm, CROWD, between_steps)
         assert outcomes["right"] + outcomes["aborted"] == CROWD
