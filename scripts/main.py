@@ -20,6 +20,7 @@ usage: wakman VERB [KEY=VALUE ...] [--config-dir DIR] [--cfg] [--multirun]
 import sys
 from collections.abc import Sequence
 from importlib import import_module
+from io import TextIOWrapper
 
 from wakman import __version__
 from wakman.errors import WakmanError, unknown
@@ -34,6 +35,8 @@ _BAD_INPUT, _INTERRUPTED = 2, 130
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, TextIOWrapper):  # A terminal may lack a letter of a name, or the ±.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         _dispatch(*(sys.argv[1:] if arguments is None else arguments))
     except WakmanError as error:
