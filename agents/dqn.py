@@ -34,7 +34,7 @@ class DqnSettings(Sb3Settings):
 
         envs = common["env"].num_envs
         steps_to_fall = min(max(stage.run_steps // 2 - stage.steps_before, 1), stage.steps)
-        return DQN(
+        model = DQN(
             buffer_size=min(self.buffer_steps, stage.run_steps),
             batch_size=self.batch_size,
             learning_starts=0,
@@ -46,3 +46,5 @@ class DqnSettings(Sb3Settings):
             exploration_fraction=steps_to_fall / stage.steps,
             **common,
         )
+        model._n_calls = stage.steps_before // envs  # SB3 times the target's copies by this.
+        return model

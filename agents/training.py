@@ -51,6 +51,10 @@ class Training:
         simulated = isinstance(self._env.engine, SimEngine)
         self._stage_steps = checkpoint_steps or (_SIMULATED_STAGE if simulated else _REAL_STAGE)
         others = [make_env() for _ in range(settings.most_envs - 1 if simulated else 0)]
+        # A stage begins with new episodes, so it would never reach the end of a longer trace.
+        steps_each = min(self._stage_steps, steps) // (1 + len(others))
+        for env in (self._env, *others):
+            env.episode_seconds = env.episode_seconds or max(steps_each - 1, 1) * env.step_seconds
         self._envs = [_Watched(env, self._on_step) for env in (self._env, *others)]
         self.learner = self._next_learner()
 

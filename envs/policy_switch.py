@@ -1,6 +1,7 @@
 """The Gymnasium environment."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import gymnasium
@@ -42,6 +43,7 @@ class PolicySwitchEnv(gymnasium.Env[Float32s, np.int64]):
 
     ## Episode
     `traffic` is a trace to replay, or a workload from which each episode draws a new one.
+    Of a trace that is longer than `episode_seconds`, each episode draws a stretch of that length.
     `cache_tokens` is a size, or a range from which each episode draws one, log-uniformly.
     An episode is truncated once the trace has ended and every request has been admitted.
     It never terminates.
@@ -70,6 +72,7 @@ class PolicySwitchEnv(gymnasium.Env[Float32s, np.int64]):
         shadow_tokens: int = SHADOW_TOKENS,
         layout: Layout = FULL,
         render_mode: str | None = None,
+        episode_seconds: float | None = None,
     ) -> None:
         if not isinstance(traffic, Workload | Trace | None):
             raise WakmanError(f"traffic must be a Workload or a Trace, not {traffic!r}")
@@ -78,7 +81,9 @@ class PolicySwitchEnv(gymnasium.Env[Float32s, np.int64]):
         if render_mode not in (None, *self.metadata["render_modes"]):
             raise unknown("render_mode", render_mode, self.metadata["render_modes"])
         require_positive("step_seconds", step_seconds)
-        self.render_mode = render_mode
+        if episode_seconds is not None:
+            require_positive("episode_seconds", episode_seconds)
+        self.render_mode, self.episode_seconds = render_mode, episode_seconds
         self.traffic = Workload() if traffic is None else traffic
         self.arms = parse_arms(arms)
         self.timing = Timing(timing) if isinstance(timing, str) else timing
@@ -100,6 +105,8 @@ class PolicySwitchEnv(gymnasium.Env[Float32s, np.int64]):
         if isinstance(trace, Workload):
             trace_seed = int(self.np_random.integers(*_EPISODE_SEEDS))
             trace, self._kinds = generate_with_kinds(trace, trace_seed, timing=self.timing)
+        elif self.episode_seconds and len(trace) and trace.arrival[-1] > self.episode_seconds:
+            trace = _stretch(trace, self.np_random.choice(trace.arrival), self.episode_seconds)
         low, high = self._sizes.tolist()
         self._cache_tokens = round(low * (high / low) ** self.np_random.random())
         self.engine.reset(trace, self._cache_tokens, self.timing, self.layout)
@@ -167,3 +174,11 @@ class PolicySwitchEnv(gymnasium.Env[Float32s, np.int64]):
             known = waits[~np.isnan(waits)]
             info["ttft_mean"] = float(known.mean()) if len(known) else 0.0
         return info
+
+
+def _stretch(trace: Trace, around: float, seconds: float) -> Trace:
+    """`around` is one of its arrivals."""
+    start = min(max(around - seconds / 2, 0), trace.arrival[-1] - seconds)
+    within = (start <= trace.arrival) & (trace.arrival <= max(start + seconds, around))
+    part = trace.select(within)
+    return replace(part, arrival=part.arrival - part.arrival[0])

@@ -56,7 +56,12 @@ class Invocation:
             with open_dict(config):
                 hydra = config.pop("hydra")
             self.launcher: DictConfig = hydra.launcher
-            swept = hydra.sweeper.get("params") or {}
+            swept = {
+                key.lstrip("+"): values
+                for key, values in (hydra.sweeper.get("params") or {}).items()
+            }
+            if outputs := {"out", *_HYDRAS_OUT}.intersection(swept):
+                raise WakmanError(f"{outputs.pop()} cannot be swept: each job gets a folder in out")
             self.swept = [f"{key}={swept[key]}" for key in swept if key not in self._given]
             """What an experiment sweeps, less what the command line has settled."""
             load_extensions(config.get("extensions", ()))

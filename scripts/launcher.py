@@ -47,7 +47,7 @@ class Task(NamedTuple):
 
 
 def launch(
-    tasks: Sequence[Task], invocation: Invocation, folder: Path, workers: int | None, afresh: bool
+    tasks: Sequence[Task], invocation: Invocation, folder: Path, workers: int | None
 ) -> list[int]:
     """Return each job's exit status. The launcher is the one that `invocation` chose."""
     if not tasks:
@@ -64,7 +64,7 @@ def launch(
             config.hydra.launcher.batch_size = 1
         launcher = Plugins.instance().instantiate_launcher(
             hydra_context=HydraContext(GlobalHydra.instance().config_loader(), Callbacks()),
-            task_function=partial(_run_task, list(tasks), afresh),
+            task_function=partial(_run_task, list(tasks)),
             config=config,
         )
         ended = Event()
@@ -86,11 +86,11 @@ def last_words(folder: Path) -> str:
     return printable("".join(_tail(folder).strip().splitlines()[-1:]))
 
 
-def _run_task(tasks: Sequence[Task], afresh: bool, config: Any) -> int:
+def _run_task(tasks: Sequence[Task], config: Any) -> int:
     task = tasks[config.task]
     task.folder.mkdir(exist_ok=True)
     with locked(task.folder, wait=True):  # A job of a sweep that was killed may still be running.
-        if task.is_finished() and not afresh:
+        if task.is_finished():
             return 0
     with (task.folder / LOG).open("a") as log:
         command = [sys.executable, "-P", "-m", "wakman.scripts.main", *task.arguments]

@@ -69,7 +69,8 @@ def _inputs(config: Mapping[str, Any]) -> Iterator[Path]:
     for key in _INPUT_KEYS:
         names = config.get(key) or []
         for path in map(Path, [names] if isinstance(names, str) else names):
-            inner = sorted(path.rglob("*")) if key != "agents" and path.is_dir() else []
+            pattern = {"trace": "**/*", "init": "checkpoint.*"}.get(key)
+            inner = sorted(path.glob(pattern)) if pattern and path.is_dir() else []
             yield from (file for file in [path, *inner] if file.is_file())
 
 

@@ -3,7 +3,7 @@
 import os
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
@@ -17,9 +17,9 @@ from wakman.report.study import RECORD, read_record
 from wakman.scripts.invocation import Invocation
 from wakman.scripts.provenance import commit, record_text
 
-CHECKPOINT = "checkpoint.safetensors"
+CHECKPOINT, CONFIG = "checkpoint.safetensors", "config.yaml"
 
-_CONFIG, _LOCK = "config.yaml", ".lock"
+_LOCK = ".lock"
 
 
 class RunFolder:
@@ -33,7 +33,7 @@ class RunFolder:
         """Whether the folder holds this same run, unfinished."""
         commits = [*earlier.get("earlier_commits", ()), earlier.get("commit", commit())]
         self._earlier_commits = [other for other in dict.fromkeys(commits) if other != commit()]
-        taken = [name for name in (*outputs, RECORD, _CONFIG) if (self.path / name).exists()]
+        taken = [name for name in (*outputs, RECORD, CONFIG) if (self.path / name).exists()]
         if taken and not (invocation.settings.overwrite or self.resumes):
             what = (
                 taken[0] if earlier.get("finished", True) else "part of a run with other settings"
@@ -50,7 +50,7 @@ class RunFolder:
         facts = {"fingerprint": self.fingerprint, "finished": finished, **facts}
         if self._earlier_commits:
             facts["earlier_commits"] = self._earlier_commits
-        self.write(_CONFIG, run.as_yaml())
+        self.write(CONFIG, run.as_yaml())
         self.write(RECORD, record_text(run.verb, run.arguments, **facts))
 
 
@@ -85,6 +85,11 @@ def locked(folder: Path, wait: bool = False) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+def remove_files(folder: Path, names: Iterable[str]) -> None:
+    for name in names:
+        (folder / name).unlink(missing_ok=True)
 
 
 def record_in(folder: Path) -> dict[str, Any]:

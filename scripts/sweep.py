@@ -20,10 +20,18 @@ from wakman.report.study import RECORD, read_study
 from wakman.scripts.invocation import MULTIRUN, PATHS, Invocation
 from wakman.scripts.launcher import LOG, Task, last_words, launch
 from wakman.scripts.provenance import outer_key, record_text
-from wakman.scripts.run_folder import hint_to_resume, locked, make_folder, record_in
-from wakman.scripts.tabulation import publish
+from wakman.scripts.run_folder import (
+    CHECKPOINT,
+    CONFIG,
+    hint_to_resume,
+    locked,
+    make_folder,
+    record_in,
+    remove_files,
+)
+from wakman.scripts.tabulation import OUTPUTS, publish
 
-_SWEEPS_OWN = ("out", "workers", "report", "hydra", "hydra/launcher")
+_SWEEPS_OWN = ("out", "overwrite", "workers", "report", "hydra", "hydra/launcher")
 _MOST_JOBS = 2000
 _LONGEST_NAME = 100
 
@@ -104,15 +112,17 @@ def _sweep(verb: str, arguments: Sequence[str], jobs: Sequence[Job], folder: Pat
         )
 
     first, tasks = jobs[0].invocation, [_task(job, folder) for job in jobs]
-    afresh = first.settings.overwrite
-    if not afresh:
+    if first.settings.overwrite:  # At once, so that a resumed sweep takes no old job for its own.
+        for place in (folder, *(task.folder for task in tasks if task.folder.is_dir())):
+            remove_files(place, [RECORD, CHECKPOINT, "episodes.csv", CONFIG, *OUTPUTS])
+    else:
         _refuse_other_runs(folder, tasks)
     record(finished=False)
-    left = [task for task in tasks if afresh or not task.is_finished()]
+    left = [task for task in tasks if not task.is_finished()]
     print(f"{len(left)} of {len(jobs)} jobs to run, in {folder}.", file=sys.stderr)
     # One vLLM at a time: two would fight over the GPU, or over the server's cache.
     is_real = any(job.invocation.settings.engine.name != "sim" for job in jobs)
-    statuses = launch(left, first, folder, 1 if is_real else first.settings.workers, afresh)
+    statuses = launch(left, first, folder, 1 if is_real else first.settings.workers)
     failed = [task for task, status in zip(left, statuses, strict=True) if status]
     _gather(folder, [task for task in tasks if task.is_finished()], first.settings.report)
     record(finished=not failed)
@@ -126,9 +136,11 @@ def _sweep(verb: str, arguments: Sequence[str], jobs: Sequence[Job], folder: Pat
 
 
 def _refuse_other_runs(folder: Path, tasks: Sequence[Task]) -> None:
+    """A sweep may only grow."""
+    jobs, earlier = {task.folder.name: task.fingerprint for task in tasks}, record_in(folder)
     others = []
-    if "jobs" not in record_in(folder):
-        others += [folder / name for name in (RECORD, "results.csv", "report.html")]
+    if not (isinstance(earlier.get("jobs"), dict) and earlier["jobs"].items() <= jobs.items()):
+        others += [folder / name for name in (RECORD, *OUTPUTS)]
     for task in tasks:
         if record_in(task.folder).get("fingerprint") != task.fingerprint:
             others.append(task.folder / RECORD)

@@ -16,11 +16,11 @@ from wakman.report.page import Report
 from wakman.report.results import TABLES, Row, to_csv
 from wakman.report.study import read_study
 from wakman.report.tracking import Tracker
-from wakman.scripts.run_folder import RunFolder
+from wakman.scripts.run_folder import RunFolder, remove_files
 from wakman.selection.base import Selector
 from wakman.selection.learned import LearnedSelector
 
-OUTPUTS = (*(f"{name}.csv" for name in TABLES), "report.html")
+OUTPUTS = (*(f"{name}.csv" for name in TABLES), *sorted(Report.possible_files()))
 
 _JOURNAL = ".journal.jsonl"
 
@@ -119,8 +119,7 @@ def publish(report: Report, folder: Path, with_page: bool = True) -> None:
     """Print the report, and write its files in place of any earlier report's."""
     print(report.text())
     files = report.files() if with_page else {}
-    for stale in report.possible_files() - set(files):
-        (folder / stale).unlink(missing_ok=True)
+    remove_files(folder, report.possible_files() - set(files))
     for name, content in files.items():
         write_atomically(folder / name, content)
     print(f"Wrote {'report.html' if with_page else 'results.csv'} and more to {folder}")

@@ -43,7 +43,7 @@ from wakman.report.tracking import tracking
 from wakman.scripts.hold_out import split_traffic
 from wakman.scripts.invocation import Invocation
 from wakman.scripts.provenance import provenance
-from wakman.scripts.run_folder import CHECKPOINT, find_checkpoint, resumable_folder
+from wakman.scripts.run_folder import CHECKPOINT, find_checkpoint, remove_files, resumable_folder
 from wakman.scripts.tabulation import OUTPUTS, Tabulation
 from wakman.selection import Auto, LearnedSelector, load_selector
 from wakman.selection.registry import make_arms
@@ -76,12 +76,14 @@ def run(invocation: Invocation) -> None:
 
         selector = training.selector()
         facts: dict[str, Any] = {"seed": settings.seed, "steps": training.steps_taken}
+        facts["learner"] = settings.agent.name
         tracker.log_selector(selector)
         if judged and settings.judge_seeds:
             tabulation = _judging(settings, selector, judged)
             tabulation.run(folder, settings.workers or cpu_count())
             tabulation.finish(folder, tracker, settings.report, **facts)
         else:
+            remove_files(folder.path, OUTPUTS)  # An overwritten run may have been judged.
             folder.record(**facts, **tracker.facts())
     print(f"Trained. Next: wakman export run={shlex.quote(str(folder.path))} out=FILE")
 

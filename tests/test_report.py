@@ -10,7 +10,9 @@ from support import read_csv
 
 from wakman.errors import WakmanError
 from wakman.report import tables
+from wakman.report.page import Report
 from wakman.report.results import Result, read_table, results_csv
+from wakman.report.study import read_study
 from wakman.report.summary import Summary
 from wakman.scripts.main import main
 
@@ -154,12 +156,24 @@ def test_the_details_add_up_to_the_results(run):
     assert f"{float(row['gain on lru ±']):.2f}" in (run / "tables" / "ranking.md").read_text()
 
 
+def test_runs_of_one_command_are_kept_apart(run, tmp_path):
+    for name in ("first", "second"):
+        shutil.copytree(run, tmp_path / name)
+    workloads = Report(read_study(tmp_path)).summary.workloads
+    assert len(workloads) == 6 and workloads[-1] == "30-30-40 run=second"
+
+
 def test_a_workloads_name_stays_text(tmp_path, open_page):
     names = [r"<script>alert(1)</script>|$\bad{$", "=1+1"]
     for index, name in enumerate(names):
         workload = {"name": name, "mixes": [], "seconds": 120, "length_scale": 0.02}
-        (tmp_path / "mine.yaml").write_text(json.dumps(workload))
-        settings = [f"workload={tmp_path / 'mine.yaml'}", "agents=[lru]", "arms=[lru]", "seeds=[0]"]
+        (tmp_path / f"{index}.yaml").write_text(json.dumps(workload))
+        settings = [
+            f"workload={tmp_path / f'{index}.yaml'}",
+            "agents=[lru]",
+            "arms=[lru]",
+            "seeds=[0]",
+        ]
         assert (
             main(["compare", *settings, *SMALL, "report=false", f"out={tmp_path}/all/{index}"]) == 0
         )

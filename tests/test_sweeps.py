@@ -47,9 +47,11 @@ def test_a_sweep_that_is_killed_and_resumed_gives_the_table_of_one_run_straight_
     assert main([*sweep, "workers=1", "out=straight"]) == 0
     assert Path("killed/results.csv").read_text() == Path("straight/results.csv").read_text()
     assert len({row["job"] for row in read_csv(Path("killed/results.csv"))}) == 6
-    assert "range of training seeds" in capsys.readouterr().out
-    assert main([*sweep, "steps=100", "out=straight"]) == 2
-    assert "is from another run" in capsys.readouterr().err
+    printed = capsys.readouterr().out
+    assert "range of training seeds" in printed and "auto agent=" not in printed
+    for change in (["steps=100"], ["agent=linucb"]):
+        assert main([*sweep, *change, "out=straight"]) == 2
+        assert "is from another run" in capsys.readouterr().err
 
 
 def test_submitit_runs_a_users_sweep_and_a_crash_loses_no_other_job(capsys):
@@ -58,7 +60,7 @@ def test_submitit_runs_a_users_sweep_and_a_crash_loses_no_other_job(capsys):
     source = example.replace("sticky_leader", "crashing").replace("    def start(self):\n", crash)
     Path("mine.py").write_text(source)
     experiment = {"extensions": ["mine.py"], "agents": ["lru", "crashing"], "seeds": [0]}
-    experiment["hydra"] = {"sweeper": {"params": {"parameters.crashing.patience": "1,2,9"}}}
+    experiment["hydra"] = {"sweeper": {"params": {"+parameters.crashing.patience": "1,2,9"}}}
     Path("idea.yaml").write_text(json.dumps(experiment))
     launcher = ["-m", "hydra/launcher=submitit_local", "hydra.launcher.timeout_min=5"]
     assert main(["compare", "experiment=idea.yaml", *SMALL, *launcher, "out=my run"]) == 2
@@ -95,3 +97,24 @@ def test_a_comparison_resumes_where_it_stopped(monkeypatch, capsys):
         assert table.read_text() == Path("run", table.name).read_text()
     record = json.loads(Path("run/run.json").read_text())
     assert record["finished"] and record["seeds"] == [0, 1] and "numba" in record["versions"]
+
+
+def test_an_overwriting_sweep_that_is_interrupted_can_be_resumed(monkeypatch):
+    def interrupted(*_):
+        raise KeyboardInterrupt
+
+    sweep = ["compare", "-m", *SMALL, "seeds=[0]", "workers=1", "out=run"]
+    assert main([*sweep, "agents=[lru]"]) == 0
+    with monkeypatch.context() as patch:
+        patch.setattr("wakman.scripts.sweep.launch", interrupted)
+        assert main([*sweep, "agents=[arc]", "overwrite=true"]) == 130
+    assert main([*sweep, "agents=[arc]"]) == 0
+    assert [row["agent"] for row in read_csv(Path("run/results.csv"))] == ["arc"]
+
+
+def test_a_users_own_figures_are_not_replaced_unasked(capsys):
+    Path("mine/figures").mkdir(parents=True)
+    Path("mine/figures/curves.svg").write_text("mine")
+    for flags in ([], ["--multirun"]):
+        assert main(["compare", *flags, *SMALL, "out=mine"]) == 2
+        assert "curves.svg" in capsys.readouterr().err

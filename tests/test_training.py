@@ -107,6 +107,24 @@ def test_a_seed_fixes_the_run_even_if_it_is_interrupted(settings, tmp_path):
         assert name.startswith("experience.") or np.array_equal(tensor, straight[name])
 
 
+def test_all_of_a_long_trace_is_trained_on_and_dqn_keeps_its_target_moving(tmp_path):
+    trace = generate(Workload(seconds=9000, rate=0.1, length_scale=0.02), 0, "30-30-40")
+    seen = set()
+
+    class Noting(PolicySwitchEnv):
+        def step(self, action):
+            seen.update(self.engine.trace.hashes.tolist())
+            return super().step(action)
+
+    settings = DqnSettings(envs=1, batch_size=16, target_steps=50)
+    training = Training(settings, lambda: Noting(trace, "paper", 2048), 400, 0, {}, 40)
+    name = "policy.q_net_target.q_net.0.weight"
+    before = training.learner.state()[name]
+    training.run(tmp_path / "checkpoint")
+    assert len(training.episodes) >= 8 and len(seen) > 0.5 * len(set(trace.hashes.tolist()))
+    assert not np.array_equal(before, training.learner.state()[name])
+
+
 @pytest.mark.parametrize("agent", ["linucb", "ppo", "dqn"])
 def test_train_continue_export_and_compare(agent, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)

@@ -5,7 +5,7 @@ Where runs differ in their settings, those settings are added to the names of wo
 
 import json
 import shlex
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -36,6 +36,7 @@ _NEEDED = dict.fromkeys(("results", "arms", "pools"), _RESULT) | {
 
 
 class Run(NamedTuple):
+    folder: Path
     record: dict[str, Any]
     given: dict[str, str]
     """The settings in its command."""
@@ -83,12 +84,17 @@ def read_study(folder: Path) -> Study:
         cause = f"; {len(unfinished)} did not finish" if unfinished else ""
         raise WakmanError(f"{folder} holds no results of `compare` or `train`{cause}")
 
+    # One command can give two results, as when a file that it names was edited in between.
+    commands = Counter(frozenset(run.given.items()) for run in runs)
+    for run in runs:
+        if commands[frozenset(run.given.items())] > 1:
+            run.given["run"] = run.folder.relative_to(folder).as_posix()
     workloads, agents = _namer(runs, "workload", _of_traffic), _namer(runs, "agent", _of_agent)
     tables: dict[str, list[Row]] = {name: [] for name in TABLES}
     for run in runs:
         for table, rows in run.tables.items():
             for row in rows:
-                learned = row["agent"] in run.record.get("selectors", ())
+                learned = row["agent"] == run.record.get("learner")
                 names = {"agent": agents(run, row["agent"]), "name": row["agent"], "trained": None}
                 if learned:
                     names["trained"] = run.record.get("seed")
@@ -126,7 +132,7 @@ def _read_run(folder: Path, record: dict[str, Any]) -> Run:
         raise WakmanError(f"{folder} has lost the rows of its results.csv or arms.csv")
     if not all(row["prompt_tokens"] > 0 for row in tables["results"] + tables["arms"]):
         raise WakmanError(f"{folder} has a result with no prompt_tokens")
-    return Run(record, given, tables)
+    return Run(folder, record, given, tables)
 
 
 def _of_traffic(key: str, name: str, run: Run) -> bool:
@@ -134,11 +140,12 @@ def _of_traffic(key: str, name: str, run: Run) -> bool:
 
 
 def _of_agent(key: str, name: str, run: Run) -> bool:
-    selectors, parts = run.record.get("selectors", ()), key.split(".")
-    if parts[0] == "parameters" and parts[1:2] == [name]:
-        return True
-    is_an_arms = parts[0] != "parameters" or not set(parts[1:2]) & set(selectors)
-    return name in selectors and parts[0] in _AGENT_KEYS and is_an_arms
+    selectors, (outer, *inner) = run.record.get("selectors", ()), key.split(".")
+    if outer == "parameters":  # Those of an arm concern every selector.
+        return inner[:1] == [name] or (name in selectors and not set(inner[:1]) & set(selectors))
+    if name == run.record.get("learner"):
+        return outer in _AGENT_KEYS
+    return name in selectors and outer in ("arms", "extensions")
 
 
 def _namer(

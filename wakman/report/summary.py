@@ -42,8 +42,8 @@ class Summary:
         """By agent, then workload and seed. A learner's are means over its training seeds."""
         self.reference = "lru" if "lru" in self.rates else self.arms[0]
         self.ranked = sorted(self.agents, key=lambda agent: -self.rates[agent].mean())
-        prompts = self._grid(self.reference, "prompt_tokens")
-        self.has_intervals = bool(np.ptp(prompts, axis=1).any())  # A trace ignores its seed.
+        # A trace ignores its seed, and copies of one result are no evidence.
+        self.has_intervals = any(np.ptp(rates, axis=1).any() for rates in self.rates.values())
 
     def estimate(self, differences: Floats) -> Estimate:
         """Seeds are the independent trials, and each is a mean over the workloads."""

@@ -153,7 +153,7 @@ class Workload:
     jitter: float = 0.0
     """Above 0, each trace draws its own services, and scales the rate and each median by a
     lognormal factor with this sigma."""
-    ablations: dict[str, list[float]] = field(default_factory=dict)
+    ablations: dict[str, Any] = field(default_factory=dict)
     """A comparison gets one more row for each of these factors on one parameter."""
     parameters: dict[str, Any] = field(default_factory=dict)
     """For a workload that `register_workload` gave this name."""
@@ -174,6 +174,8 @@ class Workload:
         for parameter, factors in self.ablations.items():
             if parameter not in ABLATIONS:
                 raise unknown("ablation", parameter, ABLATIONS)
+            if not isinstance(factors, list) or not set(map(type, factors)) <= {int, float}:
+                raise WakmanError(f"workload.ablations.{parameter} must be a list of numbers")
             for factor in factors:
                 require_positive(f"each of workload.ablations.{parameter}", factor)
         for name in ("seconds", "rate", "block_size", "length_scale"):

@@ -71,6 +71,8 @@ class Mirror:
         self, kind: int, blocks: Sequence[Any], keys: Int64s, flag: int, request: Request, at: int
     ) -> int:
         number, now, prompt, generated = request
+        if len(blocks) > len(self._ids):  # Only a chain with many reserved blocks can be so long.
+            blocks = [block for block in blocks if block.block_id]
         struct.pack_into(f"{len(blocks)}i", self._ids, 0, *[block.block_id for block in blocks])
         return self._apply(kind, len(blocks), keys, flag, number, prompt, generated, now, at)
 
