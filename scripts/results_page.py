@@ -67,6 +67,12 @@ def _ranking(folder: Path) -> Iterator[str]:
         yield f"With training seeds 0 (shipped), 1 and 2, `ppo` gains {shown} (`{others.name}`)."
 
 
+def _kinds(folder: Path) -> Iterator[str]:
+    rows = read_study(folder).tables["kinds"]
+    agents = list(dict.fromkeys(row["agent"] for row in rows))
+    yield tables.hit_rates_by("kind", rows, agents, pooled=True).markdown()
+
+
 def _pools(folder: Path) -> Iterator[str]:
     agents, rows = ["s3fifo_drain", "arc", "return_time"], []
     for job in record_in(folder)["jobs"]:
@@ -135,6 +141,7 @@ _SECTIONS: dict[str, tuple[str, Callable[[Path], Iterator[str]]]] = {
     "trace-agents": ("The agent trace", _trace),
     "pools": ("Pool sizes", _pools),
     "features": ("return_time without each group of features", _ranking),
+    "belady": ("return_time against the bounds, on 30-30-40", _kinds),
     "selection-paper": ("Selection: the paper's arms", _ranking),
     "selection-classic": ("Selection: the classic arms", _ranking),
     "selection-drift": ("Selection: drift", _ranking),
