@@ -11,6 +11,7 @@ from wakman.report.drawing import DIVERGING, PALETTE, drawing, label_of, line_st
 from wakman.report.results import Row
 from wakman.report.summary import Summary
 from wakman.report.tables import Table
+from wakman.traffic.workload import KINDS
 
 WIDTH = 6.4
 _MOST_FEATURES = 8
@@ -81,7 +82,8 @@ def kinds_figure(table: Table) -> bytes:
     agents = table.headers[1:]
     with drawing(WIDTH, 1.1 + 0.28 * len(agents)) as figure:
         panels = figure.subplots(1, len(table.rows), sharex=True, sharey=True, squeeze=False)[0]
-        for axes, (kind, *rates), colour in zip(panels, table.rows, PALETTE, strict=False):
+        for axes, (kind, *rates) in zip(panels, table.rows, strict=True):
+            colour = PALETTE[KINDS.index(kind) if kind in KINDS else -1]  # As in the timeline.
             axes.bar_label(
                 axes.barh(range(len(agents)), rates, color=colour), fmt="%.0f", padding=2, size=8
             )
@@ -133,7 +135,10 @@ def drivers_figure(table: Table) -> bytes:
             shares, colour = [row[index + 1] for row in rows], PALETTE[index % len(PALETTE)]
             axes.barh(places, shares, height, color=colour, label=label_of(agent))
         _name_rows(axes, [row[0] for row in rows])
-        axes.set(xlabel="Choices that change when it is shuffled, %", xlim=(0, None))
+        axes.set(
+            xlabel="Choices that change when it is shuffled, %",
+            xlim=(0, max(axes.get_xlim()[1], 5)),
+        )
         figure.legend(loc="outside right upper")
         return svg_of(figure)
 

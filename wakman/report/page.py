@@ -135,7 +135,7 @@ class Report:
         ):
             rows = self._compared("pools")
             if not rows:
-                text = "To draw this, sweep cache.tokens, or give `compare` pool_factors=[0.5,2]."
+                text = "To draw this, sweep cache.tokens, or run compare with pool_factors=[0.5,2]."
                 return Section("pools", title, text)
             rows = [row for row in rows if row["workload"] == rows[0]["workload"]]
             text = f"On {rows[0]['workload']}, with seed {rows[0]['seed']}."
