@@ -142,7 +142,8 @@ def _of_traffic(key: str, name: str, run: Run) -> bool:
 def _of_agent(key: str, name: str, run: Run) -> bool:
     selectors, (outer, *inner) = run.record.get("selectors", ()), key.split(".")
     if outer == "parameters":  # Those of an arm concern every selector.
-        return inner[:1] == [name] or (name in selectors and not set(inner[:1]) & set(selectors))
+        policies = {str(arm).split("(")[0] for arm in run.record.get("arms", ())}
+        return inner[:1] == [name] or (name in selectors and not policies.isdisjoint(inner[:1]))
     if name == run.record.get("learner"):
         return outer in _AGENT_KEYS
     return name in selectors and outer in ("arms", "extensions")
