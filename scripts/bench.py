@@ -15,7 +15,7 @@ import numpy as np
 from wakman.conf.schema import Bench
 from wakman.errors import unknown
 from wakman.report.intervals import half_width
-from wakman.report.results import to_csv
+from wakman.report.results import rows_csv
 from wakman.scripts import bench_replay, bench_serving
 from wakman.scripts.invocation import Invocation
 from wakman.scripts.run_folder import RunFolder
@@ -54,6 +54,6 @@ def run(invocation: Invocation) -> None:
             f"{case}: {speeds['ours']:,.0f} a second against {speeds['peer']:,.0f}; "
             f"the ratio is {ratio:.3f}{interval}"
         )
-        folder.write("bench.csv", to_csv(list(rows[0]), rows))
+        folder.write("bench.csv", rows_csv(rows))
     folder.record()
     print(f"Wrote bench.csv to {folder.path}")

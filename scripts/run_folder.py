@@ -17,7 +17,7 @@ from wakman.report.study import RECORD, read_record
 from wakman.scripts.invocation import Invocation
 from wakman.scripts.provenance import commit, record_text
 
-CHECKPOINT, CONFIG = "checkpoint.safetensors", "config.yaml"
+CHECKPOINT, EPISODES, CONFIG = "checkpoint.safetensors", "episodes.csv", "config.yaml"
 
 _LOCK = ".lock"
 

@@ -15,7 +15,7 @@ from hydra.errors import HydraException
 from wakman.errors import WakmanError
 from wakman.files import write_atomically
 from wakman.report.page import Report
-from wakman.report.results import read_table, to_csv
+from wakman.report.results import read_table, rows_csv
 from wakman.report.study import RECORD, read_study
 from wakman.scripts.invocation import MULTIRUN, PATHS, Invocation
 from wakman.scripts.launcher import LOG, Task, last_words, launch
@@ -23,6 +23,7 @@ from wakman.scripts.provenance import outer_key, record_text
 from wakman.scripts.run_folder import (
     CHECKPOINT,
     CONFIG,
+    EPISODES,
     hint_to_resume,
     locked,
     make_folder,
@@ -105,18 +106,19 @@ def _folder_name(words: Sequence[str]) -> str:
 
 
 def _sweep(verb: str, arguments: Sequence[str], jobs: Sequence[Job], folder: Path) -> None:
+    fingerprints = {job.name: job.invocation.fingerprint for job in jobs}
+
     def record(finished: bool) -> None:
-        names = {job.name: job.invocation.fingerprint for job in jobs}
         write_atomically(
-            folder / RECORD, record_text(verb, arguments, jobs=names, finished=finished)
+            folder / RECORD, record_text(verb, arguments, jobs=fingerprints, finished=finished)
         )
 
     first, tasks = jobs[0].invocation, [_task(job, folder) for job in jobs]
     if first.settings.overwrite:  # At once, so that a resumed sweep takes no old job for its own.
         for place in (folder, *(task.folder for task in tasks if task.folder.is_dir())):
-            remove_files(place, [RECORD, CHECKPOINT, "episodes.csv", CONFIG, *OUTPUTS])
+            remove_files(place, [RECORD, CHECKPOINT, EPISODES, CONFIG, *OUTPUTS])
     else:
-        _refuse_other_runs(folder, tasks)
+        _refuse_other_runs(folder, fingerprints)
     record(finished=False)
     left = [task for task in tasks if not task.is_finished()]
     print(f"{len(left)} of {len(jobs)} jobs to run, in {folder}.", file=sys.stderr)
@@ -135,15 +137,14 @@ def _sweep(verb: str, arguments: Sequence[str], jobs: Sequence[Job], folder: Pat
         )
 
 
-def _refuse_other_runs(folder: Path, tasks: Sequence[Task]) -> None:
-    """A sweep may only grow."""
-    jobs, earlier = {task.folder.name: task.fingerprint for task in tasks}, record_in(folder)
-    others = []
+def _refuse_other_runs(folder: Path, jobs: dict[str, str]) -> None:
+    """`jobs` has each one's fingerprint by its name. A sweep may only grow."""
+    earlier, others = record_in(folder), []
     if not (isinstance(earlier.get("jobs"), dict) and earlier["jobs"].items() <= jobs.items()):
         others += [folder / name for name in (RECORD, *OUTPUTS)]
-    for task in tasks:
-        if record_in(task.folder).get("fingerprint") != task.fingerprint:
-            others.append(task.folder / RECORD)
+    for name, fingerprint in jobs.items():
+        if record_in(folder / name).get("fingerprint") != fingerprint:
+            others.append(folder / name / RECORD)
     for path in filter(Path.exists, others):
         raise WakmanError(f"{path} is from another run; choose another out, or add overwrite=true")
 
@@ -165,7 +166,7 @@ def _gather(folder: Path, finished: Sequence[Task], with_page: bool) -> None:
     ]
     if not rows:
         return
-    write_atomically(folder / "results.csv", to_csv(list(rows[0]), rows))
+    write_atomically(folder / "results.csv", rows_csv(rows))
     try:
         report = Report(read_study(folder))
     except WakmanError as error:

@@ -13,7 +13,7 @@ from wakman.agents.drivers import changed_shares
 from wakman.errors import WakmanError
 from wakman.files import write_atomically
 from wakman.report.page import Report
-from wakman.report.results import TABLES, Row, to_csv
+from wakman.report.results import TABLES, Row, rows_csv
 from wakman.report.study import read_study
 from wakman.report.tracking import Tracker
 from wakman.scripts.run_folder import RunFolder, remove_files
@@ -56,7 +56,7 @@ class Tabulation:
         }
         for name, rows in self._tables.items():
             if rows:
-                folder.write(f"{name}.csv", to_csv(list(rows[0]), rows))
+                folder.write(f"{name}.csv", rows_csv(rows))
             else:  # An overwritten run may have had one.
                 (folder.path / f"{name}.csv").unlink(missing_ok=True)
 

@@ -43,7 +43,13 @@ from wakman.report.tracking import tracking
 from wakman.scripts.hold_out import split_traffic
 from wakman.scripts.invocation import Invocation
 from wakman.scripts.provenance import provenance
-from wakman.scripts.run_folder import CHECKPOINT, find_checkpoint, remove_files, resumable_folder
+from wakman.scripts.run_folder import (
+    CHECKPOINT,
+    EPISODES,
+    find_checkpoint,
+    remove_files,
+    resumable_folder,
+)
 from wakman.scripts.tabulation import OUTPUTS, Tabulation
 from wakman.selection import Auto, LearnedSelector, load_selector
 from wakman.selection.registry import make_arms
@@ -61,7 +67,7 @@ def run(invocation: Invocation) -> None:
     arms, (traffic, judged) = plan(invocation), split_traffic(invocation)
     training = _training(invocation, traffic, arms)
     with (
-        resumable_folder(invocation, [CHECKPOINT, "episodes.csv", *OUTPUTS]) as folder,
+        resumable_folder(invocation, [CHECKPOINT, EPISODES, *OUTPUTS]) as folder,
         tracking(settings.wandb, folder.path, "train", invocation.as_dict()) as tracker,
     ):
         checkpoint = folder.path / CHECKPOINT
@@ -70,7 +76,7 @@ def run(invocation: Invocation) -> None:
         for episode in training.episodes:
             tracker.log_episode(episode)
         training.run(checkpoint, tracker.log_episode)
-        folder.write("episodes.csv", to_csv(EPISODE_COUNTS, training.episodes))
+        folder.write(EPISODES, to_csv(EPISODE_COUNTS, training.episodes))
         if training.rejected:
             print(f"{training.rejected:,} requests were too large for their pool or the model.")
 

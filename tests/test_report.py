@@ -11,7 +11,7 @@ from support import read_csv
 from wakman.errors import WakmanError
 from wakman.report import tables
 from wakman.report.page import Report
-from wakman.report.results import Result, read_table, results_csv
+from wakman.report.results import Result, read_table, rows_csv
 from wakman.report.study import read_study
 from wakman.report.summary import Summary
 from wakman.scripts.main import main
@@ -86,7 +86,7 @@ def test_traffic_that_an_agent_missed_is_left_out_and_named():
 
 @pytest.mark.parametrize("name", ["=1+1", "+1", "-1", "@SUM(A1)", "'quoted"])
 def test_names_stay_text_in_the_csv_and_are_read_back(name, tmp_path):
-    text = results_csv([result(name, 'a,"b"', 0, 5)])
+    text = rows_csv([result(name, 'a,"b"', 0, 5).row()])
     (row,) = csv.DictReader(io.StringIO(text))
     assert (row["workload"], row["agent"], row["hit_rate"]) == (f"'{name}", 'a,"b"', "0.05")
     (tmp_path / "file").write_text(text)

@@ -45,8 +45,8 @@ class Result(NamedTuple):
         return {name: getattr(self, name) for name in columns}
 
 
-def results_csv(results: Iterable[Result]) -> str:
-    rows = [result.row() for result in results]
+def rows_csv(rows: Sequence[Mapping[str, Any]]) -> str:
+    """With the first row's columns."""
     return to_csv(list(rows[0]), rows)
 
 

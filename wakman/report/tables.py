@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from tabulate import tabulate
 
 from wakman.report.plain_text import printable
-from wakman.report.results import Row, to_csv
+from wakman.report.results import Row, rows_csv
 from wakman.report.summary import Estimate, Summary
 
 
@@ -40,7 +40,7 @@ class Table(NamedTuple):
                 parts = cell if isinstance(cell, Estimate) else [cell]
                 cells |= dict(zip([header, f"{header} ±"], map(_rounded, parts), strict=False))
             rows.append(cells)
-        return to_csv(list(rows[0]), rows)
+        return rows_csv(rows)
 
     def _tabulated(self, cells: list[list[str]], headers: list[str], style: str) -> str:
         alignment = ["left", *["right"] * (len(headers) - 1)]
