@@ -50,8 +50,12 @@ class RunFolder:
         facts = {"fingerprint": self.fingerprint, "finished": finished, **facts}
         if self._earlier_commits:
             facts["earlier_commits"] = self._earlier_commits
-        self.write(CONFIG, run.as_yaml())
+        # A kill between the two must leave a folder that can be resumed.
+        if finished:
+            self.write(CONFIG, run.as_yaml())
         self.write(RECORD, record_text(run.verb, run.arguments, **facts))
+        if not finished:
+            self.write(CONFIG, run.as_yaml())
 
 
 @contextmanager

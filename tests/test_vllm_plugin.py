@@ -105,6 +105,9 @@ def test_a_crowd_loses_no_request_or_block_whatever_fails(vllm, part, monkeypatc
                 due[1] = CROWD
                 break_it(monkeypatch, part)
                 clock.now += Auto().step_seconds  # So that the selector is due.
+            if part in ("selector", "shadow") and due[1] == CROWD:
+                governor.worker.hurry()  # On a busy machine it would lag until the crowd has gone.
+                governor.worker._thread.join(1)
 
         outcomes = crowd(vllm, CROWD, between_steps)
         assert outcomes["right"] + outcomes["aborted"] == CROWD
