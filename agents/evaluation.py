@@ -1,6 +1,5 @@
 """Runs one agent on one trace. An agent is a fixed arm, a selector or a bound."""
 
-import math
 from collections.abc import Callable
 from enum import Enum
 from functools import partial
@@ -59,7 +58,7 @@ def evaluate(
         engine.switch(partial(Belady, trace=engine.served))
     elif isinstance(agent, Arm):
         engine.switch(agent)
-    engine.advance(math.inf)
+    engine.finish()
     return 0
 
 

@@ -1,10 +1,11 @@
 """The interface of an engine: something that serves a trace from a pool whose policy can change."""
 
+import math
 from abc import ABC, abstractmethod
 
 import numpy as np
 
-from wakman.arrays import Floats, Int64s
+from wakman.arrays import Floats, Int64s, Records
 from wakman.cache.events import ADMIT, Events
 from wakman.cache.layout import FULL, Layout, make_layout
 from wakman.cache.pool import PolicyFactory
@@ -39,11 +40,12 @@ class Engine(ABC):
     def advance(self, until: float) -> Events:
         """Serve until that time, in seconds from the trace's start, or until `done`."""
         events = self._advance(until)
-        records = events.records
-        np.add.at(self.hit_tokens, self._places[records["request"]], records["hit_tokens"])
-        self._admitted += int(np.count_nonzero(records["kind"] == ADMIT))
-        self._reached = until
+        self._count(events.records, until)
         return events
+
+    def finish(self) -> None:
+        """Serve the rest, for a caller that wants no events."""
+        self.advance(math.inf)
 
     @property
     def done(self) -> bool:
@@ -62,6 +64,11 @@ class Engine(ABC):
 
     def close(self) -> None:  # noqa: B027
         """Free what the engine holds. A later `reset` starts it again."""
+
+    def _count(self, records: Records, until: float) -> None:
+        np.add.at(self.hit_tokens, self._places[records["request"]], records["hit_tokens"])
+        self._admitted += int(np.count_nonzero(records["kind"] == ADMIT))
+        self._reached = until
 
     def _prepare(self, capacity: int, block_size: int) -> int:
         """Get ready for such a pool. Return the most tokens that a request may have."""

@@ -1,5 +1,7 @@
 """The simulator as an engine."""
 
+import math
+
 from wakman.cache.events import Events
 from wakman.cache.layout import group_count
 from wakman.cache.pool import PolicyFactory, Pool
@@ -13,6 +15,9 @@ from wakman.policies.lru import Lru
 class SimEngine(Engine):
     def switch(self, policy: PolicyFactory, warm: bool = True) -> None:
         self.pool.switch(policy, self._reached, warm)
+
+    def finish(self) -> None:
+        self._count(self._simulator.advance(math.inf), math.inf)
 
     def _load(self, capacity: int, timing: Timing) -> None:
         # A pool that can hold the whole trace evicts nothing, so it needs no more room or ghosts.

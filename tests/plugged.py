@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import numpy as np
 
 from wakman.arrays import NONE
-from wakman.cache.table import evictable_blocks
+from wakman.cache.table import BLANK, evictable_blocks
 from wakman.vllm.governor import Governor
 from wakman.vllm.log import logger
 from wakman.vllm.repertoire import Repertoire
@@ -110,4 +110,4 @@ def assert_all_blocks_are_free(vllm, governor=None):
         table = governor.seam.pool.table
         cached = [block.block_id - 1 for block in free if block.block_hash is not None]
         assert cached == evictable_blocks(table).tolist() and not table.refs.any()
-        assert np.count_nonzero(table.content == NONE) == table.blank_count[0]
+        assert np.count_nonzero(table.content == NONE) == table.counts[BLANK]

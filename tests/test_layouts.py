@@ -7,10 +7,12 @@ from support import HYBRIDS, PACED, SERIAL, SHORT, hits, switch_at_random, tangl
 from wakman.cache.events import ADMIT, PREEMPT
 from wakman.cache.layout import Layout, group_count
 from wakman.cache.pool import Pool
+from wakman.cache.table import free_count
 from wakman.envs import PolicySwitchEnv, make_engine
 from wakman.errors import WakmanError
 from wakman.policies import Arm
-from wakman.selection.shadow import Shadow, make_feed
+from wakman.selection.feed import Feeder
+from wakman.selection.shadow import Shadow
 from wakman.traffic import generate
 
 DENSE, SPARSE = Layout(1, 2, 8, dense=True), Layout(1, 2, 8, dense=False)
@@ -30,12 +32,12 @@ def test_no_block_is_lost_under_preemption_and_switches(layout):
         switch_at_random(engine, tangled_trace(0, gap=0.1), 512, PACED, 0, arms, 3, layout)
     )
     steps.append(engine.advance(np.inf))
-    for events in steps:
-        shadow.follow(make_feed(events, 2))
+    for feed in map(Feeder(2).feed, steps):
+        shadow.follow(feed)
     assert any(PREEMPT in events.records["kind"] for events in steps)
     for table in (engine.pool.table, shadow.pool.table):
         assert not table.refs.any() and table.history.evictions[0] > 500
-        assert table.blank_count[0] + table.released.sizes[0] == table.capacity
+        assert free_count(table) == table.capacity
 
 
 @pytest.mark.parametrize("dense", [True, False])
@@ -44,7 +46,7 @@ def test_a_shadow_stays_near_its_policy(dense):
     trace = generate(SHORT, 0, "30-30-40")
     engine.reset(trace, 16_384, PACED, layout)
     events = engine.advance(np.inf)
-    seen = Shadow(Pool(6 * 1024, 16, Arm("lru"), layout=layout)).follow(make_feed(events, 1))
+    seen = Shadow(Pool(6 * 1024, 16, Arm("lru"), layout=layout)).follow(Feeder().feed(events))
     lead = seen["hit_tokens"][events.records["kind"] == ADMIT].sum() - engine.hit_tokens.sum()
     assert abs(lead) < 0.02 * trace.prompt_tokens.sum() < engine.hit_tokens.sum() / 5
 

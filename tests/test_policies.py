@@ -47,7 +47,7 @@ class Audited(Policy):
         self.inner.on_claim(table, blocks)
 
     def evict(self, table, victims, now):
-        assert table.blank_count[0] == 0, "a blank block was passed over"
+        assert table.counts[tables.BLANK] == 0, "a blank block was passed over"
         self.inner.evict(table, victims, now)
         assert len(set(victims.tolist())) == len(victims), "a block came twice"
         assert not table.refs[victims].any(), "a block in use was evicted"

@@ -12,7 +12,8 @@ from wakman.cache.events import ADMIT, EVENT, FINISH, Events
 from wakman.cache.pool import Pool
 from wakman.policies import Arm
 from wakman.policies.belady import Belady
-from wakman.selection.shadow import Shadow, make_feed
+from wakman.selection.feed import Feeder
+from wakman.selection.shadow import Shadow
 from wakman.traffic import Trace, read_trace
 
 
@@ -42,7 +43,7 @@ class Flat:
         records["request"] = np.arange(count).repeat(2)
         records["prompt_tokens"] = records["computed_tokens"] = 3
         events = Events(records, np.arange(2 * count + 1), self.trace.hashes.repeat(2))
-        self.feed = make_feed(events, stride=1)
+        self.feed = Feeder().feed(events)
 
     def misses(self, policy, size, **memory):
         shadow = Shadow(Pool(size, 2, policy, **memory))

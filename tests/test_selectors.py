@@ -19,8 +19,9 @@ from wakman.envs import PolicySwitchEnv, make_engine
 from wakman.policies import Arm
 from wakman.policies.registry import ARM_SETS, parse_arms
 from wakman.selection import Auto, Heuristic, Monitor
+from wakman.selection.feed import Feeder
 from wakman.selection.registry import make_selector
-from wakman.selection.shadow import Shadow, make_feed
+from wakman.selection.shadow import Shadow
 from wakman.traffic import Workload, generate
 
 POOL = 524_288
@@ -31,9 +32,9 @@ def hour(mix, seed=100):
 
 
 def shadow_hits(shadow, stride, steps):
-    found = []
+    found, feeder = [], Feeder(stride)
     for events in steps:
-        sightings = shadow.follow(make_feed(events, stride))
+        sightings = shadow.follow(feeder.feed(events))
         found += sightings["hit_tokens"][events.records["kind"] == ADMIT].tolist()
     return found
 
@@ -58,8 +59,8 @@ def test_a_thinned_shadow_stays_near_its_policy_whatever_the_live_one(arm):
 @pytest.mark.parametrize("capacity", [1, 5, 24])
 def test_a_shadow_too_small_for_the_load_loses_no_block(capacity):
     engine, shadow = make_engine(), Shadow(Pool(capacity, 32, Arm("s3fifo_drain")))
-    shadow_hits(shadow, 2, switch_at_random(engine, tangled_trace(3), 768, PACED, 0, PAPER))
-    shadow_hits(shadow, 2, [engine.advance(np.inf)])
+    steps = list(switch_at_random(engine, tangled_trace(3), 768, PACED, 0, PAPER))
+    shadow_hits(shadow, 2, [*steps, engine.advance(np.inf)])
     table = shadow.pool.table
     assert table.history.evictions[0] > 0 and not table.refs.any()
 

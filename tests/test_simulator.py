@@ -5,10 +5,9 @@ import numpy as np
 import pytest
 from support import PACED, ROOT, SERIAL, SHORT, SHORT_POOL, hits, tangled_trace, trace_of
 
-from wakman import jit
 from wakman.cache.events import ADMIT, FINISH, PREEMPT, RESUME
 from wakman.envs import make_engine
-from wakman.jit import source_stamp
+from wakman.jit.disk_cache import SHARED_SOURCES, source_stamp
 from wakman.traffic import generate
 
 
@@ -82,7 +81,7 @@ def test_an_edit_to_any_kernel_source_changes_the_cache_key(tmp_path):
 
 def test_a_kernel_outside_the_stamp_is_called_by_none_in_another_file():
     package = ROOT / "wakman"
-    stamped = {path for pattern in jit._SHARED_SOURCES for path in package.glob(pattern)}
+    stamped = {path for pattern in SHARED_SOURCES for path in package.glob(pattern)}
     sources = {path: path.read_text() for path in package.rglob("*.py")}
     marked = re.compile(r"^@(?:kernel|portable|subroutine)\ndef (\w+)", re.MULTILINE)
     compiled = {path: text for path, text in sources.items() if "wakman.jit import" in text}

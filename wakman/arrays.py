@@ -1,7 +1,10 @@
 """Names for the array types that cross into compiled code."""
 
+import math
+from typing import Any
+
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 Int8s = NDArray[np.int8]
 Int32s = NDArray[np.int32]
@@ -14,9 +17,24 @@ Records = NDArray[np.void]
 NONE = -1
 """In place of an id: no such block, content or queue."""
 
+_CACHE_LINE = 64
+
 
 def offsets_of(counts: Int64s) -> Int64s:
     """Where runs of these lengths start when laid end to end, and where the last one ends."""
     offsets = np.zeros(len(counts) + 1, np.int64)
     np.cumsum(counts, out=offsets[1:])
     return offsets
+
+
+def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+    """An array that starts on a cache line."""
+    memory = np.zeros(math.prod(shape) * np.dtype(dtype).itemsize + _CACHE_LINE, np.uint8)
+    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % _CACHE_LINE)
+
+
+def columns(rows: int, *dtypes: type) -> list[NDArray[Any]]:
+    """Arrays of zeros whose items lie side by side, so that a row costs one cache miss."""
+    fields = [(f"f{index}", dtype) for index, dtype in enumerate(dtypes)]
+    records = aligned_zeros((rows,), np.dtype(fields, align=True))
+    return [records[name] for name, _ in fields]

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from wakman.arrays import NONE, Floats, Int32s, Int64s
+from wakman.arrays import NONE, Floats, Int32s, Int64s, columns
 from wakman.jit import portable
 
 _ODD = 0x2545F4914F6CDD1D
@@ -40,16 +40,18 @@ class History(NamedTuple):
 def create(blocks: int, ghosts: int) -> History:
     ghosts = max(ghosts, 1)
     ids = blocks + ghosts
+    key, used_at, uses, block, ghost_slot, link = columns(ids, np.int64, float, *[np.int32] * 4)
+    link[:] = np.arange(1, ids + 1, dtype=np.int32)
     return History(
-        key=np.empty(ids, np.int64),
-        uses=np.zeros(ids, np.int32),
-        used_at=np.zeros(ids),
-        block=np.empty(ids, np.int32),
+        key=key,
+        uses=uses,
+        used_at=used_at,
+        block=block,
         ghosts=np.full(ghosts, NONE, np.int32),
         evictions=np.zeros(1, np.int64),
-        ghost_slot=np.empty(ids, np.int32),
-        buckets=np.full(1 << ids.bit_length(), NONE, np.int32),
-        link=np.arange(1, ids + 1, dtype=np.int32),
+        ghost_slot=ghost_slot,
+        buckets=np.full(2 << ids.bit_length(), NONE, np.int32),
+        link=link,
         unused=np.zeros(1, np.int32),
     )
 
@@ -62,7 +64,7 @@ def key_of(block_hash: int, group: int) -> int:
 @portable
 def _bucket(history: History, key: int) -> int:
     # Consecutive keys, as a trace gives a chain, get consecutive buckets and share cache lines.
-    return ((((key >> 8) * _ODD) >> 32) + (key & 255)) & (len(history.buckets) - 1)
+    return (((key >> 16) * _ODD >> 32) + key) & (len(history.buckets) - 1)
 
 
 @portable
@@ -74,39 +76,49 @@ def find(history: History, key: int) -> int:
 
 
 @portable
-def recall(history: History, key: int) -> int:
-    """The id of a content that is about to be stored: its old one, or else a new one."""
+def store(history: History, key: int, block: int) -> tuple[int, int]:
+    """Count a use. Return the content's id, and the block that already holds it or NONE."""
     content = find(history, key)
     if content == NONE:
-        content = history.unused[0]
+        content, bucket = history.unused[0], _bucket(history, key)
         history.unused[0] = history.link[content]
-        bucket = _bucket(history, key)
         history.link[content] = history.buckets[bucket]
         history.buckets[bucket] = content
-        history.key[content] = key
-        history.uses[content] = 0
-        history.block[content] = NONE
-    elif history.block[content] == NONE:
+        history.key[content], history.uses[content], history.block[content] = key, 1, block
+        return content, NONE
+    history.uses[content] += 1
+    holder = history.block[content]
+    if holder == NONE:
         history.ghosts[history.ghost_slot[content]] = NONE
-    return content
+        history.block[content] = block
+    return content, holder
 
 
 @portable
-def bury(history: History, content: int) -> None:
-    """Make a ghost of a content whose last copy is gone."""
-    slot = history.evictions[0] % len(history.ghosts)
-    history.evictions[0] += 1
-    forget_ghost(history, slot)
-    history.ghosts[slot] = content
-    history.ghost_slot[content] = slot
+def bury(history: History, contents: Int32s) -> None:
+    """Make ghosts of contents whose last copy is gone."""
+    ghosts, unused = history.ghosts, history.unused[0]
+    slot = history.evictions[0] % len(ghosts)
+    for content in contents:
+        if ghosts[slot] != NONE:
+            unused = _forget(history, ghosts[slot], unused)
+        ghosts[slot], history.ghost_slot[content] = content, slot
+        slot = slot + 1 if slot + 1 < len(ghosts) else 0
+    history.evictions[0] += len(contents)
+    history.unused[0] = unused
 
 
 @portable
-def forget_ghost(history: History, slot: int) -> None:
-    content = history.ghosts[slot]
-    if content == NONE:
-        return
-    history.ghosts[slot] = NONE
+def forget_ghosts(history: History) -> None:
+    for slot in range(len(history.ghosts)):
+        if history.ghosts[slot] != NONE:
+            history.unused[0] = _forget(history, history.ghosts[slot], history.unused[0])
+            history.ghosts[slot] = NONE
+
+
+@portable
+def _forget(history: History, content: int, unused: int) -> int:
+    """Put a ghost's id ahead of the unused ones, and return it."""
     bucket = _bucket(history, history.key[content])
     ahead = history.buckets[bucket]
     if ahead == content:
@@ -115,5 +127,5 @@ def forget_ghost(history: History, slot: int) -> None:
         while history.link[ahead] != content:
             ahead = history.link[ahead]
         history.link[ahead] = history.link[content]
-    history.link[content] = history.unused[0]
-    history.unused[0] = content
+    history.link[content] = unused
+    return content

@@ -21,7 +21,7 @@ def find(table: BlockTable, hashes: Int64s, held: Int32s, base: int) -> tuple[in
     """
     layout, reach = table.layout, len(hashes)
     for group in range(layout.full_groups):
-        reach = tables.find_prefix(table, hashes[:reach], group, held[group, base:])
+        reach = tables.find_prefix(table, hashes[:reach], group, held[group][base:])
     if not layout.window_groups:
         return reach, reach, 0
     needed, position, run = window_blocks(layout, table.block_size), reach, 0
@@ -42,7 +42,7 @@ def find(table: BlockTable, hashes: Int64s, held: Int32s, base: int) -> tuple[in
 def free_among(table: BlockTable, held: Int32s, base: int, passed: int, end: int) -> int:
     free = 0
     for group in range(group_count(table.layout)):
-        for block in held[group, base + _first(table, group, passed) : base + end]:
+        for block in held[group][base + _first(table, group, passed) : base + end]:
             free += table.refs[block] == 0
     return free
 
@@ -57,11 +57,10 @@ def claim(
     end: int,
     is_hit: bool,
     request: Request,
-    scratch: Int32s,
 ) -> None:
     for group in range(group_count(table.layout)):
-        blocks = held[group, base + _first(table, group, passed) : base + end]
-        pool.claim(table, policy, blocks, is_hit, request, scratch)
+        blocks = held[group][base + _first(table, group, passed) : base + end]
+        pool.claim(table, policy, blocks, is_hit, request)
 
 
 @portable
@@ -70,7 +69,7 @@ def allocate(
 ) -> None:
     """`first` and `end` include the base."""
     for group in range(group_count(table.layout)):
-        pool.allocate(table, policy, held[group, first:end], now)
+        pool.allocate(table, policy, held[group][first:end], now)
 
 
 @portable
@@ -91,7 +90,7 @@ def store(
             end = last
             if group >= table.layout.full_groups and not table.layout.dense:
                 first, end = _next_window(table, first, last, junction, request.prompt_tokens)
-            blocks = held[group, base + first : base + end]
+            blocks = held[group][base + first : base + end]
             pool.store(table, policy, blocks, hashes[first:], group, first, request)
             first = end
 
@@ -106,11 +105,10 @@ def release(
     end: int,
     windows_only: bool,
     request: Request,
-    scratch: Int32s,
 ) -> None:
     for group in range(table.layout.full_groups if windows_only else 0, group_count(table.layout)):
-        blocks = held[group, base + _first(table, group, passed) : base + end]
-        pool.release(table, policy, blocks, request, scratch)
+        blocks = held[group][base + _first(table, group, passed) : base + end]
+        pool.release(table, policy, blocks, request)
 
 
 @portable

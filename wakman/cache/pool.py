@@ -16,7 +16,9 @@ from wakman.cache import table as tables
 from wakman.cache.layout import FULL, Layout
 from wakman.cache.table import GHOST_POOLS, BlockTable
 from wakman.jit import kernel, portable
+from wakman.jit.structs import Struct
 from wakman.policies.base import Policy, Request
+from wakman.policies.compiled import compile_policy
 
 Result = TypeVar("Result")
 PolicyFactory = Callable[[BlockTable], Policy]
@@ -35,8 +37,8 @@ class Pool:
     ) -> None:
         """`capacity` counts the blocks of all groups together."""
         self.table = tables.create(capacity, block_size, ghost_pools, layout)
+        self.struct = Struct(self.table)
         self._resting: dict[PolicyFactory, Policy] = {}
-        self.scratch = np.empty(capacity, np.int32)
         self.switch(policy, now=0.0)
 
     def switch(self, policy: PolicyFactory, now: float, warm: bool = True) -> None:
@@ -45,7 +47,7 @@ class Pool:
             tables.forget(self.table)
             self._resting.clear()
         self._factory, self.policy = policy, self._resting.get(policy) or policy(self.table)
-        self.handle = self.policy.compiled(self.table)
+        self.handle = compile_policy(self.policy, self.struct)
         """None if the policy runs as plain Python."""
         if self.policy.resumes:
             self._resting[policy] = self.policy
@@ -63,9 +65,10 @@ class Pool:
         self, operation: Callable[..., Result], *arguments: Any, hold_gil: bool = False
     ) -> Result:
         """Call a `portable` function of (table, policy, *arguments), compiled if the policy is."""
-        if self.handle is None:
-            return operation(self.table, self.policy, *arguments)
-        return _compile(operation, hold_gil)(self.table, self.handle, *arguments)
+        if self.handle is not None:
+            return _compile(operation, hold_gil)(self.struct, self.handle, *arguments)
+        plain = (each.source if isinstance(each, Struct) else each for each in arguments)
+        return operation(self.table, self.policy, *plain)
 
 
 def _start(table: BlockTable, policy: Policy, evictable: Int32s, now: float) -> None:
@@ -74,17 +77,12 @@ def _start(table: BlockTable, policy: Policy, evictable: Int32s, now: float) -> 
 
 @portable
 def claim(
-    table: BlockTable,
-    policy: Policy,
-    blocks: Int32s,
-    is_hit: bool,
-    request: Request,
-    scratch: Int32s,
+    table: BlockTable, policy: Policy, blocks: Int32s, is_hit: bool, request: Request
 ) -> None:
     """Hold cached blocks. It is no hit when a preempted request takes its own blocks back."""
-    count = tables.claim(table, blocks, is_hit, request.now, scratch)
+    count = tables.claim(table, blocks, is_hit, request.now)
     if count:
-        policy.on_claim(table, scratch[:count])
+        policy.on_claim(table, table.scratch[:count])
     if is_hit and len(blocks):
         policy.on_hit(table, blocks, request)
 
@@ -115,10 +113,8 @@ def store(
 
 
 @portable
-def release(
-    table: BlockTable, policy: Policy, blocks: Int32s, request: Request, scratch: Int32s
-) -> None:
+def release(table: BlockTable, policy: Policy, blocks: Int32s, request: Request) -> None:
     """Let go of a chain, given head first."""
-    count = tables.release(table, blocks, request.now, scratch)
+    count = tables.release(table, blocks, request.now)
     if count:
-        policy.on_release(table, scratch[:count], request)
+        policy.on_release(table, table.scratch[:count], request)

@@ -6,9 +6,8 @@ An id is in at most one of the queues at a time.
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from wakman.arrays import NONE, Int32s, Int64s
+from wakman.arrays import NONE, Int8s, Int32s, Int64s, columns
 from wakman.jit import portable
 
 
@@ -16,29 +15,22 @@ class Queues(NamedTuple):
     # Each queue is a ring through its own sentinel, which is numbered after the ids.
     before: Int32s
     after: Int32s
-    home: NDArray[np.signedinteger]
+    home: Int32s
     """The queue that each id is in, or NONE."""
     sizes: Int64s
 
 
 def create(ids: int, count: int) -> Queues:
-    before, after = np.empty((2, ids + count), np.int32)
+    before, after, home = columns(ids + count, np.int32, np.int32, np.int32)
     before[ids:] = after[ids:] = np.arange(ids, ids + count)
-    home: NDArray[np.signedinteger] = np.full(ids, NONE, "int8" if count < 128 else "int32")
-    return Queues(before, after, home, np.zeros(count, np.int64))
+    home[:] = NONE
+    return Queues(before, after, home[:ids], np.zeros(count, np.int64))
 
 
 @portable
 def push(queues: Queues, queue: int, item: int) -> None:
     """Put an id that is in no queue at the back of `queue`."""
-    sentinel = len(queues.home) + int(queue)
-    last = queues.before[sentinel]
-    queues.after[last] = item
-    queues.before[item] = last
-    queues.after[item] = sentinel
-    queues.before[sentinel] = item
-    queues.home[item] = queue
-    queues.sizes[queue] += 1
+    _append_sentinel(queues, queue, _append(queues, queue, _back(queues, queue), item), 1)
 
 
 @portable
@@ -49,6 +41,61 @@ def remove(queues: Queues, item: int) -> None:
     queues.before[following] = ahead
     queues.sizes[queues.home[item]] -= 1
     queues.home[item] = NONE
+
+
+@portable
+def push_all(queues: Queues, queue: int, items: Int32s) -> None:
+    last = _back(queues, queue)
+    for item in items:
+        last = _append(queues, queue, last, item)
+    _append_sentinel(queues, queue, last, len(items))
+
+
+@portable
+def push_each(queues: Queues, homes: Int8s, items: Int32s) -> None:
+    """Put each id in the queue that `homes` has for it, a run at a time."""
+    index = 0
+    while index < len(items):
+        first, queue = index, int(homes[items[index]])
+        last = _back(queues, queue)
+        while index < len(items) and homes[items[index]] == queue:
+            last = _append(queues, queue, last, items[index])
+            index += 1
+        _append_sentinel(queues, queue, last, index - first)
+
+
+@portable
+def _back(queues: Queues, queue: int) -> int:
+    return queues.before[len(queues.home) + int(queue)]
+
+
+@portable
+def _append(queues: Queues, queue: int, last: int, item: int) -> int:
+    queues.after[last], queues.before[item], queues.home[item] = item, last, queue
+    return item
+
+
+@portable
+def _append_sentinel(queues: Queues, queue: int, last: int, added: int) -> None:
+    sentinel = len(queues.home) + int(queue)
+    queues.after[last], queues.before[sentinel] = sentinel, last
+    queues.sizes[queue] += added
+
+
+@portable
+def remove_all(queues: Queues, items: Int32s) -> None:
+    """Take out ids, with one cut for each run that lies back to front, as a hit's blocks do."""
+    index = 0
+    while index < len(items):
+        first, item = index, items[index]
+        queue, following = queues.home[item], queues.after[item]
+        while index < len(items) and item == items[index]:
+            queues.home[items[index]] = NONE
+            item = queues.before[items[index]]
+            index += 1
+        queues.before[following] = item
+        queues.after[item] = following
+        queues.sizes[queue] -= index - first
 
 
 @portable
@@ -66,17 +113,21 @@ def pop(queues: Queues, queue: int) -> int:
 
 
 @portable
+def pop_into(queues: Queues, queue: int, out: Int32s) -> None:
+    """Take the first `len(out)` ids of a queue."""
+    item = front(queues, queue)
+    for index in range(len(out)):
+        out[index] = item
+        queues.home[item] = NONE
+        item = queues.after[item]
+    sentinel = len(queues.home) + queue
+    queues.after[sentinel], queues.before[item] = item, sentinel
+    queues.sizes[queue] -= len(out)
+
+
+@portable
 def abandon(queues: Queues, queue: int) -> None:
     """Empty a queue in O(1). Its ids keep a stale `home` until they are pushed again."""
     sentinel = len(queues.home) + queue
     queues.before[sentinel] = queues.after[sentinel] = sentinel
     queues.sizes[queue] = 0
-
-
-@portable
-def peek(queues: Queues, queue: int, out: Int32s) -> None:
-    """Copy the first `len(out)` ids of a queue into `out`."""
-    item = len(queues.home) + queue
-    for index in range(len(out)):
-        item = queues.after[item]
-        out[index] = item

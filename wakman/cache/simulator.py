@@ -22,10 +22,11 @@ from wakman.cache.pool import Pool
 from wakman.cache.table import BlockTable
 from wakman.cache.timing import Timing
 from wakman.jit import portable
+from wakman.jit.structs import Struct
 from wakman.policies.base import Policy, Request
 from wakman.traffic.trace import Trace
 
-_LOG_LENGTH = 4096
+_SPARE_EVENTS = 4096
 
 _PROGRESS = np.dtype(
     [
@@ -67,7 +68,6 @@ class _State(NamedTuple):
     """A stack, with the oldest request on top."""
     cursor: Records
     log: Records
-    scratch: Int32s
 
 
 class Simulator:
@@ -80,7 +80,7 @@ class Simulator:
         if not timing.serial:
             progress["base"] = trace.offsets[:-1] + np.arange(len(trace))
             width = len(trace.hashes) + len(trace)
-        self._state = _State(
+        state = _State(
             trace.arrival,
             trace.prompt_tokens,
             trace.output_tokens,
@@ -92,18 +92,22 @@ class Simulator:
             heap.create(len(trace)),
             np.empty(len(trace), np.int32),
             np.zeros(1, _CURSOR),
-            np.empty(_LOG_LENGTH, EVENT),
-            blocks.scratch,
+            np.empty(2 * len(trace) + _SPARE_EVENTS, EVENT),
         )
+        self._state = Struct(state)
 
     def advance(self, until: float) -> Records:
         """Run everything that happens before `until`, and return its events."""
-        state, logs, reached = self._state, [], False
-        while not reached:
-            state.cursor["logged"] = 0
-            reached = self._pool.run(_advance, state, float(until))
-            logs.append(state.log[: state.cursor["logged"][0]].tobytes())
-        return np.frombuffer(bytearray().join(logs), EVENT)
+        logs = []
+        while True:
+            state = self._state.source
+            first = state.cursor["logged"][0]
+            reached = self._pool.run(_advance, self._state, float(until))
+            logs.append(state.log[first : state.cursor["logged"][0]])
+            if reached:
+                return logs[0] if len(logs) == 1 else np.concatenate(logs)
+            state.cursor["logged"] = 0  # Preemptions have filled the log.
+            self._state = Struct(state._replace(log=np.empty_like(state.log)))
 
 
 def _advance(table: BlockTable, policy: Policy, state: _State, until: float) -> bool:
@@ -151,7 +155,7 @@ def _admit(table: BlockTable, policy: Policy, state: _State, number: int) -> Non
     progress["decoding_since"] = cursor["now"] + state.prefill_seconds
     request = _view(state, number, tokens)
     _log(table, state, ADMIT if is_new else RESUME, request, hits * size if is_new else 0)
-    holding.claim(table, policy, held, base, passed, hits, is_new, request, state.scratch)
+    holding.claim(table, policy, held, base, passed, hits, is_new, request)
     holding.allocate(table, policy, held, base + hits, base + blocks, request.now)
     _store_full_blocks(table, policy, state, request)
     heap.push(state.running, number, _next_event(table, state, number))
@@ -197,8 +201,7 @@ def _release(
     table: BlockTable, policy: Policy, state: _State, request: Request, end: int, windows_only: bool
 ) -> None:
     base, passed = state.progress[request.number]["base"], state.progress[request.number]["passed"]
-    held, scratch = state.held, state.scratch
-    holding.release(table, policy, held, base, passed, end, windows_only, request, scratch)
+    holding.release(table, policy, state.held, base, passed, end, windows_only, request)
 
 
 @portable

@@ -9,11 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from wakman.arrays import NONE, Int32s, Int64s
-from wakman.cache import history, queues
+from wakman.arrays import NONE, Int32s, Int64s, columns
+from wakman.cache import history
 from wakman.cache.history import History
 from wakman.cache.layout import FULL, Layout
-from wakman.cache.queues import Queues
 from wakman.errors import PolicyError
 from wakman.jit import kernel, portable
 
@@ -22,7 +21,7 @@ GHOST_POOLS = 8
 
 
 class BlockTable(NamedTuple):
-    """Blocks are numbered from 0. The arrays from `refs` to `group` are by block."""
+    """Blocks are numbered from 0. The arrays from `refs` to `next_copy` are by block."""
 
     capacity: int
     block_size: int
@@ -34,43 +33,59 @@ class BlockTable(NamedTuple):
     position: Int32s
     """How many blocks come before it in its chain."""
     group: Int32s
-    history: History
-    released: Queues
-    """One queue: the evictable blocks in order of release, each chain tail first."""
+    release_number: Int64s
+    """How many blocks became evictable before it last did. A chain's tail counts first."""
     next_copy: Int32s
+    history: History
     blanks: Int32s
-    blank_count: Int64s
+    counts: Int64s
+    """Blank blocks, evictable blocks, and releases so far."""
+    scratch: Int32s
+    """Working space."""
+
+
+BLANK, EVICTABLE, _RELEASES = range(3)
 
 
 def create(
     capacity: int, block_size: int, ghost_pools: int = GHOST_POOLS, layout: Layout = FULL
 ) -> BlockTable:
+    release_number, refs, content, position, group, next_copy = columns(
+        capacity, np.int64, *[np.int32] * 5
+    )
+    content[:] = NONE
     return BlockTable(
         capacity=capacity,
         block_size=block_size,
         layout=layout,
-        refs=np.zeros(capacity, np.int32),
-        content=np.full(capacity, NONE, np.int32),
-        position=np.zeros(capacity, np.int32),
-        group=np.zeros(capacity, np.int32),
+        refs=refs,
+        content=content,
+        position=position,
+        group=group,
+        release_number=release_number,
+        next_copy=next_copy,
         history=history.create(capacity, ghost_pools * capacity),
-        released=queues.create(capacity, 1),
-        next_copy=np.empty(capacity, np.int32),
         blanks=np.arange(capacity - 1, -1, -1, dtype=np.int32),
-        blank_count=np.array([capacity], np.int64),
+        counts=np.array([capacity, 0, 0], np.int64),
+        scratch=np.empty(capacity, np.int32),
     )
 
 
 def evictable_blocks(table: BlockTable) -> Int32s:
     """Every evictable block, in order of release."""
-    blocks = np.empty(table.released.sizes[0], np.int32)
-    oldest(table, blocks)
-    return blocks
+    if not table.counts[EVICTABLE]:
+        return np.empty(0, np.int32)
+    blocks, bits = (
+        np.flatnonzero((table.refs == 0) & (table.content != NONE)),
+        table.capacity.bit_length(),
+    )
+    since = (table.release_number[blocks] - table.counts[_RELEASES]).clip(-(2 ** (62 - bits)))
+    return (np.sort(since << bits | blocks) & (1 << bits) - 1).astype(np.int32)
 
 
 @portable
 def free_count(table: BlockTable) -> int:
-    return table.blank_count[0] + table.released.sizes[0]
+    return table.counts[BLANK] + table.counts[EVICTABLE]
 
 
 @portable
@@ -78,12 +93,6 @@ def uses(table: BlockTable, block: int) -> int:
     """How many requests have stored or hit this block's content. 0 if it has none."""
     content = table.content[block]
     return 0 if content == NONE else table.history.uses[content]
-
-
-@kernel
-def oldest(table: BlockTable, out: Int32s) -> None:
-    """Fill `out` with the evictable blocks that were released first."""
-    queues.peek(table.released, 0, out)
 
 
 @kernel
@@ -98,70 +107,81 @@ def find_prefix(table: BlockTable, hashes: Int64s, group: int, out: Int32s) -> i
 
 
 @kernel
-def claim(table: BlockTable, blocks: Int32s, is_hit: bool, now: float, out: Int32s) -> int:
-    """Hold cached blocks. Write those that were evictable to `out`, and return how many."""
+def claim(table: BlockTable, blocks: Int32s, is_hit: bool, now: float) -> int:
+    """Hold cached blocks. Write those that were evictable to `scratch`, and return how many."""
     count = 0
     for block in blocks:
-        if table.refs[block] == 0:
-            queues.remove(table.released, block)
-            out[count] = block
-            count += 1
+        table.scratch[count] = block
+        count += int(table.refs[block] == 0)
         table.refs[block] += 1
         if is_hit:
-            table.history.uses[table.content[block]] += 1
-            table.history.used_at[table.content[block]] = now
+            content = table.content[block]
+            table.history.uses[content] += 1
+            table.history.used_at[content] = now
+    table.counts[EVICTABLE] -= count
     return count
 
 
 @kernel
 def take_blanks(table: BlockTable, out: Int32s) -> int:
     """Hold as many blank blocks as there are and `out` has room for. Return how many."""
-    count = min(len(out), table.blank_count[0])
+    blanks = table.counts[BLANK]
+    count = min(len(out), blanks)
     for index in range(count):
-        out[index] = table.blanks[table.blank_count[0] - 1 - index]
+        out[index] = table.blanks[blanks - 1 - index]
         table.refs[out[index]] = 1
-    table.blank_count[0] -= count
-    out[count:] = NONE  # So that a policy which chooses too few victims is caught.
+    table.counts[BLANK] -= count
+    if count < len(out):
+        out[len(out) - 1] = NONE  # So that a policy which chooses too few victims is caught.
     return count
 
 
 @kernel
 def evict(table: BlockTable, victims: Int32s) -> None:
-    """Drop the victims' contents, and hold the blocks."""
+    """Drop the victims' contents, and hold the blocks. No block is blank."""
+    count = 0
     for block in victims:
-        if block < 0 or block >= table.capacity or table.released.home[block] == NONE:
+        if not 0 <= block < table.capacity or table.refs[block]:
             raise PolicyError("a policy's evict() must fill `victims` with distinct free blocks")
-        queues.remove(table.released, block)
         table.refs[block] = 1
-        _drop_content(table, block)
+        count = _drop_content(table, block, count)
+    table.counts[EVICTABLE] -= len(victims)
+    history.bury(table.history, table.scratch[:count])
 
 
 @kernel
 def discard(table: BlockTable, blocks: Int32s) -> None:
     """Drop whatever contents these blocks have. Those that are free become blank."""
+    count = 0
     for block in blocks:
-        if table.content[block] == NONE:
-            continue
-        _drop_content(table, block)
-        if table.refs[block] == 0:
-            queues.remove(table.released, block)
-            table.blanks[table.blank_count[0]] = block
-            table.blank_count[0] += 1
+        if table.content[block] != NONE:
+            count = _drop_content(table, block, count)
+            if table.refs[block] == 0:
+                table.counts[EVICTABLE] -= 1
+                _add_blank(table, block)
+    history.bury(table.history, table.scratch[:count])
 
 
 @portable
-def _drop_content(table: BlockTable, block: int) -> None:
-    content = table.content[block]
+def _add_blank(table: BlockTable, block: int) -> None:
+    table.blanks[table.counts[BLANK]] = block
+    table.counts[BLANK] += 1
+
+
+@portable
+def _drop_content(table: BlockTable, block: int, buried: int) -> int:
+    """If that was its last copy, add it to `table.scratch`. Return how many are there."""
+    content, following = table.content[block], table.next_copy[block]
     table.content[block] = NONE
     ahead = table.history.block[content]
     if ahead == block:
-        table.history.block[content] = table.next_copy[block]
-        if table.next_copy[block] == NONE:
-            history.bury(table.history, content)
-    else:
-        while table.next_copy[ahead] != block:
-            ahead = table.next_copy[ahead]
-        table.next_copy[ahead] = table.next_copy[block]
+        table.history.block[content] = following
+        table.scratch[buried] = content
+        return buried + int(following == NONE)
+    while table.next_copy[ahead] != block:
+        ahead = table.next_copy[ahead]
+    table.next_copy[ahead] = following
+    return buried
 
 
 @kernel
@@ -171,47 +191,44 @@ def store(
     """Give held blocks their contents. Like vLLM, keep a second copy of one that is cached."""
     for index in range(len(blocks)):
         block = blocks[index]
-        content = history.recall(table.history, history.key_of(hashes[index], group))
-        table.history.uses[content] += 1
+        content, last = history.store(table.history, history.key_of(hashes[index], group), block)
         table.history.used_at[content] = now
         table.content[block] = content
         table.position[block] = position + index
         table.group[block] = group
         table.next_copy[block] = NONE
-        last = table.history.block[content]
-        if last == NONE:
-            table.history.block[content] = block
-        else:
+        if last != NONE:
             while table.next_copy[last] != NONE:
                 last = table.next_copy[last]
             table.next_copy[last] = block
 
 
 @kernel
-def release(table: BlockTable, blocks: Int32s, now: float, out: Int32s) -> int:
-    """Let go of a chain, tail first. Write what became evictable to `out`, and return how many."""
-    count = 0
+def release(table: BlockTable, blocks: Int32s, now: float) -> int:
+    """Let go of a chain, tail first. Write what became evictable to `scratch`; return how many."""
+    count, earlier = 0, table.counts[_RELEASES]
     for index in range(len(blocks) - 1, -1, -1):
         block = blocks[index]
-        table.refs[block] -= 1
-        if table.refs[block] > 0:
+        refs, content = table.refs[block] - 1, table.content[block]
+        table.refs[block] = refs
+        if refs > 0:
             continue
-        if table.content[block] == NONE:
-            table.blanks[table.blank_count[0]] = block
-            table.blank_count[0] += 1
+        if content == NONE:
+            _add_blank(table, block)
         else:
-            table.history.used_at[table.content[block]] = now
-            queues.push(table.released, 0, block)
-            out[count] = block
+            table.history.used_at[content] = now
+            table.release_number[block] = earlier + count
+            table.scratch[count] = block
             count += 1
+    table.counts[EVICTABLE] += count
+    table.counts[_RELEASES] += count
     return count
 
 
 @kernel
 def forget(table: BlockTable) -> None:
     """Clear the ghosts and the use counts. Every block keeps its content and its place."""
-    for slot in range(len(table.history.ghosts)):
-        history.forget_ghost(table.history, slot)
+    history.forget_ghosts(table.history)
     for content in table.content:
         if content != NONE:
             table.history.uses[content] = 1

@@ -13,8 +13,9 @@ from wakman.arrays import NONE, Floats, Int32s, Int64s
 from wakman.cache import queues
 from wakman.cache.table import BlockTable, uses
 from wakman.jit import portable
+from wakman.policies import ghosts
 from wakman.policies.base import Request
-from wakman.policies.tiered import TieredPolicy, add_ghost, enqueue, inherit_ghosts, take_ghost
+from wakman.policies.tiered import TieredPolicy, enqueue
 
 RECENT, FREQUENT = 0, 1
 
@@ -35,43 +36,58 @@ class Arc(TieredPolicy):
                 self.tier[block] = FREQUENT if uses(table, block) > 1 else RECENT
                 self.cached[self.tier[block]] += 1
         enqueue(self, evictable)
-        inherit_ghosts(self.ghosts, table, 1, table.capacity)
+        ghosts.inherit(self.ghosts, table, 1, table.capacity)
         _trim_ghosts(self, table.capacity)
         self.target[0] = self.cached[RECENT]
 
     def on_hit(self, table: BlockTable, blocks: Int32s, request: Request) -> None:
+        promoted = 0
         for block in blocks:
-            self.cached[self.tier[block]] -= 1
-            self.cached[FREQUENT] += 1
+            promoted += int(self.tier[block] == RECENT)
             self.tier[block] = FREQUENT
+        self.cached[RECENT] -= promoted
+        self.cached[FREQUENT] += promoted
 
     def on_store(self, table: BlockTable, blocks: Int32s, request: Request) -> None:
+        returned = 0
         for block in blocks:
+            self.tier[block] = RECENT
+            if self.ghosts.place[table.content[block]] == NONE:
+                continue
             recent, frequent = self.ghosts.sizes[RECENT], self.ghosts.sizes[FREQUENT]
-            origin = take_ghost(self.ghosts, table, block)
+            origin = ghosts.take(self.ghosts, table, block)
             if origin == RECENT:
                 self.target[0] = min(self.target[0] + max(frequent / recent, 1), table.capacity)
             elif origin == FREQUENT:
                 self.target[0] = max(self.target[0] - max(recent / frequent, 1), 0)
-            self.tier[block] = RECENT if origin == NONE else FREQUENT
-            self.cached[self.tier[block]] += 1
+            if origin != NONE:
+                self.tier[block] = FREQUENT
+                returned += 1
+        self.cached[RECENT] += len(blocks) - returned
+        self.cached[FREQUENT] += returned
         _trim_ghosts(self, table.capacity)
 
     def evict(self, table: BlockTable, victims: Int32s, now: float) -> None:
-        for index in range(len(victims)):
-            tier = RECENT if self.cached[RECENT] > self.target[0] else FREQUENT
-            if self.evictable.sizes[tier] == 0:
-                tier = 1 - tier
-            victims[index] = queues.pop(self.evictable, tier)
-            self.cached[tier] -= 1
-            add_ghost(self.ghosts, tier, table.content[victims[index]], 2 * table.capacity)
+        """The recent tier gives what it has beyond its target, and then the frequent one gives."""
+        sizes, count = self.evictable.sizes, len(victims)
+        beyond = self.cached[RECENT] - int(self.target[0])
+        first = min(max(beyond, 0), sizes[RECENT], count)
+        second = min(first + sizes[FREQUENT], count)
+        for tier, start, end in (
+            (RECENT, 0, first),
+            (FREQUENT, first, second),
+            (RECENT, second, count),
+        ):
+            if end > start:
+                queues.pop_into(self.evictable, tier, victims[start:end])
+                ghosts.add_all(self.ghosts, tier, table, victims[start:end])
+                self.cached[tier] -= end - start
 
 
 @portable
 def _trim_ghosts(policy: Arc, capacity: int) -> None:
     """Keep the recent tier and its ghost within one pool, and everything within two."""
-    cached, ghosts = policy.cached, policy.ghosts.sizes
-    while cached[RECENT] + ghosts[RECENT] > capacity:
-        queues.pop(policy.ghosts, RECENT)
-    while cached[RECENT] + cached[FREQUENT] + ghosts[RECENT] + ghosts[FREQUENT] > 2 * capacity:
-        queues.pop(policy.ghosts, FREQUENT)
+    cached = policy.cached
+    ghosts.trim(policy.ghosts, RECENT, capacity - cached[RECENT])
+    others = cached[RECENT] + cached[FREQUENT] + policy.ghosts.sizes[RECENT]
+    ghosts.trim(policy.ghosts, FREQUENT, 2 * capacity - others)

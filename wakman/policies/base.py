@@ -1,6 +1,6 @@
 """The interface of an eviction policy."""
 
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 from wakman.arrays import NONE, Int32s
 from wakman.cache.table import BlockTable
@@ -50,7 +50,3 @@ class Policy:
     def evict(self, table: BlockTable, victims: Int32s, now: float) -> None:
         """Fill `victims` with distinct evictable blocks, and forget them. There are enough."""
         raise NotImplementedError
-
-    def compiled(self, table: BlockTable) -> Any | None:
-        """A stand-in with the same hooks that compiled code can call, if there is one."""
-        return None

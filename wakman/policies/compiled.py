@@ -4,8 +4,6 @@ Each class becomes one C function, which the simulator, the shadows and the seam
 `Handle`. So each of those is compiled once, and not once for every policy.
 """
 
-import inspect
-from collections import namedtuple
 from collections.abc import Callable
 from functools import wraps
 from typing import Any, NamedTuple
@@ -15,95 +13,82 @@ import numpy as np
 from numba import types
 from numba.extending import overload_method
 
-from wakman import pointers
 from wakman.arrays import NONE, Int32s
 from wakman.cache.table import BlockTable
-from wakman.jit import OPTIONS, c_function, kernel, portable
+from wakman.jit import OPTIONS, c_function, pointers, portable
+from wakman.jit.spans import span_at
+from wakman.jit.structs import Struct, StructType
 from wakman.policies.base import Policy, Request
 
 _START, _RELEASE, _CLAIM, _HIT, _STORE, _EVICT = range(6)
-_STATE_WORDS = 1024
-
-_functions: dict[type, int] = {}
+_HOOK_ARGUMENTS = (types.CPointer(types.int32), *(types.int64,) * 5, types.float64)
 
 
 class CompiledPolicy(Policy):
-    """Declare the state as annotations on the class, and set it in `__init__`.
+    """Set the state in `__init__`, as arrays, numbers and named tuples of those.
 
-    Compiled hooks get a named tuple of that state as `self`, so whatever changes must live in an
+    Compiled hooks get a `Struct` of that state as `self`, so whatever changes must live in an
     array, and they cannot raise. Subclasses from outside this package run interpreted, because the
     disk cache would not notice their edits.
     """
 
-    def __init_subclass__(cls) -> None:
-        bases = [base for base in reversed(cls.__mro__) if issubclass(base, CompiledPolicy)]
-        fields = [name for base in bases for name in inspect.get_annotations(base)]
-        # numba cannot pass an empty named tuple, so the first field is a filler.
-        state: Any = namedtuple(f"{cls.__name__}State", ["filler", *fields])  # type: ignore[misc]
-        # The disk cache finds the class again by these names.
-        state.__module__, state.__qualname__ = cls.__module__, f"{cls.__qualname__}.State"
-        state.policy_class = cls  # type: ignore[attr-defined]
-        cls.State = state  # type: ignore[attr-defined]
-
-    def compiled(self, table: BlockTable) -> Any | None:
-        if not type(self).__module__.startswith("wakman."):
-            return None
-        kind = self.State  # type: ignore[attr-defined]
-        # The memory points into these arrays, so the policy keeps both for as long as it lives.
-        self._pointees = table, kind(False, *(getattr(self, field) for field in kind._fields[1:]))
-        if not hasattr(self, "_memory"):  # A policy that resumes keeps its address.
-            self._memory = np.empty(_STATE_WORDS, np.int64)
-        if not _write(self._memory.ctypes.data, self._memory.nbytes, self._pointees):
-            raise TypeError(f"{type(self).__name__} has too many arrays to be compiled")
-        if kind not in _functions:
-            state, blocks = map(types.CPointer, (numba.typeof(self._pointees), types.int32))
-            counts = (types.int64,) * 5
-            _functions[kind] = c_function(_run_hook, (state, blocks, *counts, types.float64))
-        return Handle(_functions[kind], self._memory.ctypes.data)
-
 
 class Handle(NamedTuple):
-    """The addresses of a policy's function, and of its table and state."""
-
     function: int
-    state: int
+    state: Struct
+
+
+def compile_policy(policy: Policy, table: Struct) -> Struct | None:
+    """A stand-in with the same hooks that compiled code can call, if the policy can have one."""
+    if not (isinstance(policy, CompiledPolicy) and type(policy).__module__.startswith("wakman.")):
+        return None
+    state = Struct(policy)
+    function = c_function(_run_hook, (numba.typeof(state), numba.typeof(table), *_HOOK_ARGUMENTS))
+    return Struct(Handle(function, state))
 
 
 class _Forwarding:
     """The hooks of a `Handle`."""
 
     def start(self, table: BlockTable, evictable: Int32s, now: float) -> None:
-        _forward(self, _START, evictable, Request(NONE, now, 0, 0))
+        _forward(self, table, _START, evictable, Request(NONE, now, 0, 0))
 
     def on_release(self, table: BlockTable, blocks: Int32s, request: Request) -> None:
-        _forward(self, _RELEASE, blocks, request)
+        _forward(self, table, _RELEASE, blocks, request)
 
     def on_claim(self, table: BlockTable, blocks: Int32s) -> None:
-        _forward(self, _CLAIM, blocks, Request(NONE, 0.0, 0, 0))
+        _forward(self, table, _CLAIM, blocks, Request(NONE, 0.0, 0, 0))
 
     def on_hit(self, table: BlockTable, blocks: Int32s, request: Request) -> None:
-        _forward(self, _HIT, blocks, request)
+        _forward(self, table, _HIT, blocks, request)
 
     def on_store(self, table: BlockTable, blocks: Int32s, request: Request) -> None:
-        _forward(self, _STORE, blocks, request)
+        _forward(self, table, _STORE, blocks, request)
 
     def evict(self, table: BlockTable, victims: Int32s, now: float) -> None:
-        _forward(self, _EVICT, victims, Request(NONE, now, 0, 0))
+        _forward(self, table, _EVICT, victims, Request(NONE, now, 0, 0))
 
 
 @portable
-def _forward(handle: Any, hook: int, blocks: Int32s, request: Request) -> None:
+def _forward(handle: Any, table: BlockTable, hook: int, blocks: Int32s, request: Request) -> None:
     """`blocks` must be contiguous."""
-    addresses = (handle.state, np.int64(blocks.ctypes.data))
+    places = (handle.state, table, np.int64(blocks.ctypes.data))
     counts = (np.int64(request.number), request.prompt_tokens, request.generated_tokens)
-    pointers.call(handle.function, (*addresses, len(blocks), hook, *counts, float(request.now)))
+    pointers.call(handle.function, (*places, len(blocks), hook, *counts, float(request.now)))
 
 
 def _run_hook(
-    state: Any, first: Any, count: int, hook: int, number: int, prompt: int, reply: int, now: float
+    policy: Policy,
+    table: BlockTable,
+    first: Any,
+    count: int,
+    hook: int,
+    number: int,
+    prompt: int,
+    reply: int,
+    now: float,
 ) -> None:
-    table, policy = pointers.load(state)
-    blocks, request = pointers.array_at(first, count), Request(number, now, prompt, reply)
+    blocks, request = span_at(first, count), Request(number, now, prompt, reply)
     if hook == _START:
         policy.start(table, blocks, now)
     elif hook == _RELEASE:
@@ -118,21 +103,12 @@ def _run_hook(
         policy.evict(table, blocks, now)
 
 
-def _write_state(address: int, room: int, value: Any) -> bool:
-    return pointers.store(address, room, value)
-
-
-_write = kernel(_write_state, hold_gil=True)
-
-
 def _expose(hook: Callable[..., None]) -> None:
     @wraps(hook)
     def implementation(self: Any, *arguments: Any) -> Any:
-        kind = self.instance_class
-        policy_class = _Forwarding if kind is Handle else getattr(kind, "policy_class", None)
-        return policy_class and getattr(policy_class, hook.__name__)
+        return getattr(_Forwarding if self.owner is Handle else self.owner, hook.__name__, None)
 
-    overload_method(types.BaseNamedTuple, hook.__name__, jit_options=OPTIONS)(implementation)
+    overload_method(StructType, hook.__name__, jit_options=OPTIONS)(implementation)
 
 
 for _name in ("start", "on_release", "on_claim", "on_hit", "on_store", "evict"):

@@ -6,12 +6,13 @@ It starts untrained in every pool, with a hazard that falls with age, so that it
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from wakman.arrays import Bools, Float32s, Floats
-from wakman.jit import portable, subroutine
+from wakman.arrays import Bools, Float32s, Floats, aligned_zeros
+from wakman.jit import lanes, portable, subroutine
+from wakman.jit.lanes import LANES
 
 BINS = 32
 EDGES = np.concatenate([[0], 2.0 ** np.arange(-4, 0), 2 ** (np.arange(BINS - 4) / 2)])
@@ -21,9 +22,11 @@ ROWS = 64
 """A feature is a place from 0 to ROWS - 2, and blends the two rows of weights beside it."""
 MISSING = -1.0
 
-_HIDDEN = 32
-_KNOTS = 16  # The bins' logits are blended from this many outputs, which keeps a curve smooth.
+_HIDDEN = 2 * LANES
+_KNOTS = LANES  # The bins' logits are blended from this many outputs, which keeps a curve smooth.
 _WIDTH = _HIDDEN + _KNOTS
+_KNOT_BELOW = np.arange(BINS) * (_KNOTS - 1) // BINS
+_PAST_KNOT = np.arange(BINS) * (_KNOTS - 1) / BINS - _KNOT_BELOW
 # Hopeful about ages that it has yet to see, or it would never keep a block long enough to profit.
 _PRIOR_LOGITS = np.log(0.4 * np.diff(EDGES) / (EDGES[1:] + 3))
 # Estimates are noisy, and without this a newcomer's lucky one displaces a block that has waited.
@@ -38,7 +41,9 @@ class Hazards(NamedTuple):
     rows: Float32s
     """By feature and place: inputs of the hidden layer, and then direct terms of the outputs."""
     outputs: Float32s
-    """By hidden unit."""
+    """By hidden unit and knot."""
+    outputs_by_knot: Float32s
+    """The same weights transposed, so that both passes read whole rows."""
     energy: Float32s
     """Each row's decayed sum of squared errors, which slows it. The last is the outputs'."""
     heeded: Bools
@@ -51,15 +56,16 @@ class Hazards(NamedTuple):
 
 
 def create(features: int, ignored: Sequence[int] = ()) -> Hazards:
-    rows = np.zeros((features * ROWS, _WIDTH), np.float32)
+    rows = aligned_zeros((features * ROWS, _WIDTH), np.float32)
     rows[:, :_HIDDEN] = np.random.default_rng(0).normal(0, 0.03, (len(rows), _HIDDEN))
     return Hazards(
         rows=rows,
-        outputs=np.zeros((_HIDDEN, _KNOTS), np.float32),
+        outputs=aligned_zeros((_HIDDEN, _KNOTS), np.float32),
+        outputs_by_knot=aligned_zeros((_KNOTS, _HIDDEN), np.float32),
         energy=np.zeros(len(rows) + 1, np.float32),
         heeded=~np.isin(np.arange(features), ignored),
-        layer=np.zeros(_WIDTH, np.float32),
-        gradient=np.zeros(_WIDTH, np.float32),
+        layer=aligned_zeros((_WIDTH,), np.float32),
+        gradient=aligned_zeros((_WIDTH,), np.float32),
         hazard=np.zeros(BINS),
         stretches=np.zeros((3, BINS)),
     )
@@ -107,26 +113,30 @@ def learn(
     bins = min(watched_bins, return_bin + 1) if share >= 1 else watched_bins
     _predict(model, features, bins)
     errors, energy = model.gradient[_HIDDEN:], np.float32(0)
-    for knot in range(_KNOTS):
-        errors[knot] = 0
+    lanes.store(errors, 0, lanes.zeros())
     for age_bin in range(bins):
         error = model.hazard[age_bin] * (1 - share if age_bin > return_bin else 1)
         error -= share if age_bin == return_bin else 0
-        error *= _EMPHASIS[age_bin]
-        knot, upper = _knot(age_bin)
-        errors[knot] += error * (1 - upper)
-        errors[knot + 1] += error * upper
+        model.hazard[age_bin] = error * _EMPHASIS[age_bin]
+    # A knot takes from the bins below it, and then from those above. Two loops wait less than one.
+    for age_bin in range(bins):
+        errors[_KNOT_BELOW[age_bin] + 1] += model.hazard[age_bin] * _PAST_KNOT[age_bin]
+    for age_bin in range(bins):
+        errors[_KNOT_BELOW[age_bin]] += model.hazard[age_bin] * (1 - _PAST_KNOT[age_bin])
     for knot in range(_KNOTS):
         energy += errors[knot] * errors[knot]
 
     rate = _rate(model, len(model.rows), energy, _OUTPUT_RATE)
+    by_knot = lanes.load(errors, 0)
     for unit in range(_HIDDEN):
-        total, weights, step = np.float32(0), model.outputs[unit], rate * model.layer[unit]
-        if step > 0:
-            for knot in range(_KNOTS):
-                total += weights[knot] * errors[knot]
-                weights[knot] -= step * errors[knot]
-        model.gradient[unit] = total
+        _subtract(model.outputs, unit * _KNOTS, rate * model.layer[unit] * by_knot)
+    for first in range(0, _HIDDEN, LANES):
+        total, steps = lanes.zeros(), rate * lanes.load(model.layer, first)
+        for knot in range(_KNOTS):
+            place = knot * _HIDDEN + first
+            total += errors[knot] * lanes.load(model.outputs_by_knot, place)
+            _subtract(model.outputs_by_knot, place, errors[knot] * steps)
+        lanes.store(model.gradient, first, lanes.where_positive(steps, total))
     for feature in range(len(features)):
         if features[feature] >= 0 and model.heeded[feature]:
             row, upper_share = _row(features, feature)
@@ -136,24 +146,27 @@ def learn(
 
 @subroutine
 def _predict(model: Hazards, features: Float32s, bins: int) -> None:
-    layer, knots = model.layer, model.layer[_HIDDEN:]
-    for unit in range(_WIDTH):
-        layer[unit] = 0
+    lower = higher = sums = lanes.zeros()
     for feature in range(len(features)):
         if features[feature] >= 0 and model.heeded[feature]:
             row, upper_share = _row(features, feature)
-            low, high = model.rows[row], model.rows[row + 1]
-            for unit in range(_WIDTH):
-                layer[unit] += low[unit] + upper_share * (high[unit] - low[unit])
+            lower += _blend(model.rows, row * _WIDTH, upper_share)
+            higher += _blend(model.rows, row * _WIDTH + LANES, upper_share)
+            sums += _blend(model.rows, row * _WIDTH + _HIDDEN, upper_share)
+    lanes.store(model.layer, 0, lanes.where_positive(lower, lower))
+    lanes.store(model.layer, LANES, lanes.where_positive(higher, higher))
     for unit in range(_HIDDEN):
-        weights, activity = model.outputs[unit], layer[unit]
-        if activity > 0:
-            for knot in range(_KNOTS):
-                knots[knot] += activity * weights[knot]
+        sums += model.layer[unit] * lanes.load(model.outputs, unit * _KNOTS)
+    knots = model.layer[_HIDDEN:]
+    lanes.store(knots, 0, sums)
     for age_bin in range(bins):
-        knot, upper = _knot(age_bin)
+        knot, upper = _KNOT_BELOW[age_bin], _PAST_KNOT[age_bin]
         logit = _PRIOR_LOGITS[age_bin] + knots[knot] + upper * (knots[knot + 1] - knots[knot])
-        model.hazard[age_bin] = 1 / (1 + math.exp(-min(max(logit, -25.0), 25.0)))
+        model.hazard[age_bin] = -min(max(logit, -25.0), 25.0)
+    for age_bin in range(bins):  # Alone in a loop, so that the others can use vectors.
+        model.hazard[age_bin] = math.exp(model.hazard[age_bin])
+    for age_bin in range(bins):
+        model.hazard[age_bin] = 1 / (1 + model.hazard[age_bin])
 
 
 @portable
@@ -163,21 +176,25 @@ def _row(features: Float32s, feature: int) -> tuple[int, np.float32]:
 
 
 @portable
-def _knot(age_bin: int) -> tuple[int, float]:
-    place = age_bin * (_KNOTS - 1) / BINS
-    return int(place), place - int(place)
+def _blend(rows: Float32s, place: int, upper_share: np.float32) -> Any:
+    low = lanes.load(rows, place)
+    return low + upper_share * (lanes.load(rows, place + _WIDTH) - low)
+
+
+@portable
+def _subtract(weights: Float32s, place: int, change: Any) -> None:
+    lanes.store(weights, place, lanes.load(weights, place) - change)
 
 
 @portable
 def _rate(model: Hazards, row: int, energy: np.float32, base: float) -> np.float32:
     model.energy[row] = _ENERGY_KEPT * model.energy[row] + energy
-    return np.float32(base / math.sqrt(model.energy[row] + 1))
+    return np.float32(base / lanes.sqrt(model.energy[row] + 1))
 
 
 @portable
 def _descend(model: Hazards, row: int, share: np.float32, energy: np.float32) -> None:
     if share > 0:
-        weights, gradient = model.rows[row], model.gradient
         step = _rate(model, row, share * share * energy, _ROW_RATE * float(share))
-        for unit in range(_WIDTH):
-            weights[unit] -= step * gradient[unit]
+        for first in range(0, _WIDTH, LANES):
+            _subtract(model.rows, row * _WIDTH + first, step * lanes.load(model.gradient, first))

@@ -30,8 +30,7 @@ class Lfu(QueuedPolicy):
     def start(self, table: BlockTable, evictable: Int32s, now: float) -> None:
         for block in range(table.capacity):
             self.count[block] = min(uses(table, block), _MAX_COUNT)
-        for block in evictable:
-            queues.push(self.evictable, self.count[block], block)
+        queues.push_each(self.evictable, self.count, evictable)
 
     def on_store(self, table: BlockTable, blocks: Int32s, request: Request) -> None:
         for block in blocks:

@@ -19,5 +19,4 @@ class QueuedPolicy(CompiledPolicy):
         self.evictable = queues.create(table.capacity, queue_count)
 
     def on_claim(self, table: BlockTable, blocks: Int32s) -> None:
-        for block in blocks:
-            queues.remove(self.evictable, block)
+        queues.remove_all(self.evictable, blocks)

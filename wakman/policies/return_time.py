@@ -104,19 +104,26 @@ class ReturnTime(CompiledPolicy):
             _review(self.log, self.model, self.ranking, request.now)
 
     def on_claim(self, table: BlockTable, blocks: Int32s) -> None:
-        for block in blocks:
-            _remove(self.ranking, block)
+        ranking, first = self.ranking, 0
+        for end in range(1, len(blocks) + 1):
+            slot = ranking.blocks.home[blocks[first]]
+            if end == len(blocks) or ranking.blocks.home[blocks[end]] != slot:
+                queues.remove_all(ranking.blocks, blocks[first:end])
+                _unrank_if_empty(ranking, slot)
+                first = end
 
     def evict(self, table: BlockTable, victims: Int32s, now: float) -> None:
-        for index in range(len(victims)):
-            victims[index] = queues.front(self.ranking.blocks, self.ranking.order.items[0])
-            _remove(self.ranking, victims[index])
+        ranking, first = self.ranking, 0
+        while first < len(victims):
+            slot = ranking.order.items[0]
+            end = min(first + ranking.blocks.sizes[slot], len(victims))
+            queues.pop_into(ranking.blocks, slot, victims[first:end])
+            _unrank_if_empty(ranking, slot)
+            first = end
 
 
 @portable
-def _remove(ranking: Ranking, block: int) -> None:
-    slot = ranking.blocks.home[block]
-    queues.remove(ranking.blocks, block)
+def _unrank_if_empty(ranking: Ranking, slot: int) -> None:
     if ranking.blocks.sizes[slot] == 0:
         heap.remove(ranking.order, slot)
 
@@ -174,6 +181,8 @@ def _sliding_stay(
     """A sliding window lets go of one block at a time. Those make one stay together."""
     group = table.group[head] - table.layout.full_groups
     slot = stays.slot_of(log, ranking.sliding[request.number % _SLIDING, group])
+    if slot == NONE:
+        return NONE
     stay = log.records[slot]
     is_alike = stay["kind"] == kind and stay["window"] == window
     return slot if is_alike and stay["end"] == table.position[head] else NONE
@@ -207,8 +216,7 @@ def _add(
 ) -> None:
     if ranking.blocks.sizes[slot]:
         heap.remove(ranking.order, slot)
-    for block in blocks:
-        queues.push(ranking.blocks, slot, block)
+    queues.push_all(ranking.blocks, slot, blocks)
     stays.extend(log, slot, table, blocks, request, lineage)
     hazard.appraise(model, log.features[slot], ranking.worth[slot])
     heap.push(ranking.order, slot, _worth(log, ranking, slot, now))
@@ -256,7 +264,8 @@ def _review(log: Stays, model: Hazards, ranking: Ranking, now: float) -> None:
         slot = order.items[int(_random(ranking) * order.size[0])]
         hazard.appraise(model, log.features[slot], ranking.worth[slot])
     for _ in range(min(_MOVES, order.size[0])):
-        ranking.counters[_CURSOR] = (ranking.counters[_CURSOR] + 1) % order.size[0]
+        cursor = ranking.counters[_CURSOR] + 1
+        ranking.counters[_CURSOR] = cursor if cursor < order.size[0] else cursor % order.size[0]
         slot = order.items[ranking.counters[_CURSOR]]
         heap.update(order, slot, _worth(log, ranking, slot, now))
 

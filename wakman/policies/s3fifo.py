@@ -12,8 +12,9 @@ from wakman.cache import queues
 from wakman.cache.table import BlockTable, uses
 from wakman.errors import require_share
 from wakman.jit import portable
+from wakman.policies import ghosts
 from wakman.policies.base import Request
-from wakman.policies.tiered import TieredPolicy, add_ghost, enqueue, inherit_ghosts, take_ghost
+from wakman.policies.tiered import TieredPolicy, enqueue
 
 SMALL, MAIN = 0, 1
 MAX_COUNT = 3
@@ -31,7 +32,7 @@ class SmallAndMain(TieredPolicy):
 
     def on_store(self, table: BlockTable, blocks: Int32s, request: Request) -> None:
         for block in blocks:
-            self.tier[block] = MAIN if take_ghost(self.ghosts, table, block) == SMALL else SMALL
+            self.tier[block] = MAIN if ghosts.take(self.ghosts, table, block) == SMALL else SMALL
             self.counter[block] = 0
 
 
@@ -63,7 +64,7 @@ class S3Fifo(SmallAndMain):
             self.tier[block] = MAIN if promoted else SMALL
             self.counter[block] = min(hits - _HITS_TO_PROMOTE, MAX_COUNT) if promoted else hits
         enqueue(self, evictable)
-        inherit_ghosts(self.ghosts, table, _HITS_TO_PROMOTE, self.ghost_size)
+        ghosts.inherit(self.ghosts, table, _HITS_TO_PROMOTE, self.ghost_size)
 
     def on_hit(self, table: BlockTable, blocks: Int32s, request: Request) -> None:
         for block in blocks:
@@ -71,11 +72,10 @@ class S3Fifo(SmallAndMain):
 
     def on_release(self, table: BlockTable, blocks: Int32s, request: Request) -> None:
         # Until the pool is full, what the small queue has no room for is main. A chain goes whole.
-        spills = table.history.evictions[0] == 0 and self.evictable.sizes[SMALL] >= self.small_size
-        for block in blocks:
-            if spills:
+        if table.history.evictions[0] == 0 and self.evictable.sizes[SMALL] >= self.small_size:
+            for block in blocks:
                 self.tier[block] = MAIN
-            queues.push(self.evictable, self.tier[block], block)
+        enqueue(self, blocks)
 
     def evict(self, table: BlockTable, victims: Int32s, now: float) -> None:
         for index in range(len(victims)):
@@ -89,7 +89,7 @@ def _choose(policy: S3Fifo, table: BlockTable) -> int:
         while sizes[SMALL] > 0:
             block = queues.pop(policy.evictable, SMALL)
             if policy.counter[block] < _HITS_TO_PROMOTE:
-                add_ghost(policy.ghosts, SMALL, table.content[block], policy.ghost_size)
+                ghosts.add(policy.ghosts, SMALL, table.content[block], policy.ghost_size)
                 return block
             policy.tier[block] = MAIN
             policy.counter[block] = 0

@@ -7,9 +7,10 @@ long as the pool, and content found there starts as main. The main queue is S3FI
 from wakman.arrays import Int32s
 from wakman.cache import queues
 from wakman.cache.table import BlockTable, uses
+from wakman.policies import ghosts
 from wakman.policies.base import Request
 from wakman.policies.s3fifo import MAIN, MAX_COUNT, SMALL, SmallAndMain, pop_main
-from wakman.policies.tiered import add_ghost, enqueue, inherit_ghosts
+from wakman.policies.tiered import enqueue
 
 
 class S3FifoDrain(SmallAndMain):
@@ -19,7 +20,7 @@ class S3FifoDrain(SmallAndMain):
             self.tier[block] = MAIN if hits > 0 else SMALL
             self.counter[block] = min(max(hits - 1, 0), MAX_COUNT)
         enqueue(self, evictable)
-        inherit_ghosts(self.ghosts, table, 1, table.capacity)
+        ghosts.inherit(self.ghosts, table, 1, table.capacity)
 
     def on_hit(self, table: BlockTable, blocks: Int32s, request: Request) -> None:
         for block in blocks:
@@ -32,6 +33,6 @@ class S3FifoDrain(SmallAndMain):
         for index in range(len(victims)):
             if self.evictable.sizes[SMALL] > 0:
                 victims[index] = queues.pop(self.evictable, SMALL)
-                add_ghost(self.ghosts, SMALL, table.content[victims[index]], table.capacity)
+                ghosts.add(self.ghosts, SMALL, table.content[victims[index]], table.capacity)
             else:
                 victims[index] = pop_main(self)

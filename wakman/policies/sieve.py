@@ -27,8 +27,7 @@ class Sieve(QueuedPolicy):
     def start(self, table: BlockTable, evictable: Int32s, now: float) -> None:
         for block in range(table.capacity):
             self.visited[block] = uses(table, block) > 1
-        for block in evictable:
-            queues.push(self.evictable, self.ahead[0], block)
+        queues.push_all(self.evictable, self.ahead[0], evictable)
 
     def on_store(self, table: BlockTable, blocks: Int32s, request: Request) -> None:
         for block in blocks:
@@ -39,8 +38,7 @@ class Sieve(QueuedPolicy):
             self.visited[block] = True
 
     def on_release(self, table: BlockTable, blocks: Int32s, request: Request) -> None:
-        for block in blocks:
-            queues.push(self.evictable, self.ahead[0], block)
+        queues.push_all(self.evictable, self.ahead[0], blocks)
 
     def evict(self, table: BlockTable, victims: Int32s, now: float) -> None:
         count = 0

@@ -52,8 +52,7 @@ class Slru(QueuedPolicy):
 
 @portable
 def _enqueue(policy: Slru, table: BlockTable, blocks: Int32s) -> None:
-    for block in blocks:
-        queues.push(policy.evictable, policy.segment[block], block)
+    queues.push_each(policy.evictable, policy.segment, blocks)
     while policy.evictable.sizes[PROTECTED] > policy.protected_share * free_count(table):
         block = queues.pop(policy.evictable, PROTECTED)
         policy.segment[block] = PROBATION

@@ -111,8 +111,10 @@ def create(table: BlockTable) -> Stays:
 @portable
 def slot_of(stays: Stays, serial: int) -> int:
     """NONE if the stay is forgotten, or if another policy has governed since."""
+    if serial < stays.serials[1]:
+        return NONE
     slot = serial % len(stays.records)
-    return slot if stays.serials[1] <= serial == stays.records[slot]["serial"] else NONE
+    return slot if serial == stays.records[slot]["serial"] else NONE
 
 
 @subroutine

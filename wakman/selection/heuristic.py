@@ -16,8 +16,9 @@ from wakman.cache.pool import Pool
 from wakman.errors import require_positive
 from wakman.policies.registry import ArmSpec, parse_arms
 from wakman.selection.base import Selector
+from wakman.selection.feed import Feeder
 from wakman.selection.monitor import Monitor
-from wakman.selection.shadow import Shadow, make_feed
+from wakman.selection.shadow import Shadow
 
 # The best pair that `python -m wakman.scripts.tune_heuristic` finds.
 TUNED_WINDOW_SECONDS = 300.0
@@ -69,11 +70,11 @@ class Heuristic(Selector):
         shadows = [
             Shadow(Pool(free_blocks, monitor.block_size, arm, layout=layout)) for arm in self.arms
         ]
-        hits = np.zeros(len(shadows), np.int64)
+        feeder, hits = Feeder(), np.zeros(len(shadows), np.int64)
         for prompts in window:
             in_turn = prompts.select(np.arange(len(prompts.records)).repeat(2))
             in_turn.records["kind"][1::2] = FINISH
-            feed = make_feed(in_turn, stride=1)
+            feed = feeder.feed(in_turn)
             hits += [shadow.follow(feed)["hit_tokens"].sum() for shadow in shadows]
         lead = (hits.max() - hits[current]) / records["prompt_tokens"].sum()
         if lead <= 0 or lead < self.margin:

@@ -15,7 +15,8 @@ from wakman.errors import WakmanError, require_positive
 from wakman.policies.registry import Arm
 from wakman.selection import features
 from wakman.selection.features import HALF_LIVES, Totals
-from wakman.selection.shadow import Shadow, make_feed
+from wakman.selection.feed import Feeder
+from wakman.selection.shadow import Shadow
 
 STEP_SECONDS = 30.0
 SHADOW_TOKENS = 128
@@ -63,10 +64,11 @@ class Monitor:
         self.layout = layout
         self.arm: int | None = None
         """The arm that governed the last step, if one of `arms` did."""
-        self._stride = min(max(shadow_tokens // block_size, 1), self.capacity)
-        blocks = self.capacity // self._stride * group_count(layout)
+        stride = min(max(shadow_tokens // block_size, 1), self.capacity)
+        blocks = self.capacity // stride * group_count(layout)
+        self._feeder = Feeder(stride)
         self._shadows = {
-            arm.name: Shadow(Pool(blocks, block_size * self._stride, arm, layout=layout))
+            arm.name: Shadow(Pool(blocks, block_size * stride, arm, layout=layout))
             for arm in [_LRU, *(arm for arm in arms if arm != _LRU)]
         }
         self._half_lives = np.array([*HALF_LIVES.values()])
@@ -83,7 +85,7 @@ class Monitor:
 
     def follow(self, events: Events) -> dict[str, Records]:
         """Take in some of the current step. Return each shadow's sightings, by its policy."""
-        feed = make_feed(events, self._stride)
+        feed = self._feeder.feed(events)
         sightings = {name: shadow.follow(feed) for name, shadow in self._shadows.items()}
         hits = np.array([sightings[arm.name]["hit_tokens"] for arm in self.arms], np.float64)
         totals = features.total(events.records, sightings[_LRU.name])

@@ -9,15 +9,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from wakman.arrays import NONE, Int32s, Int64s, Records, offsets_of
+from wakman.arrays import NONE, Int32s, Int64s, Records
 from wakman.cache import history, holding
 from wakman.cache import table as tables
-from wakman.cache.events import ADMIT, RESUME, Events
+from wakman.cache.events import ADMIT, RESUME
 from wakman.cache.layout import group_count, passed_blocks
 from wakman.cache.pool import Pool
 from wakman.cache.table import BlockTable
 from wakman.jit import kernel
+from wakman.jit.structs import Struct
 from wakman.policies.base import Policy, Request
+from wakman.selection.feed import Feed
 
 _GROUP = 0
 
@@ -32,78 +34,46 @@ SIGHTING = np.dtype(
 """What a shadow knew of a prompt at its first admission. All 0 for other events."""
 
 
-class Feed(NamedTuple):
-    """Thinned events, with each release tied to its admission."""
+class _Memory(NamedTuple):
+    """What a shadow holds for each of a feed's holdings."""
 
-    records: Records
-    offsets: Int64s
-    hashes: Int64s
-    admission: Int64s
-    """For a release: the event of this feed that took the blocks, or NONE for an earlier feed."""
-    closing: Int64s
-    """The releases whose admission was in an earlier feed."""
-    opening: Int64s
-    """The admissions whose release is still to come."""
-
-
-def make_feed(events: Events, stride: int) -> Feed:
-    """Keep every `stride`-th hash of each chain."""
-    offsets, hashes = events.offsets, events.hashes
-    if stride > 1:
-        offsets = offsets_of(np.diff(events.offsets) // stride)
-        hashes = np.empty(offsets[-1], np.int64)
-        _thin(events.offsets, events.hashes, stride, offsets, hashes)
-
-    running: dict[int, int] = {}
-    admission, closing = [], []
-    kinds, requests = events.records["kind"].tolist(), events.records["request"].tolist()
-    for index, (kind, request) in enumerate(zip(kinds, requests, strict=True)):
-        admission.append(running.pop(request, NONE))
-        if kind in (ADMIT, RESUME):
-            running[request] = index
-        elif admission[index] == NONE:
-            closing.append(index)
-    links = (np.array(part, np.int64) for part in (admission, closing, list(running.values())))
-    return Feed(events.records, offsets, hashes, *links)
+    blocks: Int32s
+    """By group, from the holding's base on."""
+    counts: Int64s
+    passed: Int64s
 
 
 class Shadow:
+    """It must follow every feed of one `Feeder`, in order."""
+
     def __init__(self, pool: Pool) -> None:
         self.pool = pool
-        self._held: dict[int, tuple[Int32s, int]] = {}
+        self._memory = self._spare = self._new_memory(0, 0)
 
-    def follow(self, feed: Feed) -> Records:
+    def follow(self, feed: Struct) -> Records:
         """Apply the events, and return a `SIGHTING` for each."""
-        held = np.empty((group_count(self.pool.table.layout), len(feed.hashes)), np.int32)
-        counts, passed = np.zeros((2, len(feed.records)), np.int64)
-        sightings = np.zeros(len(feed.records), SIGHTING)
-        requests, starts = feed.records["request"], feed.offsets
-        for index in feed.closing.tolist():
-            blocks, passed[index] = self._held.pop(requests[index], (held[:, :0], 0))
-            counts[index] = blocks.shape[1]
-            held[:, starts[index] : starts[index] + counts[index]] = blocks
-        self.pool.run(_follow, feed, held, counts, passed, sightings, self.pool.scratch)
-        for index in feed.opening.tolist():
-            blocks = held[:, starts[index] : starts[index] + counts[index]]
-            self._held[requests[index]] = blocks.copy(), passed[index]
+        bases, (blocks, counts, _) = feed.source.bases, self._spare.source
+        if self._spare is self._memory or bases[-1] > blocks.shape[1] or len(bases) > len(counts):
+            self._spare = self._new_memory(bases[-1] * 3 // 2, 2 * len(bases))
+        earlier, self._memory, self._spare = self._memory, self._spare, self._memory
+        sightings = np.zeros(len(feed.source.records), SIGHTING)
+        self.pool.run(_follow, feed, earlier, self._memory, sightings)
         return sightings
+
+    def _new_memory(self, blocks: int, holdings: int) -> Struct:
+        held = np.empty((group_count(self.pool.table.layout), blocks), np.int32)
+        return Struct(_Memory(held, *np.zeros((2, holdings), np.int64)))
 
 
 def _follow(
-    table: BlockTable,
-    policy: Policy,
-    feed: Feed,
-    held: Int32s,
-    counts: Int64s,
-    passed: Int64s,
-    sightings: Records,
-    scratch: Int32s,
+    table: BlockTable, policy: Policy, feed: Feed, earlier: _Memory, memory: _Memory, out: Records
 ) -> None:
-    """Each row of `held` runs beside `feed.hashes`. Event i holds its first `counts[i]` blocks."""
+    _carry_over(feed, earlier, memory)
     layout, size = table.layout, table.block_size
+    held, counts, passed = memory.blocks, memory.counts, memory.passed
     for index in range(len(feed.records)):
-        event, base = feed.records[index], feed.offsets[index]
-        chain = feed.hashes[base : feed.offsets[index + 1]]
+        event, own = feed.records[index], feed.holding[index]
+        chain, base = feed.hashes[feed.offsets[index] : feed.offsets[index + 1]], feed.bases[own]
         request = Request(
             event["request"], event["time"], event["prompt_tokens"], event["generated_tokens"]
         )
@@ -111,28 +81,36 @@ def _follow(
         takes = is_new or event["kind"] == RESUME
         if takes:
             prompt = chain[: (event["computed_tokens"] - 1) // size]
-            hits, reach, passed[index] = holding.find(table, prompt, held, base)
-            counts[index], junction = hits, reach if reach > hits else 0
+            hits, reach, passed[own] = holding.find(table, prompt, held, base)
+            counts[own], junction = hits, reach if reach > hits else 0
             if is_new:
-                _sight(table, prompt, hits, request.now, sightings[index : index + 1])
-            holding.claim(table, policy, held, base, passed[index], hits, is_new, request, scratch)
-        elif feed.admission[index] != NONE:
-            earlier = feed.admission[index]
-            counts[index], passed[index] = counts[earlier], passed[earlier]
-            for group in range(len(held)):
-                for place in range(counts[index]):
-                    held[group, base + place] = held[group, feed.offsets[earlier] + place]
+                _sight(table, prompt, hits, request.now, out[index : index + 1])
+            holding.claim(table, policy, held, base, passed[own], hits, is_new, request)
 
-        first = counts[index]
-        counts[index] = end = min(len(chain), first + tables.free_count(table) // len(held))
+        first = counts[own]
+        counts[own] = end = min(len(chain), first + tables.free_count(table) // len(held))
         holding.allocate(table, policy, held, base + first, base + end, request.now)
         holding.store(table, policy, held, base, chain, (first, end), junction, request)
         # First what has left the window, and then, if the request is done, the rest.
         stop = min(passed_blocks(layout, event["computed_tokens"], size), end)
         for is_done in range(0 if layout.window_groups else 1, 1 if takes else 2):
-            stop = end if is_done else max(stop, passed[index])
-            start, passed[index] = passed[index], stop
-            holding.release(table, policy, held, base, start, stop, is_done == 0, request, scratch)
+            stop = end if is_done else max(stop, passed[own])
+            start, passed[own] = passed[own], stop
+            holding.release(table, policy, held, base, start, stop, is_done == 0, request)
+
+
+@kernel
+def _carry_over(feed: Feed, earlier: _Memory, memory: _Memory) -> None:
+    for own in range(len(feed.bases) - 1):
+        memory.counts[own] = memory.passed[own] = 0
+    for own in range(len(feed.carried)):
+        former = feed.carried[own]
+        memory.counts[own], memory.passed[own] = earlier.counts[former], earlier.passed[former]
+        for group in range(len(memory.blocks)):
+            source = earlier.blocks[group][feed.former_bases[former] :]
+            target = memory.blocks[group][feed.bases[own] :]
+            for place in range(memory.counts[own]):
+                target[place] = source[place]
 
 
 @kernel
@@ -146,10 +124,3 @@ def _sight(table: BlockTable, chain: Int64s, hits: int, now: float, out: Records
         sighting["known_tokens"] = (position + 1) * table.block_size
         sighting["uses"] = table.history.uses[content]
         sighting["idle_seconds"] = now - table.history.used_at[content]
-
-
-@kernel
-def _thin(offsets: Int64s, hashes: Int64s, stride: int, places: Int64s, out: Int64s) -> None:
-    for chain in range(len(offsets) - 1):
-        for index in range(places[chain + 1] - places[chain]):
-            out[places[chain] + index] = hashes[offsets[chain] + (index + 1) * stride - 1]

@@ -4,19 +4,20 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from numpy import uint64
 
-from wakman.arrays import NONE, Floats, Int64s, offsets_of
+from wakman.arrays import NONE, Floats, Int64s, Records, offsets_of
 from wakman.errors import WakmanError
 from wakman.jit import kernel, portable
 from wakman.runs import copy_runs
 from wakman.traffic import limits
 from wakman.traffic.fields import parse_id
-from wakman.traffic.rekey import Words
 from wakman.traffic.trace import Trace, check_replies
 
 _FIRST_REPLY_HASH = 2**61  # Those of prompts are below it.
 _EXTENDED = -2
+_ODD = 0x2545F4914F6CDD1D
+_BRANCH = np.dtype([("parent", np.int64), ("id", np.int64)])
+"""Where a request's new blocks begin: the hash of the block before them, and the first one's id."""
 
 
 class LoggedRequest(NamedTuple):
@@ -67,7 +68,10 @@ def chain_prompts(arrival: Floats, prompts: Prompts, block_size: int, replies: s
     check_blocks(int(offsets[-1]))
     hashes = np.arange(_FIRST_REPLY_HASH, _FIRST_REPLY_HASH + offsets[-1], dtype=np.int64)
     counts = prompts.prompt_tokens // block_size
-    _chain(prompts.ids.view(uint64), prompts.starts, counts, offsets, hashes.view(uint64))
+    forks = np.full(1 << (2 * len(counts)).bit_length(), NONE)
+    _number(
+        prompts.ids, prompts.starts, counts, offsets, forks, np.empty(len(counts), _BRANCH), hashes
+    )
     trace = Trace(arrival, prompts.prompt_tokens, prompts.output_tokens, hashes, block_size)
     if replies == "intact":
         earlier, later = continuations(trace)
@@ -94,21 +98,44 @@ def continuations(trace: Trace) -> tuple[Int64s, Int64s]:
 
 
 @kernel
-def _chain(ids: Words, starts: Int64s, counts: Int64s, offsets: Int64s, out: Words) -> None:
+def _number(
+    ids: Int64s,
+    starts: Int64s,
+    counts: Int64s,
+    offsets: Int64s,
+    forks: Int64s,
+    branches: Records,
+    out: Int64s,
+) -> None:
+    """Number the prefixes as they appear, since a pool finds consecutive keys much faster.
+
+    The prompts make a tree, in which each request owns the branch of blocks that it was the first
+    to have. `forks` is a hash table of the owners, by where their branches begin.
+    """
+    unused = 0
     for request in range(len(counts)):
-        prefix = uint64(0)
+        owner, parent = NONE, NONE
         for position in range(counts[request]):
-            prefix = _scramble(prefix ^ _scramble(ids[starts[request] + position]))
-            out[offsets[request] + position] = prefix >> uint64(3)
+            id_ = ids[starts[request] + position]
+            if owner == NONE or position >= counts[owner] or ids[starts[owner] + position] != id_:
+                slot = _home(forks, parent * _ODD + id_)
+                while forks[slot] != NONE and (
+                    branches[forks[slot]]["parent"] != parent or branches[forks[slot]]["id"] != id_
+                ):
+                    slot = (slot + 1) & (len(forks) - 1)
+                if forks[slot] == NONE:
+                    forks[slot] = request
+                    branches[request]["parent"], branches[request]["id"] = parent, id_
+                owner = forks[slot]
+            parent = unused if owner == request else out[offsets[owner] + position]
+            out[offsets[request] + position] = parent
+            unused += owner == request
 
 
 @portable
-def _scramble(word: uint64) -> uint64:
-    """A step of SplitMix64 (Steele, Lea and Flood, 2014)."""
-    word += uint64(0x9E3779B97F4A7C15)
-    word = (word ^ (word >> uint64(30))) * uint64(0xBF58476D1CE4E5B9)
-    word = (word ^ (word >> uint64(27))) * uint64(0x94D049BB133111EB)
-    return word ^ (word >> uint64(31))
+def _home(table: Int64s, key: int) -> int:
+    """Where in a hash table the search for a key begins."""
+    return ((key ^ key >> 32) * _ODD >> 32) & (len(table) - 1)
 
 
 @kernel
@@ -135,7 +162,7 @@ def _find_continuations(
 
 @portable
 def _slot(keys: Int64s, key: int) -> int:
-    slot = key & (len(keys) - 1)
+    slot = _home(keys, key)
     while keys[slot] != NONE and keys[slot] != key:
         slot = (slot + 1) & (len(keys) - 1)
     return slot

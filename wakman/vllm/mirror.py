@@ -7,22 +7,19 @@ reached by its address.
 
 import struct
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import numba
 import numpy as np
-from numba.extending import intrinsic
 
 from wakman.arrays import NONE, Int32s, Int64s
 from wakman.cache import pool
-from wakman.cache import table as tables
 from wakman.cache.pool import Pool
 from wakman.cache.table import BlockTable, free_count
 from wakman.errors import WakmanError
 from wakman.jit import kernel, portable
 from wakman.policies.base import Policy, Request
-from wakman.policies.compiled import Handle
 
 RESERVED_BLOCKS = 1
 """vLLM never uses its block 0. In a chain, that stands in for the blocks before a window."""
@@ -39,13 +36,12 @@ class Mirror:
     """It lasts until the pool's next switch, and holds the GIL through its calls."""
 
     def __init__(self, blocks: Pool) -> None:
-        self._policy = blocks.policy  # It owns the memory that the handle points to.
-        buffer = np.empty(2 * blocks.table.capacity, np.int32)
-        self._ids = buffer.data[: blocks.table.capacity]
+        buffer = np.empty(blocks.table.capacity, np.int32)
+        self._ids = buffer.data
         self._apply: Callable[..., int] = (
-            partial(_interpret, blocks.table, blocks.policy, buffer)
+            partial(_run, blocks.table, blocks.policy, buffer)
             if blocks.handle is None
-            else partial(_entry_point(), *blocks.handle, buffer)
+            else partial(_entry_point(blocks), blocks.struct, blocks.handle, buffer)
         )
         self.allocate_one = partial(self._apply, _ALLOCATE, 1, _NO_KEYS, 0, 0, 0, 0)
         """Takes the time and vLLM's count of free blocks, and gives a block's id."""
@@ -77,17 +73,28 @@ class Mirror:
         return self._apply(kind, len(blocks), keys, flag, number, prompt, generated, now, at)
 
 
-@cache
-def _entry_point() -> Any:
+def _entry_point(blocks: Pool) -> Any:
     """numba's dispatch is skipped."""
-    example = (0, 0, np.empty(1, np.int32), 0, 0, _NO_KEYS, 0, 0, 0, 0, 0.0, 0)
-    dispatcher: Any = kernel(_run, hold_gil=True)
-    return dispatcher.compile(tuple(map(numba.typeof, example)))
+    example = (
+        blocks.struct,
+        blocks.handle,
+        blocks.table.blanks,
+        0,
+        0,
+        _NO_KEYS,
+        0,
+        0,
+        0,
+        0,
+        0.0,
+        0,
+    )
+    return _compiled.compile(tuple(map(numba.typeof, example)))
 
 
 def _run(
-    function: int,
-    state: int,
+    table: BlockTable,
+    policy: Policy,
     buffer: Int32s,
     kind: int,
     count: int,
@@ -99,27 +106,11 @@ def _run(
     now: float,
     at: int,
 ) -> int:
-    policy: Any = Handle(function, state)
-    request = Request(number, now, prompt, generated)
-    return _operate(_table_at(state), policy, buffer, kind, count, keys, flag, request, at)
-
-
-def _interpret(table: BlockTable, policy: Policy, buffer: Int32s, *arguments: Any) -> int:
-    kind, count, keys, flag, number, prompt, generated, now, at = arguments
     request = Request(number, now, prompt, generated)
     return int(_operate(table, policy, buffer, kind, count, keys, flag, request, at))
 
 
-@intrinsic
-def _table_at(_: Any, address: Any) -> Any:
-    """A handle's state begins with its table."""
-    kind = numba.typeof(tables.create(1, 1))
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        pointer = builder.inttoptr(arguments[0], context.get_data_type(kind).as_pointer())
-        return context.unpack_value(builder, kind, pointer)
-
-    return kind(numba.int64), generate
+_compiled: Any = kernel(_run, hold_gil=True)
 
 
 @portable
@@ -146,12 +137,12 @@ def _operate(
             buffer[index] += RESERVED_BLOCKS
         return buffer[0]
 
-    blocks, scratch = buffer[: _renumber(table, buffer, count)], buffer[table.capacity :]
+    blocks = buffer[: _renumber(table, buffer, count)]
     if kind == _CLAIM:
         for block in blocks:
             if table.content[block] == NONE and (flag or table.refs[block] == 0):
                 return 0
-        pool.claim(table, policy, blocks, flag == 1, request, scratch)
+        pool.claim(table, policy, blocks, flag == 1, request)
     elif kind == _STORE:
         if len(keys) != len(blocks):
             raise OutOfStepError("vLLM cached blocks that have no hashes of their own")
@@ -163,7 +154,7 @@ def _operate(
         for block in blocks:
             if table.refs[block] <= 0:
                 raise OutOfStepError("vLLM freed a block that we hold to be free")
-        pool.release(table, policy, blocks, request, scratch)
+        pool.release(table, policy, blocks, request)
     return 1
 
 

@@ -1,0 +1,55 @@
+"""How the hot loops are compiled.
+
+Kernels release the GIL and run without numba's reference counting, so they cannot allocate:
+callers hand them their output arrays.
+"""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any, TypeVar, cast
+
+import numba
+from numba.extending import register_jitable
+
+from wakman.jit.disk_cache import with_disk_cache
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+OPTIONS = {"nogil": True, "_nrt": False, "error_model": "numpy", "forceinline": True}
+OPTIONS["no_cfunc_wrapper"] = True  # Little is called from C, and a wrapper takes time to compile.
+
+
+def kernel(function: Function, hold_gil: bool = False) -> Function:
+    """Compile a function, whether Python or compiled code calls it.
+
+    A server's scheduler holds the GIL through its calls: to win it back can take 5 ms.
+    """
+    return _dispatcher(function, nogil=not hold_gil)
+
+
+def subroutine(function: Function) -> Function:
+    """A kernel that is called and not inlined, because it is large: its callers compile sooner."""
+    return _dispatcher(function, forceinline=False)
+
+
+def portable(function: Function) -> Function:
+    """Leave a function as plain Python, and let compiled code call a compiled copy."""
+    return cast(Function, register_jitable(**OPTIONS)(function))
+
+
+@cache
+def c_function(function: Callable[..., None], argument_types: tuple[Any, ...]) -> int:
+    """Compile a function for these types, and return an address at which C could call it."""
+    dispatcher: Any = _c_dispatcher(function)
+    dispatcher.compile(argument_types)
+    result = dispatcher.overloads[argument_types]
+    return result.library.get_pointer_to_function(result.fndesc.llvm_cfunc_wrapper_name)
+
+
+@cache
+def _c_dispatcher(function: Function) -> Function:
+    return _dispatcher(function, forceinline=False, no_cfunc_wrapper=False, no_cpython_wrapper=True)
+
+
+def _dispatcher(function: Function, **options: bool) -> Function:
+    return cast(Function, with_disk_cache(numba.njit(**OPTIONS | options)(function)))

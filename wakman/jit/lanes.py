@@ -1,0 +1,108 @@
+"""Sixteen float32 numbers in vector registers, for compiled code.
+
+`+`, `-` and `*` work lane by lane, also with a float32 on the left. Each rounds as the scalar
+operation does, so results are the same on every processor.
+"""
+
+import operator
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic, models, overload, register_model
+
+LANES = 16
+
+_VECTOR = ir.VectorType(ir.FloatType(), LANES)
+
+
+class _Lanes(types.Type):
+    pass
+
+
+@register_model(_Lanes)
+class _Model(models.PrimitiveModel):
+    def __init__(self, manager: Any, kind: _Lanes) -> None:
+        super().__init__(manager, kind, _VECTOR)
+
+
+_LANES = _Lanes("lanes")
+
+
+def _pointer(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    data = context.make_array(signature.args[0])(context, builder, arguments[0]).data
+    return builder.bitcast(builder.gep(data, [arguments[1]]), _VECTOR.as_pointer())
+
+
+@intrinsic
+def zeros(_: Any) -> Any:
+    return _LANES(), lambda *_: _VECTOR(None)
+
+
+@intrinsic
+def load(_: Any, array: Any, start: Any) -> Any:
+    """From a contiguous float32 array, taken as flat."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.load(_pointer(context, builder, signature, arguments), align=4)
+
+    return _LANES(array, types.intp), generate
+
+
+@intrinsic
+def store(_: Any, array: Any, start: Any, value: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        builder.store(arguments[2], _pointer(context, builder, signature, arguments), align=4)
+        return context.get_dummy_value()
+
+    return types.none(array, types.intp, _LANES), generate
+
+
+@intrinsic
+def where_positive(_: Any, condition: Any, value: Any) -> Any:
+    """`value` in the lanes where `condition` is above 0, and 0 in the others."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        is_positive = builder.fcmp_ordered(">", arguments[0], _VECTOR(None))
+        return builder.select(is_positive, arguments[1], _VECTOR(None))
+
+    return _LANES(_LANES, _LANES), generate
+
+
+@intrinsic
+def sqrt(_: Any, number: Any) -> Any:
+    """Of one float64. `math.sqrt` would be a call, which spills every vector register."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        root = builder.module.declare_intrinsic("llvm.sqrt", [ir.DoubleType()])
+        return builder.call(root, arguments)
+
+    return types.float64(types.float64), generate
+
+
+def _define(instruction: str, *operators: Any) -> None:
+    @intrinsic
+    def apply(_: Any, left: Any, right: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            first, second = arguments
+            if left == types.float32:
+                lane = ir.IntType(32)
+                first = builder.insert_element(_VECTOR(None), first, lane(0))
+                first = builder.shuffle_vector(first, first, ir.VectorType(lane, LANES)(None))
+            return getattr(builder, instruction)(first, second)
+
+        return _LANES(left, right), generate
+
+    def implementation(left: Any, right: Any) -> Any:
+        def operate(left: Any, right: Any) -> Any:
+            return apply(left, right)
+
+        return operate if right == _LANES and left in (_LANES, types.float32) else None
+
+    for each in operators:
+        overload(each, jit_options={"forceinline": True})(implementation)
+
+
+_define("fadd", operator.add, operator.iadd)
+_define("fsub", operator.sub)
+_define("fmul", operator.mul)

@@ -1,0 +1,124 @@
+"""Two FIFO queues of the contents that a policy has evicted.
+
+Each is a ring in which a content that returns leaves a hole. Ghosts are seldom in the processor's
+cache, and a ring is read in order, where a linked list would wait for each link.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from wakman.arrays import NONE, Int32s, Int64s
+from wakman.cache.table import BlockTable
+from wakman.jit import portable, subroutine
+
+
+class Ghosts(NamedTuple):
+    """A queue may hold two pools' worth at most."""
+
+    rings: Int32s
+    """The two lie end to end."""
+    length: int
+    """Of each ring, a power of two."""
+    place: Int32s
+    """By content: where in `rings` it is, or NONE."""
+    fronts: Int64s
+    backs: Int64s
+    """These two count on as they go round."""
+    sizes: Int64s
+
+
+def create(table: BlockTable) -> Ghosts:
+    length = 1 << (3 * table.capacity).bit_length()
+    place = np.full(len(table.history.key), NONE, np.int32)
+    return Ghosts(np.empty(2 * length, np.int32), length, place, *np.zeros((3, 2), np.int64))
+
+
+@portable
+def add(ghosts: Ghosts, queue: int, content: int, limit: int) -> None:
+    if ghosts.place[content] == NONE:  # A second copy may have been evicted before.
+        _put(ghosts, queue, _room_for(ghosts, queue, 1), content)
+        ghosts.backs[queue] += 1
+        ghosts.sizes[queue] += 1
+        trim(ghosts, queue, limit)
+
+
+@portable
+def add_all(ghosts: Ghosts, queue: int, table: BlockTable, blocks: Int32s) -> None:
+    """The contents of these blocks."""
+    back = _room_for(ghosts, queue, len(blocks))
+    for block in blocks:
+        content = table.content[block]
+        if ghosts.place[content] == NONE:
+            _put(ghosts, queue, back, content)
+            back += 1
+    ghosts.sizes[queue] += back - ghosts.backs[queue]
+    ghosts.backs[queue] = back
+
+
+@portable
+def take(ghosts: Ghosts, table: BlockTable, block: int) -> int:
+    """Strike off the content just stored in `block`. Return the queue that it was in, or NONE."""
+    content = table.content[block]
+    place = ghosts.place[content]
+    if place == NONE:
+        return NONE
+    queue = int(place >= ghosts.length)
+    ghosts.rings[place] = ghosts.place[content] = NONE
+    ghosts.sizes[queue] -= 1
+    # On a first use the id was queued for another content, which the table has since forgotten.
+    return queue if table.history.uses[content] > 1 else NONE
+
+
+@portable
+def trim(ghosts: Ghosts, queue: int, size: int) -> None:
+    """Drop a queue's oldest until it has `size` at most."""
+    front, left = ghosts.fronts[queue], ghosts.sizes[queue]
+    while left > size:
+        content = ghosts.rings[_place(ghosts, queue, front)]
+        front += 1
+        if content != NONE:
+            ghosts.place[content] = NONE
+            left -= 1
+    ghosts.fronts[queue], ghosts.sizes[queue] = front, left
+
+
+@portable
+def inherit(ghosts: Ghosts, table: BlockTable, most_uses: int, limit: int) -> None:
+    """Queue the last pool's worth of evictions: in queue 0 up to `most_uses` uses, else in 1."""
+    history = table.history
+    newest = history.evictions[0]
+    for eviction in range(newest - min(newest, table.capacity, len(history.ghosts)), newest):
+        content = history.ghosts[eviction % len(history.ghosts)]
+        if content != NONE:
+            add(ghosts, 1 if history.uses[content] > most_uses else 0, content, limit)
+
+
+@portable
+def _place(ghosts: Ghosts, queue: int, count: int) -> int:
+    return queue * ghosts.length + (count & (ghosts.length - 1))
+
+
+@portable
+def _put(ghosts: Ghosts, queue: int, count: int, content: int) -> None:
+    place = _place(ghosts, queue, count)
+    ghosts.rings[place], ghosts.place[content] = content, place
+
+
+@portable
+def _room_for(ghosts: Ghosts, queue: int, count: int) -> int:
+    """Return the queue's back."""
+    if ghosts.backs[queue] - ghosts.fronts[queue] + count > ghosts.length:
+        _close_holes(ghosts, queue)
+    return ghosts.backs[queue]
+
+
+@subroutine
+def _close_holes(ghosts: Ghosts, queue: int) -> None:
+    back = ghosts.fronts[queue]
+    for count in range(back, ghosts.backs[queue]):
+        content = ghosts.rings[_place(ghosts, queue, count)]
+        if content != NONE:
+            _put(ghosts, queue, back, content)
+            back += 1
+    ghosts.backs[queue] = back
