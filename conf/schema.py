@@ -94,7 +94,7 @@ class Export(Output):
 
 @dataclass
 class Bench(Served):
-    cases: list[str] = field(default_factory=lambda: ["lru"])
+    cases: list[str] | None = None
     selector: str = "auto"
     repeats: int = 9
 

@@ -32,7 +32,7 @@ _GROUPS = ("experiment", "workload", "cache", "timing", "engine", "arms", "agent
 _LAUNCHER = "hydra/launcher"
 _HYDRAS_OUT = ("hydra.run.dir", "hydra.sweep.dir")
 _OTHER_CHOICES = {"workload": ["a mix such as 70-0-30"], "arms": ["a list such as [lru,arc]"]}
-_OPTIONAL_LISTS = ("seeds", "pool_factors")
+_OPTIONAL_LISTS = ("seeds", "pool_factors", "cases")
 _FREE_FORM = ("engine.options.", "parameters.", "workload.parameters.")
 
 

@@ -28,7 +28,9 @@ def require_share(name: str, value: float) -> None:
 
 
 def require_extra(module: str, extra: str, purpose: str) -> None:
+    require_module(module, f"'wakman[{extra}]'", purpose)
+
+
+def require_module(module: str, requirement: str, purpose: str) -> None:
     if find_spec(module) is None:
-        raise WakmanError(
-            f"{purpose} needs {module}; in the wakman checkout, run: uv pip install '.[{extra}]'"
-        )
+        raise WakmanError(f"{purpose} needs {module}; run: pip install {requirement}")

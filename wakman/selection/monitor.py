@@ -42,6 +42,14 @@ class Evidence(NamedTuple):
         return (self.hits[arm] - self.hits[over]) / prompts, math.sqrt(max(variance, 0)) / prompts
 
 
+def shadow_stride(capacity: int, block_size: int, shadow_tokens: int | None) -> int:
+    """A shadow's block is `shadow_tokens` long, or as near below as whole live blocks come."""
+    if shadow_tokens is None:
+        shadow_tokens = min(max(capacity * block_size // _FEWEST_SHADOW_BLOCKS, 1), SHADOW_TOKENS)
+    require_positive("shadow_tokens", shadow_tokens)
+    return min(max(shadow_tokens // block_size, 1), capacity)
+
+
 class Monitor:
     """Watches one pool, with a shadow for each arm and always one for LRU."""
 
@@ -54,17 +62,13 @@ class Monitor:
         now: float = 0.0,
         layout: Layout = FULL,
     ) -> None:
-        """A shadow's block is `shadow_tokens` long, or as near below as whole live blocks come."""
-        if shadow_tokens is None:
-            shadow_tokens = min(max(cache_tokens // _FEWEST_SHADOW_BLOCKS, 1), SHADOW_TOKENS)
-        require_positive("shadow_tokens", shadow_tokens)
         self.arms = tuple(arms)
         self.capacity, self.block_size = pool_blocks(cache_tokens, block_size), block_size
         """For each group."""
         self.layout = layout
         self.arm: int | None = None
         """The arm that governed the last step, if one of `arms` did."""
-        stride = min(max(shadow_tokens // block_size, 1), self.capacity)
+        stride = shadow_stride(self.capacity, block_size, shadow_tokens)
         blocks = self.capacity // stride * group_count(layout)
         self._feeder = Feeder(stride)
         self._shadows = {

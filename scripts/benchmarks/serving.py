@@ -5,15 +5,15 @@ import hashlib
 import time
 from collections.abc import Callable
 from contextlib import closing
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from wakman.arrays import Floats
 from wakman.cache.timing import Timing
 from wakman.envs.engines import EngineSettings, make_engine
 from wakman.envs.vllm_engine import VllmEngine
 from wakman.errors import WakmanError
+from wakman.scripts.benchmarks.race import Race
 from wakman.traffic import Trace
 from wakman.vllm.governor import Governor
 from wakman.vllm.repertoire import Repertoire
@@ -25,19 +25,7 @@ _FILL_STEP_SECONDS = 30.0
 _SLICE_SECONDS = 1.0
 
 
-class Measurement(NamedTuple):
-    stock: Floats
-    """Requests for each second of CPU time, all threads counted, in each run."""
-    ours: Floats
-    unscaled_ratio: float
-    """Our speed over stock's, from the plain sums of CPU time."""
-    longest_switch: float
-    """Seconds, over every pair of policies on the full pool."""
-    longest_call: float
-    """Seconds that a call into a policy took at most, its refreshes included."""
-
-
-def measure(trace: Trace, repeats: int, selector: str) -> Measurement:
+def race(trace: Trace, selector: str, repeats: int) -> Race:
     """Each run fills the pool untimed. The two kinds take turns to go first.
 
     A shared machine's speed changes from one run to the next by more than the plugin costs. So each
@@ -52,10 +40,15 @@ def measure(trace: Trace, repeats: int, selector: str) -> Measurement:
         for repeat in range(repeats):
             for plugged in (False, True) if repeat % 2 else (True, False):
                 costs[int(plugged), repeat] = run.cost(plugged, start)
-        stalls = run.stalls(start)
+        switch, call = run.stalls(start)
     seconds, yardsticks = costs[..., 0], costs[..., 1]
     stock, ours = yardsticks / yardsticks.mean() / seconds
-    return Measurement(stock, ours, seconds[0].sum() / seconds[1].sum(), *stalls)
+    note = (
+        f"{selector} against stock; in plain CPU time the ratio is "
+        f"{seconds[0].sum() / seconds[1].sum():.3f}; the longest switch took {1000 * switch:.1f} "
+        f"ms, and the longest call to a policy {1000 * call:.1f} ms"
+    )
+    return Race(ours, stock, "requests a CPU second", note)
 
 
 class _Run:
@@ -92,6 +85,7 @@ class _Run:
         return seconds / float(end - first), float(np.mean(yardsticks))
 
     def stalls(self, start: float) -> tuple[float, float]:
+        """The longest switch between any two policies, and the longest call to one."""
         with closing(self._begin(plugged=True)) as governor:
             self._advance(governor, start)
             seam, calls, switches = governor.seam, [0.0], [0.0]

@@ -1,0 +1,1 @@
+"""The cases of `wakman bench`. Each races our code against a peer."""
