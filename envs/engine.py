@@ -11,6 +11,7 @@ from wakman.cache.layout import FULL, Layout, make_layout
 from wakman.cache.pool import PolicyFactory
 from wakman.cache.size import pool_blocks
 from wakman.cache.timing import Timing
+from wakman.jit import brief
 from wakman.traffic.trace import Trace
 
 
@@ -66,8 +67,7 @@ class Engine(ABC):
         """Free what the engine holds. A later `reset` starts it again."""
 
     def _count(self, records: Records, until: float) -> None:
-        np.add.at(self.hit_tokens, self._places[records["request"]], records["hit_tokens"])
-        self._admitted += int(np.count_nonzero(records["kind"] == ADMIT))
+        self._admitted += _count_hits(records, self._places, self.hit_tokens)
         self._reached = until
 
     def _prepare(self, capacity: int, block_size: int) -> int:
@@ -80,3 +80,13 @@ class Engine(ABC):
 
     @abstractmethod
     def _advance(self, until: float) -> Events: ...
+
+
+@brief
+def _count_hits(records: Records, places: Int64s, hit_tokens: Int64s) -> int:
+    """Return how many requests were admitted."""
+    admitted = 0
+    for event in records:
+        hit_tokens[places[event["request"]]] += event["hit_tokens"]
+        admitted += event["kind"] == ADMIT
+    return admitted

@@ -120,7 +120,8 @@ class PolicySwitchEnv(gymnasium.Env[Float32s, np.int64]):
         return self._monitor.observation(), self._info()
 
     def step(self, action: np.int64 | int) -> tuple[Float32s, float, bool, bool, dict[str, Any]]:
-        if not self.action_space.contains(action):
+        is_plain = type(action) in (int, np.int64) and 0 <= action < len(self.arms)
+        if not (is_plain or self.action_space.contains(action)):  # The space's test is slow.
             raise unknown("action", action, map(str, range(len(self.arms))))
         arm = int(action)
         if arm != self._arm:

@@ -83,7 +83,7 @@ def test_a_kernel_outside_the_stamp_is_called_by_none_in_another_file():
     package = ROOT / "wakman"
     stamped = {path for pattern in SHARED_SOURCES for path in package.glob(pattern)}
     sources = {path: path.read_text() for path in package.rglob("*.py")}
-    marked = re.compile(r"^@(?:kernel|portable|subroutine)\ndef (\w+)", re.MULTILINE)
+    marked = re.compile(r"^@(?:kernel|brief|portable|subroutine)\ndef (\w+)", re.MULTILINE)
     compiled = {path: text for path, text in sources.items() if "wakman.jit import" in text}
     names = [
         (path, name) for path in set(sources) - stamped for name in marked.findall(sources[path])

@@ -23,7 +23,7 @@ _CACHE_LINE = 64
 def offsets_of(counts: Int64s) -> Int64s:
     """Where runs of these lengths start when laid end to end, and where the last one ends."""
     offsets = np.zeros(len(counts) + 1, np.int64)
-    np.cumsum(counts, out=offsets[1:])
+    counts.cumsum(out=offsets[1:])
     return offsets
 
 

@@ -11,8 +11,11 @@ import numpy as np
 
 from wakman.arrays import NONE, Floats, Int32s, Int64s, columns
 from wakman.jit import portable
+from wakman.jit.pointers import prefetch
 
 _ODD = 0x2545F4914F6CDD1D
+_LOOK_AHEAD = 32
+CACHED_ROWS = 16_384
 
 
 class History(NamedTuple):
@@ -76,6 +79,14 @@ def find(history: History, key: int) -> int:
 
 
 @portable
+def fetch(history: History, hashes: Int64s, group: int) -> None:
+    """Ask memory for these contents all at once, which is quicker than waiting for each."""
+    if len(history.key) > CACHED_ROWS:
+        for block_hash in hashes:
+            prefetch(history.key, history.buckets[_bucket(history, key_of(block_hash, group))])
+
+
+@portable
 def store(history: History, key: int, block: int) -> tuple[int, int]:
     """Count a use. Return the content's id, and the block that already holds it or NONE."""
     content = find(history, key)
@@ -100,6 +111,7 @@ def bury(history: History, contents: Int32s) -> None:
     ghosts, unused = history.ghosts, history.unused[0]
     slot = history.evictions[0] % len(ghosts)
     for content in contents:
+        prefetch(history.key, ghosts[min(slot + _LOOK_AHEAD, len(ghosts) - 1)])
         if ghosts[slot] != NONE:
             unused = _forget(history, ghosts[slot], unused)
         ghosts[slot], history.ghost_slot[content] = content, slot

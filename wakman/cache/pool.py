@@ -15,7 +15,7 @@ from wakman.arrays import Int32s, Int64s
 from wakman.cache import table as tables
 from wakman.cache.layout import FULL, Layout
 from wakman.cache.table import GHOST_POOLS, BlockTable
-from wakman.jit import kernel, portable
+from wakman.jit import brief, kernel, portable
 from wakman.jit.structs import Struct
 from wakman.policies.base import Policy, Request
 from wakman.policies.compiled import compile_policy
@@ -23,7 +23,7 @@ from wakman.policies.compiled import compile_policy
 Result = TypeVar("Result")
 PolicyFactory = Callable[[BlockTable], Policy]
 
-_compile: Any = cache(kernel)
+_COMPILERS: dict[bool, Any] = {False: cache(kernel), True: cache(brief)}
 
 
 class Pool:
@@ -66,7 +66,7 @@ class Pool:
     ) -> Result:
         """Call a `portable` function of (table, policy, *arguments), compiled if the policy is."""
         if self.handle is not None:
-            return _compile(operation, hold_gil)(self.struct, self.handle, *arguments)
+            return _COMPILERS[hold_gil](operation)(self.struct, self.handle, *arguments)
         plain = (each.source if isinstance(each, Struct) else each for each in arguments)
         return operation(self.table, self.policy, *plain)
 

@@ -15,6 +15,7 @@ from wakman.cache.history import History
 from wakman.cache.layout import FULL, Layout
 from wakman.errors import PolicyError
 from wakman.jit import kernel, portable
+from wakman.jit.pointers import prefetch
 
 GHOST_POOLS = 8
 """How many pools' worth of evicted contents are remembered."""
@@ -140,6 +141,7 @@ def take_blanks(table: BlockTable, out: Int32s) -> int:
 def evict(table: BlockTable, victims: Int32s) -> None:
     """Drop the victims' contents, and hold the blocks. No block is blank."""
     count = 0
+    _fetch(table, victims)
     for block in victims:
         if not 0 <= block < table.capacity or table.refs[block]:
             raise PolicyError("a policy's evict() must fill `victims` with distinct free blocks")
@@ -160,6 +162,16 @@ def discard(table: BlockTable, blocks: Int32s) -> None:
                 table.counts[EVICTABLE] -= 1
                 _add_blank(table, block)
     history.bury(table.history, table.scratch[:count])
+
+
+@portable
+def _fetch(table: BlockTable, blocks: Int32s) -> None:
+    if len(table.history.key) > history.CACHED_ROWS and len(blocks) > 1:
+        for block in blocks:
+            prefetch(table.content, block)
+        for block in blocks:
+            if 0 <= block < table.capacity:
+                prefetch(table.history.key, table.content[block])
 
 
 @portable
@@ -189,6 +201,7 @@ def store(
     table: BlockTable, blocks: Int32s, hashes: Int64s, group: int, position: int, now: float
 ) -> None:
     """Give held blocks their contents. Like vLLM, keep a second copy of one that is cached."""
+    history.fetch(table.history, hashes[: len(blocks)], group)
     for index in range(len(blocks)):
         block = blocks[index]
         content, last = history.store(table.history, history.key_of(hashes[index], group), block)
@@ -207,6 +220,7 @@ def store(
 def release(table: BlockTable, blocks: Int32s, now: float) -> int:
     """Let go of a chain, tail first. Write what became evictable to `scratch`; return how many."""
     count, earlier = 0, table.counts[_RELEASES]
+    _fetch(table, blocks)
     for index in range(len(blocks) - 1, -1, -1):
         block = blocks[index]
         refs, content = table.refs[block] - 1, table.content[block]

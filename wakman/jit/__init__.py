@@ -19,12 +19,14 @@ OPTIONS = {"nogil": True, "_nrt": False, "error_model": "numpy", "forceinline": 
 OPTIONS["no_cfunc_wrapper"] = True  # Little is called from C, and a wrapper takes time to compile.
 
 
-def kernel(function: Function, hold_gil: bool = False) -> Function:
-    """Compile a function, whether Python or compiled code calls it.
+def kernel(function: Function) -> Function:
+    """Compile a function, whether Python or compiled code calls it."""
+    return _dispatcher(function)
 
-    A server's scheduler holds the GIL through its calls: to win it back can take 5 ms.
-    """
-    return _dispatcher(function, nogil=not hold_gil)
+
+def brief(function: Function) -> Function:
+    """A kernel that keeps the GIL, which in a server can take 5 ms to win back."""
+    return _dispatcher(function, nogil=False)
 
 
 def subroutine(function: Function) -> Function:

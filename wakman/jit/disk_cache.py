@@ -12,7 +12,14 @@ from typing import Any
 from numba.core import caching
 
 # A kernel calls only into these files and its own.
-SHARED_SOURCES = ("arrays.py", "runs.py", "jit/*.py", "cache/*.py", "policies/*.py")
+SHARED_SOURCES = (
+    "arrays.py",
+    "runs.py",
+    "jit/*.py",
+    "cache/*.py",
+    "policies/*.py",
+    "selection/feed.py",
+)
 
 
 def with_disk_cache(dispatcher: Any) -> Any:

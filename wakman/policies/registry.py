@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, TypeVar
 
 from wakman.cache import table as tables
@@ -71,7 +72,7 @@ class Arm:
                 f"cannot build {self.name}: {error}; its parameters: {', '.join(known) or 'none'}"
             ) from error
 
-    @property
+    @cached_property
     def name(self) -> str:
         settings = ",".join(f"{key}={value}" for key, value in sorted(self.parameters.items()))
         return f"{self.policy}({settings})" if settings else self.policy

@@ -9,11 +9,12 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-import numpy as np
+from numba.np.unsafe.ndarray import to_fixed_tuple
 
-from wakman.arrays import Records
+from wakman.arrays import Floats, Records
 from wakman.cache.events import ADMIT, FINISH
 from wakman.extensions import claim_name
+from wakman.jit import brief, portable
 from wakman.policies.registry import Arm
 
 HALF_LIVES = {"fast": 120.0, "slow": 600.0}
@@ -42,6 +43,10 @@ class Totals(NamedTuple):
     shared_tokens: float
     log_idle: float
     log_idle_squared: float
+
+
+TOTALS = len(Totals._fields)
+_BUSY_BLOCKS = Totals._fields.index("busy_blocks")
 
 
 class Traffic(NamedTuple):
@@ -87,36 +92,64 @@ def feature_names(arms: Sequence[Arm]) -> tuple[str, ...]:
     return (*(f"{name}.v1" for name in names), *added)
 
 
-def total(records: Records, sightings: Records) -> Totals:
-    """Sum up events, given the LRU shadow's sighting of each. The caller adds the time."""
-    admitted = records["kind"] == ADMIT
-    # A prefix that just one request has had is being continued. Any other known one is shared.
-    continuing, shared = sightings["uses"] == 1, sightings["uses"] > 1
-    known = sightings["known_tokens"]
-    weights, log_idle = known[continuing], np.log1p(sightings["idle_seconds"][continuing])
-    return Totals(
-        seconds=0.0,
-        requests=admitted.sum(),
-        prompt_tokens=records["prompt_tokens"] @ admitted,
-        generated_tokens=records["generated_tokens"] @ (records["kind"] == FINISH),
-        hit_tokens=records["hit_tokens"].sum(),
-        lru_hits=sightings["hit_tokens"].sum(),
-        busy_blocks=records["busy_blocks"] @ admitted,
-        continuing_requests=len(weights),
-        continuing_tokens=weights.sum(),
-        shared_requests=shared.sum(),
-        shared_tokens=known @ shared,
-        log_idle=weights @ log_idle,
-        log_idle_squared=weights @ log_idle**2,
-    )
+@brief
+def add_up(records: Records, sightings: Records, groups: int, sums: Floats) -> None:
+    """Add events to the `Totals` that start `sums`, given the LRU shadow's sighting of each."""
+    busy_blocks = 0
+    for index in range(len(records)):
+        event, seen = records[index], sightings[index]
+        admitted, known = event["kind"] == ADMIT, seen["known_tokens"]
+        # A prefix that just one request has had is being continued. Any other known one is shared.
+        continuing, shared = seen["uses"] == 1, seen["uses"] > 1
+        log_idle = math.log1p(seen["idle_seconds"]) if continuing else 0.0
+        busy_blocks += event["busy_blocks"] * admitted
+        own = Totals(
+            seconds=0.0,
+            requests=1.0 * admitted,
+            prompt_tokens=1.0 * event["prompt_tokens"] * admitted,
+            generated_tokens=1.0 * event["generated_tokens"] * (event["kind"] == FINISH),
+            hit_tokens=1.0 * event["hit_tokens"],
+            lru_hits=1.0 * seen["hit_tokens"],
+            busy_blocks=0.0,
+            continuing_requests=1.0 * continuing,
+            continuing_tokens=1.0 * known * continuing,
+            shared_requests=1.0 * shared,
+            shared_tokens=1.0 * known * shared,
+            log_idle=known * log_idle,
+            log_idle_squared=known * log_idle**2,
+        )
+        for field in range(TOTALS):
+            sums[field] += own[field]
+    sums[_BUSY_BLOCKS] += busy_blocks / groups
 
 
+@brief
+def describe_windows(sums: Floats, capacity: int, block_size: int, out: Floats) -> None:
+    """A row of `sums` has a window's `Totals` and each shadow's hits. One of `out` gets `Traffic`,
+    and each shadow's hit rate less the LRU shadow's."""
+    for window in range(len(sums)):
+        totals = _totals_in(sums[window])
+        traffic = _describe(totals, capacity, block_size)
+        for field in range(len(traffic)):
+            out[window, field] = traffic[field]
+        for arm, hits in enumerate(sums[window, TOTALS:]):
+            lead = ratio(hits - totals.lru_hits, totals.prompt_tokens * _LEAD_SCALE)
+            out[window, len(traffic) + arm] = lead
+
+
+@portable
+def _totals_in(row: Floats) -> Totals:
+    return Totals(*to_fixed_tuple(row, TOTALS))
+
+
+@portable
 def written_tokens(totals: Totals) -> float:
     """What an LRU pool had to write, which no action changes."""
     return totals.prompt_tokens - totals.lru_hits + totals.generated_tokens
 
 
-def describe(totals: Totals, capacity: int, block_size: int) -> Traffic:
+@portable
+def _describe(totals: Totals, capacity: int, block_size: int) -> Traffic:
     pool_tokens = capacity * block_size
     requests, prompts = totals.requests, totals.prompt_tokens
     turnover = ratio(totals.seconds * pool_tokens, written_tokens(totals))
@@ -124,35 +157,31 @@ def describe(totals: Totals, capacity: int, block_size: int) -> Traffic:
     variance = ratio(totals.log_idle_squared, totals.continuing_tokens) - log_idle**2
     idle = math.expm1(log_idle)
     return Traffic(
-        arrival_gap=log_scale(ratio(totals.seconds, requests), centre=1, decades=3),
-        turnover_time=log_scale(turnover, centre=100, decades=2),
-        prompt_size=log_scale(ratio(prompts, requests * pool_tokens), centre=0.01, decades=2),
+        arrival_gap=log_scale(ratio(totals.seconds, requests), centre=1.0, decades=3.0),
+        turnover_time=log_scale(turnover, centre=100.0, decades=2.0),
+        prompt_size=log_scale(ratio(prompts, requests * pool_tokens), centre=0.01, decades=2.0),
         output_share=ratio(totals.generated_tokens, prompts + totals.generated_tokens),
         new_share=ratio(requests - totals.continuing_requests - totals.shared_requests, requests),
         continuing_share=ratio(totals.continuing_requests, requests),
         shared_share=ratio(totals.shared_requests, requests),
         continuing_tokens=ratio(totals.continuing_tokens, prompts),
         shared_tokens=ratio(totals.shared_tokens, prompts),
-        reuse_time=log_scale(idle, centre=30, decades=2),
+        reuse_time=log_scale(idle, centre=30.0, decades=2.0),
         reuse_spread=math.sqrt(max(variance, 0)) / 3,
-        reuse_distance=log_scale(ratio(idle, turnover), centre=1, decades=2),
+        reuse_distance=log_scale(ratio(idle, turnover), centre=1.0, decades=2.0),
         pressure=ratio(totals.busy_blocks, requests * capacity),
         hit_rate=ratio(totals.hit_tokens, prompts),
         lru_hit_rate=ratio(totals.lru_hits, prompts),
     )
 
 
-def leads(totals: Totals, shadow_hits: Sequence[float]) -> list[float]:
-    """Each shadow's hit rate less the LRU shadow's, with 25 points as 1."""
-    scale = totals.prompt_tokens * _LEAD_SCALE
-    return [ratio(hits - totals.lru_hits, scale) for hits in shadow_hits]
-
-
+@portable
 def log_scale(value: float, centre: float, decades: float) -> float:
     """0 at `centre`, and 1 or -1 that many powers of ten from it. -1 where there is no value."""
     return math.log10(value / centre) / decades if value > 0 else -1.0
 
 
+@portable
 def ratio(part: float, whole: float) -> float:
     # Evidence decays toward 0 in a lull, and must not be divided by once it has all but gone.
     return part / whole if whole > 1e-6 else 0.0

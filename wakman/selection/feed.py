@@ -1,74 +1,109 @@
 """Prepares events for shadows: it thins their chains, and ties each release to its admission."""
 
-from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
 
-from wakman.arrays import Int64s, Records, offsets_of
-from wakman.cache.events import ADMIT, RESUME, Events
-from wakman.jit import kernel
+from wakman.arrays import NONE, Int64s, Records
+from wakman.cache.events import ADMIT, EVENT, RESUME, Events
+from wakman.jit import brief, portable
 from wakman.jit.structs import Struct
+
+EVENTS, HOLDINGS, CARRIED = range(3)
 
 
 class Feed(NamedTuple):
     """A *holding* is a request's blocks, from an admission to the next release.
 
-    Those that are carried over from the feed before are numbered first.
+    Those that are carried over from the feed before are numbered first. The arrays have room to
+    spare, and `counts` says how much of them is in use.
     """
 
+    counts: Int64s
     records: Records
     offsets: Int64s
     hashes: Int64s
     holding: Int64s
-    """By event."""
+    """By event. The rest are by holding."""
+    request: Int64s
+    """NONE once it has let go."""
     bases: Int64s
-    """Where each holding's blocks go when all are laid end to end, and where the last ends."""
-    carried: Int64s
-    """Their numbers in the feed before."""
+    """Where its blocks go when all are laid end to end, and then where the last ends."""
+    former: Int64s
+    """Its number in the feed before, if it was carried over."""
     former_bases: Int64s
+    by_request: Int64s
+    """A hash table of the holdings."""
 
 
 class Feeder:
     def __init__(self, stride: int = 1) -> None:
         """Keep every `stride`-th hash of each chain."""
-        self._stride = stride
-        self._running: dict[int, int] = {}
-        """The holding of each request that has one."""
-        self._lengths: list[int] = []
-        self._bases = np.zeros(1, np.int64)
+        self._stride, self._running = stride, 0
+        self._feed, self._spare = _new_feed(1, 0), _new_feed(1, 0)
 
     def feed(self, events: Events) -> Struct:
-        """Of a `Feed`."""
-        records, offsets, hashes = events
-        counts = (offsets[1:] - offsets[:-1]) // self._stride
-        if self._stride > 1:
-            offsets = offsets_of(counts)
-            hashes = np.empty(offsets[-1], np.int64)
-            _thin(events.offsets, events.hashes, self._stride, offsets, hashes)
-
-        carried, former_bases = list(self._running.values()), self._bases
-        running = self._running = {request: own for own, request in enumerate(self._running)}
-        lengths = self._lengths = [self._lengths[former] for former in carried]
-        holdings = []
-        columns = records["kind"].tolist(), records["request"].tolist(), counts.tolist()
-        for kind, request, count in zip(*columns, strict=True):
-            own, takes = running.pop(request, None), kind in (ADMIT, RESUME)
-            if own is None or takes:  # A release may be of a request that came before the shadows.
-                own = len(lengths)
-                lengths.append(count)
-            elif count > lengths[own]:
-                lengths[own] = count
-            if takes:
-                running[request] = own
-            holdings.append(own)
-        self._bases = np.array([0, *accumulate(lengths)], np.int64)
-        links = np.array(holdings, np.int64), self._bases, np.array(carried, np.int64), former_bases
-        return Struct(Feed(records, offsets, hashes, *links))
+        """Of a `Feed`, which is valid until the next call."""
+        rows, hashes = self._running + len(events.records), len(events.hashes) // self._stride
+        if rows > len(self._spare.source.records) or hashes > len(self._spare.source.hashes):
+            self._spare = _new_feed(rows * 3 // 2, hashes * 3 // 2)
+        self._feed, self._spare = self._spare, self._feed
+        self._running = _fill(self._feed, self._spare, *events, self._stride)
+        return self._feed
 
 
-@kernel
-def _thin(offsets: Int64s, hashes: Int64s, stride: int, places: Int64s, out: Int64s) -> None:
-    for chain in range(len(offsets) - 1):
-        for index in range(places[chain + 1] - places[chain]):
-            out[places[chain] + index] = hashes[offsets[chain] + (index + 1) * stride - 1]
+def _new_feed(rows: int, hashes: int) -> Struct:
+    offsets, holding, request, bases, former, former_bases = np.zeros((6, rows + 1), np.int64)
+    chains = np.empty(rows, EVENT), offsets, np.empty(hashes, np.int64)
+    holdings = holding, request, bases, former, former_bases
+    by_request = np.empty(2 << rows.bit_length(), np.int64)
+    return Struct(Feed(np.zeros(3, np.int64), *chains, *holdings, by_request))
+
+
+@brief
+def _fill(
+    feed: Feed, earlier: Feed, records: Records, offsets: Int64s, hashes: Int64s, stride: int
+) -> int:
+    """Return how many requests hold blocks at its end."""
+    for slot in range(len(feed.by_request)):
+        feed.by_request[slot] = NONE
+    lengths, count = feed.bases[1:], 0
+    for former in range(earlier.counts[HOLDINGS]):
+        if earlier.request[former] != NONE:
+            feed.by_request[_slot(feed, earlier.request[former])] = count
+            feed.request[count], feed.former[count] = earlier.request[former], former
+            feed.former_bases[count] = earlier.bases[former]
+            lengths[count] = earlier.bases[former + 1] - earlier.bases[former]
+            count += 1
+    feed.counts[EVENTS], feed.counts[CARRIED] = len(records), count
+
+    for index in range(len(records)):
+        event, length = records[index], (offsets[index + 1] - offsets[index]) // stride
+        feed.records[index] = event
+        feed.offsets[index + 1] = feed.offsets[index] + length
+        chain, thinned = hashes[offsets[index] :], feed.hashes[feed.offsets[index] :]
+        for place in range(length):
+            thinned[place] = chain[(place + 1) * stride - 1]
+        slot = _slot(feed, event["request"])
+        own = feed.by_request[slot]
+        if own == NONE:  # Also for a release, of a request that came before the shadows did.
+            own, count = count, count + 1
+            feed.by_request[slot], lengths[own] = own, 0
+        takes = event["kind"] == ADMIT or event["kind"] == RESUME
+        feed.request[own] = event["request"] if takes else NONE
+        feed.holding[index], lengths[own] = own, max(lengths[own], length)
+
+    feed.counts[HOLDINGS], running = count, 0
+    for own in range(count):
+        feed.bases[own + 1] += feed.bases[own]
+        running += feed.request[own] != NONE
+    return running
+
+
+@portable
+def _slot(feed: Feed, request: int) -> int:
+    mask = len(feed.by_request) - 1
+    slot = request * 0x9E3779B1 & mask
+    while feed.by_request[slot] != NONE and feed.request[feed.by_request[slot]] != request:
+        slot = (slot + 1) & mask
+    return slot

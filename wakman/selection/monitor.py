@@ -6,15 +6,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from wakman.arrays import Float32s, Floats, Records
+from wakman.arrays import Float32s, Floats, Int64s, Records
 from wakman.cache.events import Events
 from wakman.cache.layout import FULL, Layout, group_count
 from wakman.cache.pool import Pool
 from wakman.cache.size import pool_blocks
 from wakman.errors import WakmanError, require_positive
+from wakman.jit import brief
 from wakman.policies.registry import Arm
 from wakman.selection import features
-from wakman.selection.features import HALF_LIVES, Totals
+from wakman.selection.features import HALF_LIVES, TOTALS, Totals
 from wakman.selection.feed import Feeder
 from wakman.selection.shadow import Shadow
 
@@ -22,7 +23,7 @@ STEP_SECONDS = 30.0
 SHADOW_TOKENS = 128
 
 _LRU = Arm("lru")
-_TOTALS = len(Totals._fields)
+_PROMPT_TOKENS = Totals._fields.index("prompt_tokens")
 _FEWEST_SHADOW_BLOCKS = 2048
 
 
@@ -62,7 +63,7 @@ class Monitor:
         now: float = 0.0,
         layout: Layout = FULL,
     ) -> None:
-        self.arms = tuple(arms)
+        self.arms, self._names = tuple(arms), [arm.name for arm in arms]
         self.capacity, self.block_size = pool_blocks(cache_tokens, block_size), block_size
         """For each group."""
         self.layout = layout
@@ -76,14 +77,14 @@ class Monitor:
             for arm in [_LRU, *(arm for arm in arms if arm != _LRU)]
         }
         self._half_lives = np.array([*HALF_LIVES.values()])
-        self._step = np.zeros(_TOTALS + len(arms))
+        self._step = np.zeros(TOTALS + len(arms))
         self._sums = np.zeros((len(HALF_LIVES), len(self._step)))
-        self._step_products = np.zeros((len(arms), len(arms)))
-        self._products = np.zeros((len(HALF_LIVES), len(arms), len(arms)))
+        self._step_products = np.zeros(len(arms) ** 2)
+        self._products = np.zeros((len(HALF_LIVES), len(arms) ** 2))
         self.feature_names = features.feature_names(arms)
         self._added = dict(features.ADDED_FEATURES)
-        self._step_added = np.zeros((len(self._added), 2))
-        self._added_sums = np.zeros((len(HALF_LIVES), len(self._added), 2))
+        self._step_added = np.zeros(2 * len(self._added))
+        self._added_sums = np.zeros((len(HALF_LIVES), 2 * len(self._added)))
         self._now = self._arm_since = now
         self._written_tokens = 0.0
 
@@ -91,28 +92,26 @@ class Monitor:
         """Take in some of the current step. Return each shadow's sightings, by its policy."""
         feed = self._feeder.feed(events)
         sightings = {name: shadow.follow(feed) for name, shadow in self._shadows.items()}
-        hits = np.array([sightings[arm.name]["hit_tokens"] for arm in self.arms], np.float64)
-        totals = features.total(events.records, sightings[_LRU.name])
-        totals = totals._replace(busy_blocks=totals.busy_blocks / group_count(self.layout))
-        self._step += [*totals, *hits.sum(1)]
-        self._step_products += np.einsum("ar,br->ab", hits, hits)
+        features.add_up(events.records, sightings[_LRU.name], group_count(self.layout), self._step)
+        hits = np.array([sightings[name]["hit_tokens"] for name in self._names])
+        _add_hits(hits, self._step[TOTALS:], self._step_products)
         for index, ((name, _), feature) in enumerate(self._added.items()):
             sums = feature(events.records.copy(), self.capacity * self.block_size)
             if np.shape(sums) != (2,) or not np.isfinite(sums).all():
                 raise WakmanError(f"the feature {name} must return two finite numbers")
-            self._step_added[index] += sums
+            self._step_added[2 * index : 2 * index + 2] += sums
         return sightings
 
     def end_step(self, now: float, arm: int | None) -> Totals:
         """Close a step that `arm` governed, and return its sums."""
         self.note_arm(arm)
         self._step[Totals._fields.index("seconds")] = now - self._now
-        totals = Totals(*self._step[:_TOTALS].tolist())
+        totals = Totals(*self._step.tolist()[:TOTALS])
         kept = 0.5 ** (totals.seconds / self._half_lives)
-        self._sums = self._sums * kept[:, None] + self._step
-        self._products = self._products * kept[:, None, None] ** 2 + self._step_products
-        self._added_sums = self._added_sums * kept[:, None, None] + self._step_added
-        self._step[:] = self._step_products[:] = self._step_added[:] = 0
+        _fold(self._step, self._sums, kept)
+        _fold(self._step_products, self._products, kept**2)
+        if self._added:
+            _fold(self._step_added, self._added_sums, kept)
         self._written_tokens += features.written_tokens(totals)
         self._now = now
         return totals
@@ -129,21 +128,39 @@ class Monitor:
     def evidence(self, window: str) -> Evidence:
         """As of the last step's end. `window` is `fast` or `slow`."""
         index = list(HALF_LIVES).index(window)
-        sums = self._sums[index]
-        return Evidence(
-            Totals(*sums[:_TOTALS]).prompt_tokens, sums[_TOTALS:], self._products[index]
-        )
+        sums = self._sums[index].copy()
+        products = self._products[index].copy().reshape(len(self.arms), -1)
+        return Evidence(sums[_PROMPT_TOKENS], sums[TOTALS:], products)
 
     def observation(self) -> Float32s:
         """As of the last step's end, in the order of `feature_names`."""
+        windows = np.empty((len(HALF_LIVES), len(features.Traffic._fields) + len(self.arms)))
+        features.describe_windows(self._sums, self.capacity, self.block_size, windows)
         values: list[float] = []
-        for sums in self._sums.tolist():
-            totals = Totals(*sums[:_TOTALS])
-            values += features.describe(totals, self.capacity, self.block_size)
-            values += features.leads(totals, sums[_TOTALS:])
         turnovers = self._written_tokens / (self.capacity * self.block_size)
         values.append(math.log1p(turnovers) / math.log1p(16))
         values.append(math.log1p((self._now - self._arm_since) / 60) / math.log1p(30))
         values += [index == self.arm for index in range(len(self.arms))]
         values += [features.ratio(*sums) for sums in self._added_sums.reshape(-1, 2).tolist()]
-        return np.array(values, np.float32).clip(-1, 1)
+        observation = np.concatenate([windows.ravel(), values], dtype=np.float32)
+        return np.minimum(np.maximum(observation, -1), 1)
+
+
+@brief
+def _add_hits(hits: Int64s, sums: Floats, products: Floats) -> None:
+    """`hits` is by arm and event."""
+    arms, events = hits.shape
+    for event in range(events):
+        for arm in range(arms):
+            sums[arm] += hits[arm, event]
+            for other in range(arms):
+                products[arm * arms + other] += 1.0 * hits[arm, event] * hits[other, event]
+
+
+@brief
+def _fold(step: Floats, windows: Floats, kept: Floats) -> None:
+    """Discount each window's sums, and move the step's into them."""
+    for field in range(len(step)):
+        for window in range(len(windows)):
+            windows[window, field] = windows[window, field] * kept[window] + step[field]
+        step[field] = 0

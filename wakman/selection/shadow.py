@@ -19,7 +19,7 @@ from wakman.cache.table import BlockTable
 from wakman.jit import kernel
 from wakman.jit.structs import Struct
 from wakman.policies.base import Policy, Request
-from wakman.selection.feed import Feed
+from wakman.selection.feed import CARRIED, EVENTS, HOLDINGS, Feed
 
 _GROUP = 0
 
@@ -48,15 +48,16 @@ class Shadow:
 
     def __init__(self, pool: Pool) -> None:
         self.pool = pool
-        self._memory = self._spare = self._new_memory(0, 0)
+        self._memory, self._spare = self._new_memory(0, 0), self._new_memory(0, 0)
 
     def follow(self, feed: Struct) -> Records:
         """Apply the events, and return a `SIGHTING` for each."""
-        bases, (blocks, counts, _) = feed.source.bases, self._spare.source
-        if self._spare is self._memory or bases[-1] > blocks.shape[1] or len(bases) > len(counts):
-            self._spare = self._new_memory(bases[-1] * 3 // 2, 2 * len(bases))
+        events, holdings, _ = feed.source.counts.tolist()
+        length, (blocks, counts, _) = feed.source.bases[holdings], self._spare.source
+        if length > blocks.shape[1] or holdings > len(counts):
+            self._spare = self._new_memory(length * 3 // 2, holdings * 3 // 2)
         earlier, self._memory, self._spare = self._memory, self._spare, self._memory
-        sightings = np.zeros(len(feed.source.records), SIGHTING)
+        sightings = np.zeros(events, SIGHTING)
         self.pool.run(_follow, feed, earlier, self._memory, sightings)
         return sightings
 
@@ -71,7 +72,7 @@ def _follow(
     _carry_over(feed, earlier, memory)
     layout, size = table.layout, table.block_size
     held, counts, passed = memory.blocks, memory.counts, memory.passed
-    for index in range(len(feed.records)):
+    for index in range(feed.counts[EVENTS]):
         event, own = feed.records[index], feed.holding[index]
         chain, base = feed.hashes[feed.offsets[index] : feed.offsets[index + 1]], feed.bases[own]
         request = Request(
@@ -101,13 +102,13 @@ def _follow(
 
 @kernel
 def _carry_over(feed: Feed, earlier: _Memory, memory: _Memory) -> None:
-    for own in range(len(feed.bases) - 1):
+    for own in range(feed.counts[HOLDINGS]):
         memory.counts[own] = memory.passed[own] = 0
-    for own in range(len(feed.carried)):
-        former = feed.carried[own]
+    for own in range(feed.counts[CARRIED]):
+        former = feed.former[own]
         memory.counts[own], memory.passed[own] = earlier.counts[former], earlier.passed[former]
         for group in range(len(memory.blocks)):
-            source = earlier.blocks[group][feed.former_bases[former] :]
+            source = earlier.blocks[group][feed.former_bases[own] :]
             target = memory.blocks[group][feed.bases[own] :]
             for place in range(memory.counts[own]):
                 target[place] = source[place]

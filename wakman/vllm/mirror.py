@@ -18,7 +18,7 @@ from wakman.cache import pool
 from wakman.cache.pool import Pool
 from wakman.cache.table import BlockTable, free_count
 from wakman.errors import WakmanError
-from wakman.jit import kernel, portable
+from wakman.jit import brief, portable
 from wakman.policies.base import Policy, Request
 
 RESERVED_BLOCKS = 1
@@ -110,7 +110,7 @@ def _run(
     return int(_operate(table, policy, buffer, kind, count, keys, flag, request, at))
 
 
-_compiled: Any = kernel(_run, hold_gil=True)
+_compiled: Any = brief(_run)
 
 
 @portable
