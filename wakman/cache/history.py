@@ -35,16 +35,16 @@ class History(NamedTuple):
     ghost_slot: Int32s
     buckets: Int32s
     link: Int32s
-    """The next content in the same bucket, or the next unused id."""
+    """The next content in the same bucket."""
     unused: Int32s
-    """One number: the first unused id."""
+    """A stack of ids."""
+    unused_count: Int64s
 
 
 def create(blocks: int, ghosts: int) -> History:
     ghosts = max(ghosts, 1)
     ids = blocks + ghosts
     key, used_at, uses, block, ghost_slot, link = columns(ids, np.int64, float, *[np.int32] * 4)
-    link[:] = np.arange(1, ids + 1, dtype=np.int32)
     return History(
         key=key,
         uses=uses,
@@ -55,7 +55,8 @@ def create(blocks: int, ghosts: int) -> History:
         ghost_slot=ghost_slot,
         buckets=np.full(2 << ids.bit_length(), NONE, np.int32),
         link=link,
-        unused=np.zeros(1, np.int32),
+        unused=np.arange(ids - 1, -1, -1, dtype=np.int32),
+        unused_count=np.array([ids], np.int64),
     )
 
 
@@ -91,8 +92,8 @@ def store(history: History, key: int, block: int) -> tuple[int, int]:
     """Count a use. Return the content's id, and the block that already holds it or NONE."""
     content = find(history, key)
     if content == NONE:
-        content, bucket = history.unused[0], _bucket(history, key)
-        history.unused[0] = history.link[content]
+        history.unused_count[0] = top = history.unused_count[0] - 1
+        content, bucket = history.unused[top], _bucket(history, key)
         history.link[content] = history.buckets[bucket]
         history.buckets[bucket] = content
         history.key[content], history.uses[content], history.block[content] = key, 1, block
@@ -108,7 +109,7 @@ def store(history: History, key: int, block: int) -> tuple[int, int]:
 @portable
 def bury(history: History, contents: Int32s) -> None:
     """Make ghosts of contents whose last copy is gone."""
-    ghosts, unused = history.ghosts, history.unused[0]
+    ghosts, unused = history.ghosts, history.unused_count[0]
     slot = history.evictions[0] % len(ghosts)
     for content in contents:
         prefetch(history.key, ghosts[min(slot + _LOOK_AHEAD, len(ghosts) - 1)])
@@ -117,20 +118,22 @@ def bury(history: History, contents: Int32s) -> None:
         ghosts[slot], history.ghost_slot[content] = content, slot
         slot = slot + 1 if slot + 1 < len(ghosts) else 0
     history.evictions[0] += len(contents)
-    history.unused[0] = unused
+    history.unused_count[0] = unused
 
 
 @portable
 def forget_ghosts(history: History) -> None:
     for slot in range(len(history.ghosts)):
         if history.ghosts[slot] != NONE:
-            history.unused[0] = _forget(history, history.ghosts[slot], history.unused[0])
+            history.unused_count[0] = _forget(
+                history, history.ghosts[slot], history.unused_count[0]
+            )
             history.ghosts[slot] = NONE
 
 
 @portable
 def _forget(history: History, content: int, unused: int) -> int:
-    """Put a ghost's id ahead of the unused ones, and return it."""
+    """Stack a ghost's id on that many unused ones, and return how many there are then."""
     bucket = _bucket(history, history.key[content])
     ahead = history.buckets[bucket]
     if ahead == content:
@@ -139,5 +142,5 @@ def _forget(history: History, content: int, unused: int) -> int:
         while history.link[ahead] != content:
             ahead = history.link[ahead]
         history.link[ahead] = history.link[content]
-    history.link[content] = unused
-    return content
+    history.unused[unused] = content
+    return unused + 1

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from wakman.arrays import NONE, Int8s, Int32s, Int64s, columns
+from wakman.arrays import Int8s, Int32s, Int64s, columns
 from wakman.jit import portable
 
 
@@ -16,14 +16,13 @@ class Queues(NamedTuple):
     before: Int32s
     after: Int32s
     home: Int32s
-    """The queue that each id is in, or NONE."""
+    """The queue that each id is in, or was last in."""
     sizes: Int64s
 
 
 def create(ids: int, count: int) -> Queues:
     before, after, home = columns(ids + count, np.int32, np.int32, np.int32)
     before[ids:] = after[ids:] = np.arange(ids, ids + count)
-    home[:] = NONE
     return Queues(before, after, home[:ids], np.zeros(count, np.int64))
 
 
@@ -40,7 +39,6 @@ def remove(queues: Queues, item: int) -> None:
     queues.after[ahead] = following
     queues.before[following] = ahead
     queues.sizes[queues.home[item]] -= 1
-    queues.home[item] = NONE
 
 
 @portable
@@ -90,7 +88,6 @@ def remove_all(queues: Queues, items: Int32s) -> None:
         first, item = index, items[index]
         queue, following = queues.home[item], queues.after[item]
         while index < len(items) and item == items[index]:
-            queues.home[items[index]] = NONE
             item = queues.before[items[index]]
             index += 1
         queues.before[following] = item
@@ -118,16 +115,21 @@ def pop_into(queues: Queues, queue: int, out: Int32s) -> None:
     item = front(queues, queue)
     for index in range(len(out)):
         out[index] = item
-        queues.home[item] = NONE
         item = queues.after[item]
+    cut_before(queues, queue, item, len(out))
+
+
+@portable
+def cut_before(queues: Queues, queue: int, item: int, count: int) -> None:
+    """Take out the `count` ids that are ahead of `item`."""
     sentinel = len(queues.home) + queue
     queues.after[sentinel], queues.before[item] = item, sentinel
-    queues.sizes[queue] -= len(out)
+    queues.sizes[queue] -= count
 
 
 @portable
 def abandon(queues: Queues, queue: int) -> None:
-    """Empty a queue in O(1). Its ids keep a stale `home` until they are pushed again."""
+    """Empty a queue in O(1)."""
     sentinel = len(queues.home) + queue
     queues.before[sentinel] = queues.after[sentinel] = sentinel
     queues.sizes[queue] = 0

@@ -10,7 +10,6 @@ own victim has gone, and the rule that breaks a tie by the incoming content is l
 import numpy as np
 
 from wakman.arrays import NONE, Floats, Int32s, Int64s
-from wakman.cache import queues
 from wakman.cache.table import BlockTable, uses
 from wakman.jit import portable
 from wakman.policies import ghosts
@@ -79,8 +78,7 @@ class Arc(TieredPolicy):
             (RECENT, second, count),
         ):
             if end > start:
-                queues.pop_into(self.evictable, tier, victims[start:end])
-                ghosts.add_all(self.ghosts, tier, table, victims[start:end])
+                ghosts.add_evicted(self.ghosts, table, self.evictable, tier, victims[start:end])
                 self.cached[tier] -= end - start
 
 

@@ -9,6 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from wakman.arrays import NONE, Int32s, Int64s
+from wakman.cache import queues
+from wakman.cache.queues import Queues
 from wakman.cache.table import BlockTable
 from wakman.jit import portable, subroutine
 
@@ -44,14 +46,19 @@ def add(ghosts: Ghosts, queue: int, content: int, limit: int) -> None:
 
 
 @portable
-def add_all(ghosts: Ghosts, queue: int, table: BlockTable, blocks: Int32s) -> None:
-    """The contents of these blocks."""
-    back = _room_for(ghosts, queue, len(blocks))
-    for block in blocks:
-        content = table.content[block]
+def add_evicted(ghosts: Ghosts, table: BlockTable, blocks: Queues, queue: int, out: Int32s) -> None:
+    """Take the first `len(out)` blocks of a queue, and add their contents to its ghosts.
+
+    In one loop the wait for each block's successor passes in other work.
+    """
+    block, back = queues.front(blocks, queue), _room_for(ghosts, queue, len(out))
+    for index in range(len(out)):
+        out[index], content = block, table.content[block]
         if ghosts.place[content] == NONE:
             _put(ghosts, queue, back, content)
             back += 1
+        block = blocks.after[block]
+    queues.cut_before(blocks, queue, block, len(out))
     ghosts.sizes[queue] += back - ghosts.backs[queue]
     ghosts.backs[queue] = back
 
