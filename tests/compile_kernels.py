@@ -6,6 +6,7 @@ from wakman.cache.pool import Pool
 from wakman.envs import PolicySwitchEnv
 from wakman.policies.registry import POLICIES, Arm
 from wakman.traffic import Workload
+from wakman.vllm.lists import BlockIds
 from wakman.vllm.mirror import Mirror
 
 if sys.argv[1:] == ["policies"]:
@@ -15,4 +16,4 @@ else:
     env = PolicySwitchEnv(Workload(seconds=60), ["lru"])
     env.reset(seed=0)
     env.step(0)
-    Mirror(Pool(64, 16, Arm("lru")))
+    Mirror(Pool(64, 16, Arm("lru")), BlockIds([]))

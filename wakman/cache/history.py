@@ -16,6 +16,7 @@ from wakman.jit.pointers import prefetch
 _ODD = 0x2545F4914F6CDD1D
 _LOOK_AHEAD = 32
 CACHED_ROWS = 16_384
+"""A history up to this long stays in the processor's cache, so prefetching would not pay."""
 
 
 class History(NamedTuple):
@@ -81,7 +82,7 @@ def find(history: History, key: int) -> int:
 
 @portable
 def fetch(history: History, hashes: Int64s, group: int) -> None:
-    """Ask memory for these contents all at once, which is quicker than waiting for each."""
+    """Ask memory for these contents all at once."""
     if len(history.key) > CACHED_ROWS:
         for block_hash in hashes:
             prefetch(history.key, history.buckets[_bucket(history, key_of(block_hash, group))])

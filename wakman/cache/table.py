@@ -141,7 +141,7 @@ def take_blanks(table: BlockTable, out: Int32s) -> int:
 def evict(table: BlockTable, victims: Int32s) -> None:
     """Drop the victims' contents, and hold the blocks. No block is blank."""
     count = 0
-    _fetch(table, victims)
+    fetch(table, victims)
     for block in victims:
         if not 0 <= block < table.capacity or table.refs[block]:
             raise PolicyError("a policy's evict() must fill `victims` with distinct free blocks")
@@ -164,8 +164,9 @@ def discard(table: BlockTable, blocks: Int32s) -> None:
     history.bury(table.history, table.scratch[:count])
 
 
-@portable
-def _fetch(table: BlockTable, blocks: Int32s) -> None:
+@kernel
+def fetch(table: BlockTable, blocks: Int32s) -> None:
+    """Ask memory for these blocks and their contents all at once, and not one after another."""
     if len(table.history.key) > history.CACHED_ROWS and len(blocks) > 1:
         for block in blocks:
             prefetch(table.content, block)
@@ -220,7 +221,7 @@ def store(
 def release(table: BlockTable, blocks: Int32s, now: float) -> int:
     """Let go of a chain, tail first. Write what became evictable to `scratch`; return how many."""
     count, earlier = 0, table.counts[_RELEASES]
-    _fetch(table, blocks)
+    fetch(table, blocks)
     for index in range(len(blocks) - 1, -1, -1):
         block = blocks[index]
         refs, content = table.refs[block] - 1, table.content[block]

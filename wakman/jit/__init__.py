@@ -29,6 +29,16 @@ def brief(function: Function) -> Function:
     return _dispatcher(function, nogil=False)
 
 
+def entry_point(function: Callable[..., Any], *examples: Any) -> Callable[..., Any]:
+    """A `brief` kernel without numba's dispatch. Its arguments must be of the examples' types,
+    but a `Struct` may be given by its address."""
+    dispatcher: Any = _brief_once(function)
+    return dispatcher.compile(tuple(map(numba.typeof, examples)))
+
+
+_brief_once = cache(brief)
+
+
 def subroutine(function: Function) -> Function:
     """A kernel that is called and not inlined, because it is large: its callers compile sooner."""
     return _dispatcher(function, forceinline=False)

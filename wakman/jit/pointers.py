@@ -1,4 +1,4 @@
-"""Indirect calls, for compiled code."""
+"""Indirect calls and prefetches, for compiled code."""
 
 from typing import Any
 
@@ -29,10 +29,24 @@ def prefetch(_: Any, array: Any, index: Any) -> Any:
         items = context.make_array(array)(context, builder, arguments[0])
         row = context.cast(builder, arguments[1], index, types.intp)
         place = cgutils.get_item_pointer(context, builder, array, items, [row])
-        place, number = builder.bitcast(place, ir.IntType(8).as_pointer()), ir.IntType(32)
-        kind = ir.FunctionType(ir.VoidType(), [place.type, number, number, number])
-        hint = builder.module.declare_intrinsic("llvm.prefetch", [place.type], kind)
-        builder.call(hint, [place, number(0), number(3), number(1)])
+        _hint(builder, builder.bitcast(place, cgutils.voidptr_t))
         return context.get_dummy_value()
 
     return types.none(array, index), generate
+
+
+@intrinsic
+def prefetch_address(_: Any, address: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        _hint(builder, builder.inttoptr(arguments[0], cgutils.voidptr_t))
+        return context.get_dummy_value()
+
+    return types.none(types.intp), generate
+
+
+def _hint(builder: Any, place: Any) -> None:
+    number = ir.IntType(32)
+    kind = ir.FunctionType(ir.VoidType(), [place.type, number, number, number])
+    for_reading, to_keep, of_data = number(0), number(3), number(1)
+    hint = builder.module.declare_intrinsic("llvm.prefetch", [place.type], kind)
+    builder.call(hint, [place, for_reading, to_keep, of_data])

@@ -40,6 +40,9 @@ class Struct:
         self._words = np.array(words, np.int64)
         self.address: int = self._words.ctypes.data
 
+    def __index__(self) -> int:
+        return self.address
+
 
 class StructType(types.Type):
     def __init__(self, owner: type, members: tuple[tuple[str, Any, int, int], ...]) -> None:
@@ -71,9 +74,6 @@ def _lay_out(source: Any, words: list[int]) -> StructType:
             words += (value.ctypes.data, *value.shape)
         elif isinstance(value, tuple):
             kind = _lay_out(value, words)
-        elif isinstance(value, Struct):
-            kind = types.int64
-            words.append(value.address)
         elif isinstance(value, float):
             kind = types.float64
             words.append(int(np.float64(value).view(np.int64)))
@@ -89,7 +89,7 @@ register_model(StructType)(models.OpaqueModel)
 
 @unbox(StructType)
 def _unbox(kind: StructType, struct: Any, unboxer: Any) -> Any:
-    address = unboxer.pyapi.object_getattr_string(struct, "address")
+    address = unboxer.pyapi.number_long(struct)
     pointer = unboxer.pyapi.long_as_voidptr(address)
     unboxer.pyapi.decref(address)
     return NativeValue(pointer)

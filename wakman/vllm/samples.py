@@ -22,8 +22,6 @@ class Visit:
     """False if it asked for its prompt to be computed afresh, as scoring does."""
     taken_tokens: int = 0
     shed: bool = False
-    keys: Int64s | None = None
-    """Of its blocks so far, so that no hash is read twice."""
 
 
 class Sample(NamedTuple):
@@ -47,9 +45,3 @@ def to_events(samples: Sequence[Sample]) -> Events:
         # NumPy would let go of the GIL for each, and wake the scheduler's thread for nothing.
         np.frombuffer(bytearray().join(sample.keys.data for sample in samples), np.int64),
     )
-
-
-def keys_of(digests: Sequence[bytes]) -> Int64s:
-    """62 bits of each digest. vLLM finds the hits itself, so a collision cannot cause one."""
-    words = len(digests[0]) // 8 if digests else 1
-    return np.frombuffer(b"".join(digests), np.int64)[::words] >> 2

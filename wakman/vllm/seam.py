@@ -16,9 +16,9 @@ import numpy as np
 from wakman.cache.pool import PolicyFactory, Pool
 from wakman.errors import WakmanError
 from wakman.policies.lru import Lru
-from wakman.vllm.mirror import RESERVED_BLOCKS, Mirror, OutOfStepError
+from wakman.vllm.lists import RESERVED_BLOCKS, BlockIds, OutOfStepError
+from wakman.vllm.mirror import Mirror
 from wakman.vllm.patches import Patches, reraise
-from wakman.vllm.samples import keys_of
 from wakman.vllm.tap import Tap
 
 _ORDER_HINTS = ("deprioritize_blocks", "unpin_blocks")
@@ -56,6 +56,7 @@ class Seam:
         self._tap, self._blocks, self._on_fault = tap, tap.blocks, on_fault
         self._queue = self._blocks.free_block_queue
         self._by_id = self._blocks.blocks
+        self._ids = BlockIds(self._by_id)
         self.forget_all()
         self.attached = tap.notes_deferred = True
 
@@ -73,13 +74,13 @@ class Seam:
 
     def switch(self, policy: PolicyFactory, now: float, warm: bool = True) -> None:
         self.pool.switch(policy, now, warm)
-        self._table = Mirror(self.pool)
+        self._table = Mirror(self.pool, self._ids)
 
     def forget_all(self) -> None:
         """Start from a new table, under LRU. vLLM's pool must be empty."""
         self.pool = Pool(self._tap.capacity, self._tap.block_size, Lru, layout=self._tap.layout)
         self._replies: dict[str, _Reply] = {}
-        self._table = Mirror(self.pool)
+        self._table = Mirror(self.pool, self._ids)
 
     def detach(self) -> None:
         self.attached = self._tap.notes_deferred = False
@@ -110,7 +111,7 @@ class Seam:
         taken: list[Any] = []
         try:  # This and the next run for each block of a reply, so they spare themselves calls.
             if self.attached and n == 1:
-                index = self._table.allocate_one(self._tap.clock(), self._queue.num_free_blocks)
+                index = self._table.allocate(1, self._tap.clock(), self._queue.num_free_blocks)
                 block = self._by_id[index]
                 self._queue.remove(block)  # vLLM refuses a block that is not free.
                 return [block]
@@ -162,9 +163,9 @@ class Seam:
                 raise OutOfStepError("vLLM took a cached block that we hold to be blank")
 
     def _take(self, count: int, taken: list[Any]) -> None:
-        chosen = self._table.allocate(count, self._tap.clock(), self._queue.num_free_blocks)
+        self._table.allocate(count, self._tap.clock(), self._queue.num_free_blocks)
         remove = self._queue.remove
-        for block in map(self._by_id.__getitem__, chosen):
+        for block in map(self._by_id.__getitem__, self._table.allocated(count)):
             remove(block)
             taken.append(block)
 
@@ -189,14 +190,14 @@ class Seam:
             runs = groupby(range(*spans[0]), lambda place: blocks[place].block_hash is not None)
             spans = [(run[0], run[-1] + 1) for run in (list(run) for kept, run in runs if kept)]
         for first, end in spans:
-            keys = keys_of(request.block_hashes[first:end])
+            keys = self._tap.keys(request, end)[first:end]
             self._table.store(blocks[first:end], keys, group, first, view)
 
     def _store_replies(self, *names: str) -> None:
         for name in names:
             if reply := self._replies.pop(name, None):
                 span, view = slice(reply.first, reply.end), self._tap.view(reply.request)
-                keys = keys_of(reply.request.block_hashes[span])
+                keys = self._tap.keys(reply.request, reply.end)[span]
                 self._table.store(reply.blocks[span], keys, 0, reply.first, view)
 
     def _released(self, tail_first: list[Any]) -> None:
@@ -204,10 +205,10 @@ class Seam:
         self._store_replies(*([tap.focus.request_id] if tap.focus else self._replies))
         deferred = None if tap.focus else tap.deferred.pop(tail_first[0].block_id, None)
         request = deferred._replace(now=tap.clock()) if deferred else tap.view(tap.focus)
-        self._table.release(tail_first[::-1], request)
+        self._table.release(tail_first, request)
 
     def _discarded(self, block_ids: Iterable[int]) -> None:
         self._store_replies(*self._replies)
         ids = np.fromiter(block_ids, np.int32) - RESERVED_BLOCKS
         self.pool.discard(ids[ids >= 0], self._tap.clock())
-        self._table = Mirror(self.pool)
+        self._table = Mirror(self.pool, self._ids)

@@ -7,14 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from wakman.arrays import NONE
+from wakman.arrays import NONE, Int64s
 from wakman.cache.events import ADMIT, FINISH, PREEMPT, RESUME
 from wakman.cache.size import Shape
 from wakman.policies.base import Request
-from wakman.vllm.mirror import RESERVED_BLOCKS
+from wakman.vllm.lists import RESERVED_BLOCKS, keys_of
 from wakman.vllm.patches import Patches, reraise
-from wakman.vllm.samples import Sample, Visit, keys_of
+from wakman.vllm.samples import Sample, Visit
 from wakman.vllm.support import layout_of
+
+_UNREAD: tuple[Int64s, list[bytes]] = np.empty(0, np.int64), []
 
 
 class Tap:
@@ -45,8 +47,11 @@ class Tap:
         """Requests whose blocks vLLM frees a step later, by the id of their last block."""
         self.notes_deferred = False
         self._visits: dict[str, Visit] = {}
+        self._keys: dict[str, tuple[Int64s, list[bytes]]] = {}
+        """With the last hash that they came from, so that none is read twice."""
         self._holding: set[str] = set()
         self._attached = True
+        keys_of([])  # So that no request waits for the compiler.
 
         self._patches = Patches()
         wrap = self._patches.wrap
@@ -71,6 +76,19 @@ class Tap:
         visit = self._visits.get(request.request_id)
         number = self.requests if visit is None else visit.number
         return Request(number, self.clock(), request.num_prompt_tokens, request.num_output_tokens)
+
+    def keys(self, request: Any, count: int) -> Int64s:
+        """Of the request's first `count` blocks or more, as far as it has hashes."""
+        name, hashes = request.request_id, request.block_hashes
+        keys, last = self._keys.get(name, _UNREAD)
+        if hashes[len(keys) - 1 : len(keys)] != last:  # A streamed prompt has rewritten its tail.
+            keys = _UNREAD[0]
+        if len(keys) < count:
+            later = keys_of(hashes[len(keys) :] if len(keys) else hashes)
+            keys = np.concatenate([keys, later]) if len(keys) else later
+            if name in self._visits or request is self.focus:
+                self._keys[name] = keys, hashes[-1:]
+        return keys
 
     @property
     def admitting(self) -> bool:
@@ -152,17 +170,13 @@ class Tap:
             self._report(FINISH if finished else PREEMPT, request, visit, free_blocks, held)
         if finished:
             del self._visits[request.request_id]
+            self._keys.pop(request.request_id, None)
 
     def _report(
         self, kind: int, request: Any, visit: Visit, free_blocks: int, moves_blocks: bool
     ) -> None:
         count = visit.taken_tokens // self.block_size
-        if visit.keys is None:
-            visit.keys = keys_of(request.block_hashes[:count])
-        elif len(visit.keys) < count:
-            later = keys_of(request.block_hashes[len(visit.keys) : count])
-            visit.keys = np.concatenate([visit.keys, later])
-        keys = visit.keys[:count]
+        keys = self.keys(request, count)[:count]
         if missing := count - len(keys):  # Under speculation a hash waits for the tokens after it.
             keys = np.concatenate([keys, keys_of([os.urandom(8) for _ in range(missing)])])
         record = (
