@@ -14,7 +14,7 @@ from wakman.cache import history
 from wakman.cache.history import History
 from wakman.cache.layout import FULL, Layout
 from wakman.errors import PolicyError
-from wakman.jit import kernel, portable
+from wakman.jit import brief, kernel, portable
 from wakman.jit.pointers import prefetch
 
 GHOST_POOLS = 8
@@ -74,14 +74,30 @@ def create(
 
 def evictable_blocks(table: BlockTable) -> Int32s:
     """Every evictable block, in order of release."""
-    if not table.counts[EVICTABLE]:
-        return np.empty(0, np.int32)
-    blocks, bits = (
-        np.flatnonzero((table.refs == 0) & (table.content != NONE)),
-        table.capacity.bit_length(),
-    )
-    since = (table.release_number[blocks] - table.counts[_RELEASES]).clip(-(2 ** (62 - bits)))
-    return (np.sort(since << bits | blocks) & (1 << bits) - 1).astype(np.int32)
+    tickets, bits = np.empty(table.counts[EVICTABLE] + 1, np.int64), table.capacity.bit_length()
+    if len(tickets) > 1:
+        _write_tickets(table.refs, table.content, table.release_number, table.counts, bits, tickets)
+    tickets[:-1].sort()
+    return tickets[:-1].astype(np.int32) & (1 << bits) - 1
+
+
+@brief
+def _write_tickets(
+    refs: Int32s, content: Int32s, release_number: Int64s, counts: Int64s, bits: int, out: Int64s
+) -> None:
+    """A ticket has the block in its low `bits`, and sorts by its release. `out` has a spare."""
+    count, longest_ago = 0, -(1 << 62 - bits)
+    for block in range(len(refs)):
+        out[count] = max(release_number[block] - counts[_RELEASES], longest_ago) << bits | block
+        count += (refs[block] == 0) & (content[block] != NONE)
+
+
+@kernel
+def count_uses(table: BlockTable) -> None:
+    """Write every block's `uses` to `scratch`. With no branch, many can be fetched at once."""
+    for block in range(table.capacity):
+        content = table.content[block]
+        table.scratch[block] = table.history.uses[max(content, 0)] * (content != NONE)
 
 
 @portable

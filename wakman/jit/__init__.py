@@ -9,6 +9,7 @@ from functools import cache
 from typing import Any, TypeVar, cast
 
 import numba
+from numba.core.types import Type
 from numba.extending import register_jitable
 
 from wakman.jit.disk_cache import with_disk_cache
@@ -17,6 +18,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 OPTIONS = {"nogil": True, "_nrt": False, "error_model": "numpy", "forceinline": True}
 OPTIONS["no_cfunc_wrapper"] = True  # Little is called from C, and a wrapper takes time to compile.
+_KEPT: list[Any] = []  # A dispatcher owns the code that it has compiled.
 
 
 def kernel(function: Function) -> Function:
@@ -31,12 +33,16 @@ def brief(function: Function) -> Function:
 
 def entry_point(function: Callable[..., Any], *examples: Any) -> Callable[..., Any]:
     """A `brief` kernel without numba's dispatch. Its arguments must be of the examples' types,
-    but a `Struct` may be given by its address."""
-    dispatcher: Any = _brief_once(function)
-    return dispatcher.compile(tuple(map(numba.typeof, examples)))
+    or of those given in their place, but a `Struct` may be given by its address."""
+    kinds = (each if isinstance(each, Type) else numba.typeof(each) for each in examples)
+    return _entry_point(function, tuple(kinds))
 
 
-_brief_once = cache(brief)
+@cache
+def _entry_point(function: Callable[..., Any], kinds: tuple[Any, ...]) -> Callable[..., Any]:
+    dispatcher: Any = brief(function)
+    _KEPT.append(dispatcher)
+    return dispatcher.compile(kinds)
 
 
 def subroutine(function: Function) -> Function:

@@ -10,7 +10,7 @@ own victim has gone, and the rule that breaks a tie by the incoming content is l
 import numpy as np
 
 from wakman.arrays import NONE, Floats, Int32s, Int64s
-from wakman.cache.table import BlockTable, uses
+from wakman.cache.table import BlockTable, count_uses
 from wakman.jit import portable
 from wakman.policies import ghosts
 from wakman.policies.base import Request
@@ -30,10 +30,13 @@ class Arc(TieredPolicy):
         self.target = np.zeros(1)
 
     def start(self, table: BlockTable, evictable: Int32s, now: float) -> None:
+        count_uses(table)
+        frequent = cached = 0
         for block in range(table.capacity):
-            if table.content[block] != NONE:
-                self.tier[block] = FREQUENT if uses(table, block) > 1 else RECENT
-                self.cached[self.tier[block]] += 1
+            self.tier[block] = FREQUENT if table.scratch[block] > 1 else RECENT
+            frequent += int(table.scratch[block] > 1)
+            cached += int(table.scratch[block] > 0)
+        self.cached[RECENT], self.cached[FREQUENT] = cached - frequent, frequent
         enqueue(self, evictable)
         ghosts.inherit(self.ghosts, table, 1, table.capacity)
         _trim_ghosts(self, table.capacity)

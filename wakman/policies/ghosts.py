@@ -32,8 +32,10 @@ class Ghosts(NamedTuple):
 
 def create(table: BlockTable) -> Ghosts:
     length = 1 << (3 * table.capacity).bit_length()
-    place = np.full(len(table.history.key), NONE, np.int32)
-    return Ghosts(np.empty(2 * length, np.int32), length, place, *np.zeros((3, 2), np.int64))
+    # One large array gets large pages, and a switch waits for each page that it touches.
+    rings, place = np.split(np.empty(2 * length + len(table.history.key), np.int32), [2 * length])
+    place[:] = NONE
+    return Ghosts(rings, length, place, *np.zeros((3, 2), np.int64))
 
 
 @portable
@@ -92,13 +94,29 @@ def trim(ghosts: Ghosts, queue: int, size: int) -> None:
 
 @portable
 def inherit(ghosts: Ghosts, table: BlockTable, most_uses: int, limit: int) -> None:
-    """Queue the last pool's worth of evictions: in queue 0 up to `most_uses` uses, else in 1."""
-    history = table.history
-    newest = history.evictions[0]
-    for eviction in range(newest - min(newest, table.capacity, len(history.ghosts)), newest):
-        content = history.ghosts[eviction % len(history.ghosts)]
+    """Start with the last pool's worth of evictions: in queue 0 up to `most_uses` uses, else 1."""
+    history, is_frequent = table.history, table.scratch
+    count = min(history.evictions[0], table.capacity, len(history.ghosts))
+    first = (history.evictions[0] - count) % len(history.ghosts)
+    for index in range(count):  # Alone in a loop, so that many can be fetched at once.
+        content = history.ghosts[_wrapped(first + index, len(history.ghosts))]
+        is_frequent[index] = history.uses[max(content, 0)] > most_uses
+    for index in range(count):
+        content, queue = (
+            history.ghosts[_wrapped(first + index, len(history.ghosts))],
+            is_frequent[index],
+        )
         if content != NONE:
-            add(ghosts, 1 if history.uses[content] > most_uses else 0, content, limit)
+            _put(ghosts, queue, ghosts.backs[queue], content)
+            ghosts.backs[queue] += 1
+    for queue in range(2):
+        ghosts.sizes[queue] = ghosts.backs[queue]
+        trim(ghosts, queue, limit)
+
+
+@portable
+def _wrapped(slot: int, length: int) -> int:
+    return slot if slot < length else slot - length
 
 
 @portable

@@ -9,7 +9,7 @@ import numpy as np
 
 from wakman.arrays import Int8s, Int32s, Int64s
 from wakman.cache import queues
-from wakman.cache.table import BlockTable, uses
+from wakman.cache.table import BlockTable, count_uses
 from wakman.policies.base import Request
 from wakman.policies.queued import QueuedPolicy
 
@@ -28,8 +28,9 @@ class Lfu(QueuedPolicy):
         self.age, self.ageing = np.zeros(1, np.int64), bool(ageing)
 
     def start(self, table: BlockTable, evictable: Int32s, now: float) -> None:
+        count_uses(table)
         for block in range(table.capacity):
-            self.count[block] = min(uses(table, block), _MAX_COUNT)
+            self.count[block] = min(table.scratch[block], _MAX_COUNT)
         queues.push_each(self.evictable, self.count, evictable)
 
     def on_store(self, table: BlockTable, blocks: Int32s, request: Request) -> None:

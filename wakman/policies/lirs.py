@@ -10,7 +10,7 @@ import numpy as np
 
 from wakman.arrays import Int8s, Int32s, Int64s
 from wakman.cache import queues
-from wakman.cache.table import BlockTable, free_count, uses
+from wakman.cache.table import BlockTable, count_uses, free_count, uses
 from wakman.errors import require_share
 from wakman.jit import portable
 from wakman.policies.base import Request
@@ -34,8 +34,9 @@ class Lirs(QueuedPolicy):
         self.clock, self.hir_share = np.zeros(1, np.int64), float(hir_share)
 
     def start(self, table: BlockTable, evictable: Int32s, now: float) -> None:
+        count_uses(table)
         for block in range(table.capacity):
-            self.status[block] = LIR if uses(table, block) > 1 else HIR
+            self.status[block] = LIR if table.scratch[block] > 1 else HIR
         _enqueue(self, table, evictable)
 
     def on_store(self, table: BlockTable, blocks: Int32s, request: Request) -> None:

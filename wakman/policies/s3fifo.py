@@ -9,7 +9,7 @@ import numpy as np
 
 from wakman.arrays import Int8s, Int32s
 from wakman.cache import queues
-from wakman.cache.table import BlockTable, uses
+from wakman.cache.table import BlockTable, count_uses
 from wakman.errors import require_share
 from wakman.jit import portable
 from wakman.policies import ghosts
@@ -58,8 +58,9 @@ class S3Fifo(SmallAndMain):
         self.ghost_size = table.capacity - self.small_size
 
     def start(self, table: BlockTable, evictable: Int32s, now: float) -> None:
+        count_uses(table)
         for block in range(table.capacity):
-            hits = max(uses(table, block) - 1, 0)
+            hits = max(table.scratch[block] - 1, 0)
             promoted = hits >= _HITS_TO_PROMOTE
             self.tier[block] = MAIN if promoted else SMALL
             self.counter[block] = min(hits - _HITS_TO_PROMOTE, MAX_COUNT) if promoted else hits

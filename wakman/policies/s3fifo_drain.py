@@ -6,7 +6,7 @@ long as the pool, and content found there starts as main. The main queue is S3FI
 
 from wakman.arrays import Int32s
 from wakman.cache import queues
-from wakman.cache.table import BlockTable, uses
+from wakman.cache.table import BlockTable, count_uses
 from wakman.policies import ghosts
 from wakman.policies.base import Request
 from wakman.policies.s3fifo import MAIN, MAX_COUNT, SMALL, SmallAndMain, pop_main
@@ -15,8 +15,9 @@ from wakman.policies.tiered import enqueue
 
 class S3FifoDrain(SmallAndMain):
     def start(self, table: BlockTable, evictable: Int32s, now: float) -> None:
+        count_uses(table)
         for block in range(table.capacity):
-            hits = uses(table, block) - 1
+            hits = table.scratch[block] - 1
             self.tier[block] = MAIN if hits > 0 else SMALL
             self.counter[block] = min(max(hits - 1, 0), MAX_COUNT)
         enqueue(self, evictable)

@@ -9,7 +9,7 @@ import numpy as np
 
 from wakman.arrays import Bools, Int32s, Int64s
 from wakman.cache import queues
-from wakman.cache.table import BlockTable, uses
+from wakman.cache.table import BlockTable, count_uses
 from wakman.policies.base import Request
 from wakman.policies.queued import QueuedPolicy
 
@@ -25,8 +25,9 @@ class Sieve(QueuedPolicy):
         self.ahead = np.zeros(1, np.int64)
 
     def start(self, table: BlockTable, evictable: Int32s, now: float) -> None:
+        count_uses(table)
         for block in range(table.capacity):
-            self.visited[block] = uses(table, block) > 1
+            self.visited[block] = table.scratch[block] > 1
         queues.push_all(self.evictable, self.ahead[0], evictable)
 
     def on_store(self, table: BlockTable, blocks: Int32s, request: Request) -> None:

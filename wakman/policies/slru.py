@@ -8,7 +8,7 @@ import numpy as np
 
 from wakman.arrays import Int8s, Int32s
 from wakman.cache import queues
-from wakman.cache.table import BlockTable, free_count, uses
+from wakman.cache.table import BlockTable, count_uses, free_count
 from wakman.errors import require_share
 from wakman.jit import portable
 from wakman.policies.base import Request
@@ -29,8 +29,9 @@ class Slru(QueuedPolicy):
         self.protected_share = float(protected_share)
 
     def start(self, table: BlockTable, evictable: Int32s, now: float) -> None:
+        count_uses(table)
         for block in range(table.capacity):
-            self.segment[block] = PROTECTED if uses(table, block) > 1 else PROBATION
+            self.segment[block] = PROTECTED if table.scratch[block] > 1 else PROBATION
         _enqueue(self, table, evictable)
 
     def on_store(self, table: BlockTable, blocks: Int32s, request: Request) -> None:

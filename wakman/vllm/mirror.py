@@ -6,9 +6,10 @@ by one address, and numba's dispatch is skipped.
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
+import numba
 import numpy as np
 
 from wakman.arrays import NONE, Int32s, Int64s
@@ -40,17 +41,12 @@ class Mirror:
         )
         self._struct = Struct(link) if blocks.handle else None
 
-        def bind(operation: Callable[..., Any], *examples: Any) -> Callable[..., Any]:
-            if self._struct is None:
-                return partial(operation, link)
-            return partial(entry_point(operation, self._struct, *examples), self._struct.address)
-
-        request = Request(0, 0.0, 0, 0)
-        self.allocate = bind(_allocate, 0, 0.0, 0)
-        """Takes a count, the time and vLLM's count of free blocks. Gives the first block's id."""
-        self._claim = bind(_claim, 0, request, False)
-        self._store = bind(_store, 0, request, np.empty(0, np.int64), 0, 0)
-        self._release = bind(_release, 0, request)
+        operations = [partial(operation, link) for operation, *_ in _OPERATIONS]
+        if self._struct is not None:
+            entries = _entry_points(numba.typeof(self._struct))
+            operations = [partial(entry, self._struct.address) for entry in entries]
+        self._claim, self._store, self._release, self.allocate = operations
+        """The last takes a count, the time and vLLM's count of free blocks, and gives an id."""
 
     def allocated(self, count: int) -> Sequence[int]:
         """The ids from the last call, if that was to `allocate`."""
@@ -106,3 +102,17 @@ def _release(link: _Link, count: int, request: Request) -> None:
         if link.table.refs[block] <= 0:
             raise OutOfStepError("vLLM freed a block that we hold to be free")
     pool.release(link.table, link.policy, blocks, request)
+
+
+_REQUEST = Request(0, 0.0, 0, 0)
+_OPERATIONS: tuple[Any, ...] = (  # With examples of their other arguments.
+    (_claim, 0, _REQUEST, False),
+    (_store, 0, _REQUEST, np.empty(0, np.int64), 0, 0),
+    (_release, 0, _REQUEST),
+    (_allocate, 0, 0.0, 0),
+)
+
+
+@cache
+def _entry_points(link: Any) -> list[Callable[..., Any]]:
+    return [entry_point(operation, link, *examples) for operation, *examples in _OPERATIONS]
