@@ -11,8 +11,8 @@ from wakman.cache.timing import Timing
 from wakman.policies.registry import POLICIES
 from wakman.report.analysis import WORTHWHILE_GAIN, Analysis, Case, worst_regrets
 from wakman.selection.auto import Auto
-from wakman.traffic import Traffic
 from wakman.traffic.kinds import Kinds, infer_kinds
+from wakman.traffic.reading import Traffic
 from wakman.traffic.replicas import Replica, merge
 
 _NEAR_SCALES = (0.5, 2.0)

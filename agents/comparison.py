@@ -14,7 +14,7 @@ from wakman.cache.layout import FULL, Layout
 from wakman.cache.timing import Timing
 from wakman.envs.engine import Engine
 from wakman.envs.engines import EngineSettings, make_engine
-from wakman.extensions import load_extensions
+from wakman.extensions import load_extensions, registrations
 from wakman.policies.registry import Arm
 from wakman.report.results import Result, Row
 from wakman.report.timeline import timeline_rows
@@ -79,7 +79,9 @@ class Comparison:
 
     def run(self, jobs: Sequence[Job], workers: int = 1) -> Iterator[Outcome]:
         """Yield the outcomes in order. Only the simulator uses more than one worker."""
-        if self.engine.name == "sim" and workers > 1 and len(jobs) > 1:
+        # A worker can load an extension's file, but not what this process alone has registered.
+        is_shared = all(registration.file for registration in registrations)
+        if self.engine.name == "sim" and workers > 1 and len(jobs) > 1 and is_shared:
             parallel = Parallel(
                 min(workers, len(jobs)),
                 return_as="generator",

@@ -1,16 +1,19 @@
 """Runs one agent on one trace. An agent is a fixed arm, a selector or a bound."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from enum import Enum
 from functools import partial
 from itertools import count
 
+from wakman.arrays import Int64s
 from wakman.cache.layout import FULL, Layout
+from wakman.cache.size import DEFAULT_CACHE_TOKENS
 from wakman.cache.timing import Timing
 from wakman.envs.engine import Engine
+from wakman.envs.sim_engine import SimEngine
 from wakman.errors import WakmanError, unknown
 from wakman.policies.belady import Belady
-from wakman.policies.registry import POLICIES, Arm
+from wakman.policies.registry import DEFAULT_ARMS, POLICIES, Arm, ArmSpec, parse_arms
 from wakman.selection.base import Selector, checked_choice
 from wakman.selection.monitor import Monitor
 from wakman.selection.registry import SELECTORS, Parameters, make_selector, names_a_file
@@ -35,6 +38,29 @@ def make_agent(name: str, arms: tuple[Arm, ...], parameters: Parameters | None =
     if name in SELECTORS or names_a_file(name):
         return make_selector(name, arms, parameters)
     raise unknown("agent", name, [*POLICIES, *SELECTORS, *bounds, "or a selector file's path"])
+
+
+def replay(
+    trace: Trace,
+    agent: str | Arm | Selector = "lru",
+    cache_tokens: int = DEFAULT_CACHE_TOKENS,
+    *,
+    timing: Timing | str = "paced",
+    layout: Layout = FULL,
+    arms: str | Sequence[ArmSpec] = DEFAULT_ARMS,
+) -> Int64s:
+    """Serve a trace in the simulator, and return each request's hit tokens. It writes nothing.
+
+    `agent` may be anything that `compare` takes. `arms` are for a selector that is given by name.
+    """
+    if not isinstance(trace, Trace):
+        raise WakmanError(f"trace must be a Trace, from read_trace or generate, not {trace!r}")
+    chosen = (
+        agent if isinstance(agent, Arm | Selector) else make_agent(str(agent), parse_arms(arms))
+    )
+    engine, timing = SimEngine(), Timing(timing) if isinstance(timing, str) else timing
+    evaluate(chosen, engine, trace, cache_tokens, timing, layout)
+    return engine.hit_tokens
 
 
 def evaluate(

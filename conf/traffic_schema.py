@@ -6,7 +6,8 @@ from wakman.cache.layout import Layout, make_layout
 from wakman.cache.size import DEFAULT_CACHE_TOKENS
 from wakman.cache.timing import Timing
 from wakman.errors import require_positive
-from wakman.traffic import ReadOptions, Workload
+from wakman.traffic import Workload
+from wakman.traffic.reading import ReadOptions
 
 
 @dataclass

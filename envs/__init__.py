@@ -1,11 +1,12 @@
-"""The Gymnasium environment `PolicySwitch-v0`, and the engines behind it."""
+"""The Gymnasium environment `PolicySwitch-v0`, and the types of its arguments."""
 
 import gymnasium
 
-from wakman.envs.engine import Engine
-from wakman.envs.engines import EngineSettings, make_engine
+from wakman.cache.layout import Layout
+from wakman.cache.timing import Timing
+from wakman.envs.engines import EngineSettings
 from wakman.envs.policy_switch import PolicySwitchEnv
 
-__all__ = ["Engine", "EngineSettings", "PolicySwitchEnv", "make_engine"]
+__all__ = ["EngineSettings", "Layout", "PolicySwitchEnv", "Timing"]
 
 gymnasium.register("PolicySwitch-v0", entry_point="wakman.envs:PolicySwitchEnv")

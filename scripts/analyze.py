@@ -40,11 +40,11 @@ from wakman.scripts.invocation import Invocation
 from wakman.scripts.provenance import provenance
 from wakman.scripts.run_folder import RunFolder
 from wakman.scripts.traffic import chosen_trace, take_pool
-from wakman.traffic import Traffic
+from wakman.traffic.reading import Traffic
 from wakman.traffic.trace import REPLIES
 
 
-def run(invocation: Invocation) -> None:
+def run(invocation: Invocation) -> Path:
     settings: Analyze = invocation.settings
     shape = _model_shape(invocation)
     traffic = chosen_trace(invocation)
@@ -83,6 +83,7 @@ def run(invocation: Invocation) -> None:
     findings = list(map(printable, traffic.findings))
     folder.write("report.html", render_analysis(advice, findings, facts))
     print(f"Wrote report.html and analysis.csv to {printable(str(folder.path))}")
+    return folder.path
 
 
 def _model_shape(invocation: Invocation) -> KvShape | None:

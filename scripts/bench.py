@@ -21,6 +21,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -49,7 +50,7 @@ class Loaded(NamedTuple):
     """To read or generate it, with no compiling."""
 
 
-def run(invocation: Invocation) -> None:
+def run(invocation: Invocation) -> Path:
     settings: Bench = invocation.settings
     cases, rows = _runnable(settings.cases), []
     with _compiling() as compiled_early:
@@ -65,6 +66,7 @@ def run(invocation: Invocation) -> None:
         folder.write("bench.csv", rows_csv(rows))
     folder.record()
     print(f"Wrote bench.csv to {folder.path}")
+    return folder.path
 
 
 def _runnable(asked: list[str] | None) -> list[str]:

@@ -26,6 +26,8 @@ overwrite=true    replace an earlier run in that folder; without it, an unfinish
 With --multirun, KEY=A,B runs a job for each value.
 """
 
+from pathlib import Path
+
 from joblib import cpu_count
 
 from wakman.agents.comparison import Comparison
@@ -49,7 +51,7 @@ def plan(invocation: Invocation) -> tuple[dict[str, Agent], tuple[Arm, ...]]:
     return {name: make_agent(name, arms, settings.parameters) for name in settings.agents}, arms
 
 
-def run(invocation: Invocation) -> None:
+def run(invocation: Invocation) -> Path:
     settings: Compare = invocation.settings
     agents, arms = plan(invocation)
     marks = {arm.name: arm for arm in arms}  # Regret needs every arm, listed or not.
@@ -75,3 +77,4 @@ def run(invocation: Invocation) -> None:
     ):
         tabulation.run(folder, settings.workers or cpu_count(), factors)
         tabulation.finish(folder, tracker, settings.report)
+    return folder.path

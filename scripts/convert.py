@@ -32,7 +32,7 @@ from wakman.traffic.sources import find_files, open_text
 from wakman.vllm.settings import RECORD_KEY_VARIABLE
 
 
-def run(invocation: Invocation) -> None:
+def run(invocation: Invocation) -> Path:
     settings: Convert = invocation.settings
     if not (settings.log and settings.model and settings.out):
         raise WakmanError("name the log, the model and the trace, as log=PATH model=NAME out=FILE")
@@ -58,6 +58,7 @@ def run(invocation: Invocation) -> None:
         tell(finding)
     following = shlex.quote(f"trace={out}")
     print(printable(f"Wrote {count:,} requests. Next: wakman analyze {following}"))
+    return out
 
 
 def _write(rows: Iterable[dict[str, Any]], out: Path) -> int:

@@ -15,7 +15,7 @@ from wakman.scripts.run_folder import find_checkpoint
 from wakman.selection import load_selector, save_selector
 
 
-def run(invocation: Invocation) -> None:
+def run(invocation: Invocation) -> Path:
     settings: Export = invocation.settings
     if settings.run is None:
         raise WakmanError("name the folder of a training run, as run=DIR")
@@ -28,3 +28,4 @@ def run(invocation: Invocation) -> None:
         raise WakmanError(f"{out} exists; choose another out, or add overwrite=true")
     save_selector(selector, out)
     print(f"Wrote {out}, which chooses among {', '.join(arm.name for arm in selector.arms)}")
+    return out

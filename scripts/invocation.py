@@ -28,7 +28,7 @@ PATHS = (
 
 MULTIRUN = ("--multirun", "-m")
 
-_GROUPS = ("experiment", "workload", "cache", "timing", "engine", "arms", "agent", "wandb")
+GROUPS = ("experiment", "workload", "cache", "timing", "engine", "arms", "agent", "wandb")
 _LAUNCHER = "hydra/launcher"
 _HYDRAS_OUT = ("hydra.run.dir", "hydra.sweep.dir")
 _OTHER_CHOICES = {"workload": ["a mix such as 70-0-30"], "arms": ["a list such as [lru,arc]"]}
@@ -152,10 +152,12 @@ def _choose_groups(plain: DictConfig, given: dict[str, str], search_path: list[s
     if MIX_NAME.fullmatch(given.get("workload", "")):
         given["workload.mixes"], given["workload"] = given["workload"], "paper20"
     overrides = list(search_path)
-    for group in (*_GROUPS, _LAUNCHER):
+    for group in (*GROUPS, _LAUNCHER):
         if group not in given or group not in plain.hydra.runtime.choices:
             continue
         choice, options = given.pop(group), _options(group, plain, search_path)
+        if group == _LAUNCHER and choice.startswith("submitit"):
+            require_extra("submitit", "slurm", choice)
         if choice.endswith((".yaml", ".yml")):
             package = "_global_" if group == "experiment" else None
             ConfigStore.instance().store("_file", _read_yaml(Path(choice)), group, package)
@@ -167,8 +169,6 @@ def _choose_groups(plain: DictConfig, given: dict[str, str], search_path: list[s
         elif group == "workload" and choice.isidentifier():  # An extension may register it.
             given["workload.name"] = choice
         else:
-            if group == _LAUNCHER and choice.startswith("submitit"):
-                require_extra("submitit", "slurm", choice)
             raise unknown(
                 group, choice, [*options, *_OTHER_CHOICES.get(group, ()), "or a .yaml file"]
             )

@@ -10,17 +10,19 @@ usage: wakman VERB [KEY=VALUE ...] [--config-dir DIR] [--cfg] [--multirun]
   export    write a trained selector to a file of its own
   report    write the page, figures and tables for a run or a sweep
   check     test your own policy, selector, feature or workload
-  bench     time the simulator and the plugin against their peers
+  bench     time the simulator, the environment and the plugin against their peers
   serve     run `vllm serve` with wakman choosing its eviction policy
   doctor    say what `serve` would do
 
 `wakman VERB --help` lists a verb's keys, and --cfg prints all its settings without running it.
 """
 
+import ast
 import sys
 from collections.abc import Sequence
 from importlib import import_module
 from io import TextIOWrapper
+from pathlib import Path
 
 from wakman import __version__
 from wakman.errors import WakmanError, unknown
@@ -57,24 +59,32 @@ def _dispatch(verb: str = "--help", *arguments: str) -> None:
         return
     if verb not in VERBS:
         raise unknown("verb", verb, VERBS)
-    # Imported late, so that the help above answers at once.
-    script = import_module(f"wakman.scripts.{verb}")
     if _HELP.intersection(arguments):
-        print(script.__doc__)
-        return
+        print(_help_of(verb))
+    else:
+        run_verb(verb, arguments)
+
+
+def _help_of(verb: str) -> str | None:
+    """Its docstring, read without the seconds that importing it would take."""
+    return ast.get_docstring(ast.parse(Path(__file__).with_name(f"{verb}.py").read_bytes()))
+
+
+def run_verb(verb: str, arguments: Sequence[str]) -> Path | None:
+    """Return the folder or file that it wrote, if any."""
+    script = import_module(f"wakman.scripts.{verb}")
     if verb in _PLAIN_VERBS:
-        script.run(arguments)
-        return
+        return script.run(arguments)
     from wakman.scripts.invocation import Invocation
 
     if "--cfg" in arguments:
         print(Invocation(verb, [word for word in arguments if word != "--cfg"]).as_yaml())
-    elif verb in _SWEPT_VERBS:
+        return None
+    if verb in _SWEPT_VERBS:
         from wakman.scripts.sweep import run_or_sweep
 
-        run_or_sweep(verb, arguments, script)
-    else:
-        script.run(Invocation(verb, arguments))
+        return run_or_sweep(verb, arguments, script)
+    return script.run(Invocation(verb, arguments))
 
 
 if __name__ == "__main__":

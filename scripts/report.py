@@ -13,7 +13,7 @@ from wakman.conf.schema import Reporting
 from wakman.errors import WakmanError
 from wakman.files import write_atomically
 from wakman.report.page import Report
-from wakman.report.study import read_study
+from wakman.report.study import Study, read_study
 from wakman.report.wandb_report import WandbReport
 from wakman.scripts.invocation import Invocation
 from wakman.scripts.run_folder import make_folder
@@ -22,7 +22,7 @@ from wakman.scripts.tabulation import publish
 _WANDB_FILE = "wandb-report.json"
 
 
-def run(invocation: Invocation) -> None:
+def run(invocation: Invocation) -> Path:
     settings: Reporting = invocation.settings
     if settings.runs is None:
         raise WakmanError("name the folder of a run or a sweep, as runs=DIR")
@@ -34,10 +34,14 @@ def run(invocation: Invocation) -> None:
             f"{out} already holds {taken[0]}; choose another out, or add overwrite=true"
         )
     publish(report, out)
-    if settings.wandb.mode == "disabled":
-        return
+    if settings.wandb.mode != "disabled":
+        _share(invocation, study, report, out)
+    return out
 
-    wandb, logged = settings.wandb, [run["wandb"] for run in study.records if "wandb" in run]
+
+def _share(invocation: Invocation, study: Study, report: Report, out: Path) -> None:
+    wandb = invocation.settings.wandb
+    logged = [run["wandb"] for run in study.records if "wandb" in run]
     for key in ("project", "entity"):
         if logged and logged[0][key] and not invocation.gave(f"wandb.{key}"):
             wandb = replace(wandb, **{key: logged[0][key]})

@@ -43,21 +43,21 @@ class Job(NamedTuple):
     invocation: Invocation
 
 
-def run_or_sweep(verb: str, arguments: Sequence[str], script: ModuleType) -> None:
+def run_or_sweep(verb: str, arguments: Sequence[str], script: ModuleType) -> Path:
     """`script` has `run`, and `plan`, which checks what the schema cannot."""
     words = [word for word in arguments if word not in MULTIRUN]
     is_asked = len(words) < len(arguments)
     if not is_asked and not (invocation := Invocation(verb, words)).swept:
         if any(word.startswith(("hydra/launcher", "hydra.launcher")) for word in words):
             raise WakmanError("a launcher needs --multirun")
-        script.run(invocation)
-        return
+        return script.run(invocation)
     jobs = [job for each in _combinations(words, is_asked) for job in _jobs(verb, *each)]
     for job in jobs:
         script.plan(job.invocation)
     folder = make_folder(jobs[0].invocation.settings.out, verb)
     with locked(folder), hint_to_resume(folder):
         _sweep(verb, arguments, jobs, folder)
+    return folder
 
 
 def _jobs(verb: str, words: Sequence[str], chosen: Sequence[str]) -> Iterator[Job]:

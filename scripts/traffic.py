@@ -14,8 +14,9 @@ from wakman.envs.server_engine import ServerEngine
 from wakman.errors import WakmanError
 from wakman.report.plain_text import printable
 from wakman.scripts.invocation import Invocation
-from wakman.traffic import ReadOptions, Trace, Traffic, Workload, read_traffic
+from wakman.traffic import Trace, Workload
 from wakman.traffic.kinds import infer_kinds
+from wakman.traffic.reading import ReadOptions, Traffic, read_traffic
 
 _WORKLOAD_OPTIONS = ("block_size", "replies")
 _MOST_BLOCKS_TO_SORT = 20_000_000

@@ -62,7 +62,7 @@ def plan(invocation: Invocation) -> tuple[Arm, ...]:
     return make_arms(invocation.settings.arms, invocation.settings.parameters, [])
 
 
-def run(invocation: Invocation) -> None:
+def run(invocation: Invocation) -> Path:
     settings: Train = invocation.settings
     arms, (traffic, judged) = plan(invocation), split_traffic(invocation)
     training = _training(invocation, traffic, arms)
@@ -92,6 +92,7 @@ def run(invocation: Invocation) -> None:
             remove_files(folder.path, OUTPUTS)  # An overwritten run may have been judged.
             folder.record(**facts, **tracker.facts())
     print(f"Trained. Next: wakman export run={shlex.quote(str(folder.path))} out=FILE")
+    return folder.path
 
 
 def _training(invocation: Invocation, traffic: Trace | Workload, arms: tuple[Arm, ...]) -> Training:

@@ -14,10 +14,17 @@ from pathlib import Path
 from prometheus_client.parser import text_string_to_metric_families
 
 from wakman.vllm.in_process import LOOPBACK, NO_TELEMETRY
+from wakman.vllm.plugins import WEIGHTLESS_EXECUTOR
 
 TOKEN, API_KEY = "admin-token-of-the-tests", "api-key-of-the-tests"
 BEARER = {"Authorization": f"Bearer {API_KEY}", "Content-Type": "application/json"}
 ADMIN = {**BEARER, "X-Wakman-Token": TOKEN}
+WEIGHTLESS_OPTIONS = [
+    *("--max-model-len", 512, "--block-size", 16, "--num-gpu-blocks-override", 97),
+    *("--skip-tokenizer-init", "--enforce-eager", "--dtype", "float32"),
+    *("--distributed-executor-backend", WEIGHTLESS_EXECUTOR),
+]
+"""What plain `vllm serve` needs to run the weightless model."""
 
 
 class Server:

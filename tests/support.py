@@ -7,13 +7,15 @@ from pathlib import Path
 import numpy as np
 
 from wakman.agents.evaluation import evaluate, make_agent
+from wakman.arrays import offsets_of
 from wakman.cache.layout import FULL, Layout
 from wakman.cache.timing import Timing
-from wakman.envs import make_engine
+from wakman.envs.engines import make_engine
 from wakman.extensions import load_extensions
 from wakman.policies.registry import parse_arms
 from wakman.traffic import Trace, Workload
-from wakman.traffic.chains import LoggedRequest, build_trace
+from wakman.traffic.chains import Prompts, chain_prompts
+from wakman.traffic.fields import parse_id
 
 ROOT = Path(__file__).parent.parent
 WAKMAN = Path(sys.executable).with_name("wakman")
@@ -32,12 +34,19 @@ SHORT = Workload(seconds=600, length_scale=0.1)
 SHORT_POOL = 32_768
 
 
+def build_trace(requests, block_size, replies):
+    """From the time, two lengths and ids of each request, in order of time."""
+    seconds, prompts, outputs, ids = zip(*requests, strict=True)
+    starts = offsets_of(np.array([len(own) for own in ids]))[:-1]
+    numbers = np.array([parse_id(id_) for own in ids for id_ in own], np.int64)
+    logged = Prompts(np.array(prompts), np.array(outputs), starts, numbers)
+    return chain_prompts(np.array(seconds, float) - seconds[0], logged, block_size, replies)
+
+
 def trace_of(*prompts, block_size=4, extra_tokens=1, output_tokens=1, gap=1.0):
     """A prompt is a string, with a letter for each block."""
     requests = [
-        LoggedRequest(
-            index * gap, len(ids) * block_size + extra_tokens, output_tokens, list(map(str, ids))
-        )
+        (index * gap, len(ids) * block_size + extra_tokens, output_tokens, list(map(str, ids)))
         for index, ids in enumerate(prompts)
     ]
     return build_trace(requests, block_size, "rewritten")
@@ -54,7 +63,7 @@ def tangled_trace(seed, count=300, block_size=16, gap=0.5):
         prompts.append(ids)
         seconds += rng.exponential(gap) * (rng.random() < 0.8)
         tokens = len(ids) * block_size + rng.choice([0, 0, 1, block_size - 1])
-        requests.append(LoggedRequest(seconds, tokens, rng.integers(5 * block_size), ids))
+        requests.append((seconds, tokens, rng.integers(5 * block_size), ids))
     return build_trace(requests, block_size, "intact")
 
 

@@ -21,9 +21,10 @@ from wakman.scripts.hold_out import split_traffic
 from wakman.scripts.invocation import Invocation
 from wakman.scripts.main import main
 from wakman.selection import load_selector
-from wakman.traffic import ReadOptions, Traffic, Workload, generate, read_trace, read_traffic
+from wakman.traffic import Workload, generate, read_trace
 from wakman.traffic.generator import generate_with_kinds
 from wakman.traffic.kinds import AGENTIC, MULTI, SINGLE, infer_kinds
+from wakman.traffic.reading import ReadOptions, Traffic, read_traffic
 from wakman.traffic.replicas import Replica
 
 LLAMA_8B = {"num_hidden_layers": 32, "hidden_size": 4096, "num_attention_heads": 32}

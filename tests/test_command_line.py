@@ -1,6 +1,7 @@
 import json
 import re
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -131,10 +132,32 @@ def test_an_experiment_or_a_set_of_arms_comes_from_a_file_or_a_config_folder():
         assert settings.arms == ["lru", {"policy": "slru", "protected_share": 0.5}]
 
 
-def test_bench_writes_both_speeds_and_their_ratio():
-    assert main(["bench", *QUICK[:2], "repeats=1", "out=run"]) == 0
-    (row,) = read_csv(Path("run/bench.csv"))
-    assert float(row["ratio"]) == pytest.approx(float(row["ours"]) / float(row["peer"]))
+@pytest.mark.parametrize(
+    ("command", "module", "extra"),
+    [
+        ("train agent=ppo workload=small", "stable_baselines3", "rl"),
+        ("compare engine=vllm", "vllm", "vllm"),
+        ("serve --weightless", "vllm", "vllm"),
+        ("compare wandb=offline", "wandb", "wandb"),
+        ("compare -m hydra/launcher=submitit_local", "submitit", "slurm"),
+        ("convert log=log model=m out=trace", "transformers", "convert"),
+    ],
+)
+def test_a_missing_extra_gets_its_install_line(
+    command, module, extra, monkeypatch, capsys, own_environment
+):
+    Path("log").write_text("{}")
+    monkeypatch.setitem(sys.modules, module, None)
+    assert main(command.split()) == 2
+    assert capsys.readouterr().err.endswith(f"; run: pip install 'wakman[{extra}]'\n")
+
+
+def test_help_imports_no_library():
+    code = "import sys; from wakman.scripts.main import VERBS, main; main(['--help']);"
+    code += "[main([verb, '--help']) for verb in VERBS];"
+    code += "assert not {'numpy', 'numba', 'hydra', 'yaml'} & set(sys.modules)"
+    printed = subprocess.check_output([sys.executable, "-c", code], text=True)
+    assert "wakman serve MODEL [OPTION" in printed
 
 
 @pytest.mark.parametrize(

@@ -9,8 +9,9 @@ from support import hits
 
 from wakman.errors import WakmanError
 from wakman.scripts.main import main
-from wakman.traffic import read_trace, read_traffic
+from wakman.traffic import read_trace
 from wakman.traffic.chat_logs import Converter, load_tokenizer
+from wakman.traffic.reading import read_traffic
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MARKER = "zebra-marker-7391"

@@ -8,7 +8,8 @@ from wakman.cache.events import ADMIT, PREEMPT
 from wakman.cache.layout import Layout, group_count
 from wakman.cache.pool import Pool
 from wakman.cache.table import free_count
-from wakman.envs import PolicySwitchEnv, make_engine
+from wakman.envs import PolicySwitchEnv
+from wakman.envs.engines import make_engine
 from wakman.errors import WakmanError
 from wakman.policies import Arm
 from wakman.selection.feed import Feeder

@@ -16,7 +16,7 @@ from wakman.cache import pool as operations
 from wakman.cache import table as tables
 from wakman.cache.events import PREEMPT
 from wakman.cache.pool import Pool
-from wakman.envs import make_engine
+from wakman.envs.engines import make_engine
 from wakman.errors import PolicyError, WakmanError
 from wakman.policies import Arm, Policy, Request, register_policy
 from wakman.policies.registry import parse_arms

@@ -10,7 +10,8 @@ from logs import BLOCK, ROWS, TURNS, bailian, changed, lines, mutated, new_parts
 from support import PACED, hits
 
 from wakman.errors import WakmanError
-from wakman.traffic import ReadOptions, limits, read_trace, read_traffic, rows
+from wakman.traffic import limits, read_trace, rows
+from wakman.traffic.reading import ReadOptions, read_traffic
 
 EPOCH = 1_760_000_000
 FEW = [

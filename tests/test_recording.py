@@ -8,10 +8,11 @@ from support import PACED, ROOT, hits, tangled_trace
 
 from wakman.cache.events import ADMIT, FINISH
 from wakman.cache.size import Shape
-from wakman.envs import make_engine
+from wakman.envs.engines import make_engine
 from wakman.errors import WakmanError
-from wakman.traffic import read_recording, read_trace
+from wakman.traffic import read_trace
 from wakman.traffic.recording import Recorder, Timeline
+from wakman.traffic.recording_reader import read_recording
 from wakman.traffic.rekey import Rekeyer, siphash
 
 POOL = 4096

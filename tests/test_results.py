@@ -27,12 +27,11 @@ def test_each_experiment_composes_and_made_its_folder(name):
     assert {row["agent"] for row in rows} == set(invocation.settings.agents)
 
 
-@pytest.mark.parametrize("agent", ["lru", "arc"])
+@pytest.mark.parametrize("agent", ["lru", "arc", "return_time", "auto"])
 def test_a_stored_row_comes_out_again(agent, tmp_path):
     settings = [
         "workload=30-30-40",
         f"agents=[{agent}]",
-        "arms=[lru]",
         "seeds=[3]",
         "workers=1",
         "report=false",

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from support import PACED, SERIAL, hit_rate, hits, renamed, trace_of
 
-from wakman.envs import make_engine
+from wakman.envs.engines import make_engine
 from wakman.policies import Arm, hazard
 from wakman.policies.return_time import FEATURE_GROUPS
 from wakman.selection import Auto

@@ -15,7 +15,8 @@ from support import (
 from wakman.agents.evaluation import evaluate
 from wakman.cache.events import ADMIT, no_events
 from wakman.cache.pool import Pool
-from wakman.envs import PolicySwitchEnv, make_engine
+from wakman.envs import PolicySwitchEnv
+from wakman.envs.engines import make_engine
 from wakman.policies import Arm
 from wakman.policies.registry import ARM_SETS, parse_arms
 from wakman.selection import Auto, Heuristic, Monitor

@@ -1,13 +1,11 @@
-import re
 from dataclasses import replace
 
 import numpy as np
 import pytest
-from support import PACED, ROOT, SERIAL, SHORT, SHORT_POOL, hits, tangled_trace, trace_of
+from support import PACED, SERIAL, SHORT, SHORT_POOL, hits, tangled_trace, trace_of
 
 from wakman.cache.events import ADMIT, FINISH, PREEMPT, RESUME
-from wakman.envs import make_engine
-from wakman.jit.disk_cache import SHARED_SOURCES, source_stamp
+from wakman.envs.engines import make_engine
 from wakman.traffic import generate
 
 
@@ -70,26 +68,8 @@ def test_only_replies_that_return_intact_are_hit():
     assert total("intact", SERIAL) == total("rewritten", SERIAL)
 
 
-def test_an_edit_to_any_kernel_source_changes_the_cache_key(tmp_path):
-    (tmp_path / "policies").mkdir()
-    stamps = set()
-    for source in ("limit = 1", "limit = 2"):
-        (tmp_path / "policies" / "callee.py").write_text(source)
-        stamps.add(source_stamp.__wrapped__(tmp_path))
-    assert len(stamps) == 2
-
-
-def test_a_kernel_outside_the_stamp_is_called_by_none_in_another_file():
-    package = ROOT / "wakman"
-    stamped = {path for pattern in SHARED_SOURCES for path in package.glob(pattern)}
-    sources = {path: path.read_text() for path in package.rglob("*.py")}
-    marked = re.compile(r"^@(?:kernel|brief|portable|subroutine)\ndef (\w+)", re.MULTILINE)
-    compiled = {path: text for path, text in sources.items() if "wakman.jit import" in text}
-    names = [
-        (path, name) for path in set(sources) - stamped for name in marked.findall(sources[path])
-    ]
-    assert names
-    for path, name in names:
-        module = f"{path.parent.name}.{path.stem}"
-        uses = re.compile(rf"{module} import .*\b{name}\b|\b{path.stem}\.{name}\(")
-        assert not [other for other, text in compiled.items() if uses.search(text)]
+def test_more_preemptions_than_the_log_has_room_for_lose_no_event(monkeypatch):
+    trace = tangled_trace(0, gap=0.1)
+    whole = events_of(trace, 512)
+    monkeypatch.setattr("wakman.cache.simulator._SPARE_EVENTS", 1)
+    assert len(whole) > 2 * len(trace) + 1 and events_of(trace, 512).tolist() == whole.tolist()

@@ -9,7 +9,8 @@ from plugged import command, plugged
 from support import PACED, POLICIES, hits, outputs_of, tangled_trace
 
 from wakman.cache.events import ADMIT, FINISH
-from wakman.envs import EngineSettings, make_engine
+from wakman.envs import EngineSettings
+from wakman.envs.engines import make_engine
 from wakman.policies import Arm
 from wakman.scripts.main import main
 from wakman.selection import load_selector

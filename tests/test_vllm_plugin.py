@@ -29,7 +29,7 @@ from support import POLICIES
 from wakman.policies import Arm, Policy, register_policy
 from wakman.selection import Auto
 from wakman.selection.shadow import Shadow
-from wakman.traffic import read_recording
+from wakman.traffic.recording_reader import read_recording
 from wakman.vllm import worker
 from wakman.vllm.in_process import InProcessVllm
 

@@ -9,11 +9,12 @@ from plugged import BLOCK, assert_all_blocks_are_free, command, crowd, logged, p
 from support import HYBRIDS, SERIAL, hits
 
 from wakman.cache.layout import FULL
-from wakman.envs import make_engine
+from wakman.envs.engines import make_engine
 from wakman.errors import WakmanError
 from wakman.scripts.main import main
 from wakman.selection.registry import SHIPPED
-from wakman.traffic import Workload, generate, read_recording
+from wakman.traffic import Workload, generate
+from wakman.traffic.recording_reader import read_recording
 from wakman.vllm.governor import Governor
 from wakman.vllm.in_process import InProcessVllm
 from wakman.vllm.repertoire import Repertoire

@@ -12,15 +12,15 @@ import numpy as np
 import pytest
 from logs import lines, save
 from plugged import BLOCK, CROWD, prompt, random_request
-from served import ADMIN, API_KEY, BEARER, TOKEN, eventually, served
+from served import ADMIN, API_KEY, BEARER, TOKEN, WEIGHTLESS_OPTIONS, eventually, served
 from support import ROOT, SERIAL, hit_rate, hits, read_csv, tangled_trace
 
-from wakman.envs import EngineSettings, PolicySwitchEnv, make_engine
+from wakman.envs import EngineSettings, PolicySwitchEnv
+from wakman.envs.engines import make_engine
 from wakman.scripts.main import main
 from wakman.selection import load_selector
-from wakman.traffic import read_recording
+from wakman.traffic.recording_reader import read_recording
 from wakman.vllm.in_process import WEIGHTLESS_MODEL
-from wakman.vllm.plugins import WEIGHTLESS_EXECUTOR
 
 pytestmark = pytest.mark.vllm
 
@@ -302,9 +302,7 @@ def test_record_train_export_and_serve(tmp_path, monkeypatch, credentials):
     assert load_selector("mine.safetensors").provenance["steps"] == 256
 
     # Plain `vllm serve`, with two engines. All that is ours is the flag and the selector's path.
-    options = [WEIGHTLESS_MODEL, *POOL, "--max-model-len", 512, "--block-size", BLOCK]
-    options += ["--skip-tokenizer-init", "--enforce-eager", "--dtype", "float32"]
-    options += ["--distributed-executor-backend", WEIGHTLESS_EXECUTOR]
+    options = [WEIGHTLESS_MODEL, *WEIGHTLESS_OPTIONS]
     options += ["--data-parallel-size", 2, "--api-server-count", 1]
     options += ["--scheduler-cls", "wakman.vllm.Scheduler"]
     variables = {"WAKMAN_SELECTOR": "mine.safetensors", "WAKMAN_CPU_PLATFORM": "1"}

@@ -22,7 +22,8 @@ from wakman.agents.evaluation import evaluate
 from wakman.cache.events import ADMIT, FINISH, PREEMPT, RESUME
 from wakman.cache.layout import Layout
 from wakman.cache.table import evictable_blocks
-from wakman.envs import PolicySwitchEnv, make_engine
+from wakman.envs import PolicySwitchEnv
+from wakman.envs.engines import make_engine
 from wakman.scripts.main import main
 from wakman.selection import Heuristic, load_selector
 from wakman.traffic import Workload, generate

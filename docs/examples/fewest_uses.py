@@ -2,7 +2,8 @@
 
 from collections import OrderedDict
 
-from wakman.arrays import Int32s
+import numpy as np
+
 from wakman.policies import BlockTable, Policy, Request, register_policy
 
 
@@ -11,16 +12,16 @@ class FewestUses(Policy):
     def __init__(self, table: BlockTable, most_uses: int = 4) -> None:
         self.queues: list[OrderedDict[int, None]] = [OrderedDict() for _ in range(most_uses)]
 
-    def on_release(self, table: BlockTable, blocks: Int32s, request: Request) -> None:
+    def on_release(self, table: BlockTable, blocks: np.ndarray, request: Request) -> None:
         uses = table.history.uses[table.content[blocks]].clip(max=len(self.queues))
         for block, count in zip(blocks.tolist(), uses.tolist(), strict=True):
             self.queues[count - 1][block] = None
 
-    def on_claim(self, table: BlockTable, blocks: Int32s) -> None:
+    def on_claim(self, table: BlockTable, blocks: np.ndarray) -> None:
         for block in blocks.tolist():
             for queue in self.queues:
                 queue.pop(block, None)
 
-    def evict(self, table: BlockTable, victims: Int32s, now: float) -> None:
+    def evict(self, table: BlockTable, victims: np.ndarray, now: float) -> None:
         for index in range(len(victims)):
             victims[index], _ = next(filter(None, self.queues)).popitem(last=False)

@@ -1,13 +1,13 @@
 """Selectors, which pick a policy from content-free events."""
 
-from wakman.cache.events import ADMIT, FINISH, PREEMPT, RESUME
+from wakman.cache.events import ADMIT, FINISH, PREEMPT, RESUME, Events
 from wakman.selection.auto import Auto
 from wakman.selection.base import Selector
-from wakman.selection.features import feature_names, register_feature
+from wakman.selection.features import register_feature
 from wakman.selection.file import load_selector, save_selector
 from wakman.selection.heuristic import Heuristic
 from wakman.selection.learned import LearnedSelector
-from wakman.selection.monitor import Monitor
+from wakman.selection.monitor import Evidence, Monitor
 from wakman.selection.registry import register_selector
 
 __all__ = [
@@ -16,11 +16,12 @@ __all__ = [
     "PREEMPT",
     "RESUME",
     "Auto",
+    "Events",
+    "Evidence",
     "Heuristic",
     "LearnedSelector",
     "Monitor",
     "Selector",
-    "feature_names",
     "load_selector",
     "register_feature",
     "register_selector",

@@ -1,6 +1,5 @@
 """Builds a trace from a log that has prompt hashes only."""
 
-from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +9,6 @@ from wakman.errors import WakmanError
 from wakman.jit import kernel, portable
 from wakman.runs import copy_runs
 from wakman.traffic import limits
-from wakman.traffic.fields import parse_id
 from wakman.traffic.trace import Trace, check_replies
 
 _FIRST_REPLY_HASH = 2**61  # Those of prompts are below it.
@@ -18,14 +16,6 @@ _EXTENDED = -2
 _ODD = 0x2545F4914F6CDD1D
 _BRANCH = np.dtype([("parent", np.int64), ("id", np.int64)])
 """Where a request's new blocks begin: the hash of the block before them, and the first one's id."""
-
-
-class LoggedRequest(NamedTuple):
-    seconds: float
-    prompt_tokens: int
-    output_tokens: int
-    ids: Sequence[int | str]
-    """One for each full block of the prompt. Any beyond those are ignored."""
 
 
 class Prompts(NamedTuple):
@@ -39,21 +29,6 @@ class Prompts(NamedTuple):
     def take(self, rows: Int64s) -> "Prompts":
         lengths = self.prompt_tokens[rows], self.output_tokens[rows]
         return Prompts(*lengths, self.starts[rows], self.ids)
-
-
-def build_trace(requests: Iterable[LoggedRequest], block_size: int, replies: str) -> Trace:
-    """Sort by time, keeping the order of ties."""
-    ordered = sorted(requests, key=lambda request: request.seconds)
-    if any(len(request.ids) < request.prompt_tokens // block_size for request in ordered):
-        raise WakmanError("a request needs an id for each full block of its prompt")
-    prompts = Prompts(
-        np.array([request.prompt_tokens for request in ordered], np.int64),
-        np.array([request.output_tokens for request in ordered], np.int64),
-        offsets_of(np.array([len(request.ids) for request in ordered]))[:-1],
-        np.array([parse_id(id_) for request in ordered for id_ in request.ids], np.int64),
-    )
-    arrival = np.array([request.seconds - ordered[0].seconds for request in ordered])
-    return chain_prompts(arrival, prompts, block_size, replies)
 
 
 def chain_prompts(arrival: Floats, prompts: Prompts, block_size: int, replies: str) -> Trace:

@@ -4,7 +4,13 @@ vLLM imports this package in every process, so it loads nothing until one of the
 """
 
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from wakman.vllm.routes import Routes
+    from wakman.vllm.scheduler import Scheduler
+
+__all__ = ["Routes", "Scheduler"]
 
 _MODULES = {"Scheduler": "scheduler", "Routes": "routes"}
 

@@ -1,4 +1,4 @@
-"""The engines' statuses as Prometheus metrics. docs/serving.md lists them."""
+"""The engines' statuses as Prometheus metrics. docs/monitoring.md lists them."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any

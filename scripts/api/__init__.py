@@ -1,0 +1,24 @@
+"""What the command line does, from Python. docs/python.md is the guide.
+
+A verb takes the command line's keys as keywords. A dictionary stands for the keys within a key, so
+`cache={"tokens": 2048}` is `cache.tokens=2048`. Bad input raises `wakman.WakmanError`.
+"""
+
+from wakman.agents.evaluation import replay
+from wakman.agents.sb3 import selector_of
+from wakman.api.runs import Run
+from wakman.api.verbs import analyze, bench, check, compare, convert, export, report, train
+
+__all__ = [
+    "Run",
+    "analyze",
+    "bench",
+    "check",
+    "compare",
+    "convert",
+    "export",
+    "replay",
+    "report",
+    "selector_of",
+    "train",
+]

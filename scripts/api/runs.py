@@ -1,0 +1,34 @@
+"""A run's folder, opened for reading."""
+
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from wakman.errors import unknown
+from wakman.report.results import read_table
+from wakman.report.study import read_record
+
+
+class Run:
+    """What `compare`, `train`, `analyze` or `bench` wrote. docs/formats.md describes it."""
+
+    def __init__(self, path: str | PathLike[str]) -> None:
+        self.path = Path(path)
+        self.record: dict[str, Any] = read_record(self.path)
+        """The content of `run.json`."""
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.path)!r})"
+
+    @property
+    def tables(self) -> list[str]:
+        return sorted(path.stem for path in self.path.glob("*.csv"))
+
+    def table(self, name: str = "results") -> list[dict[str, Any]]:
+        """The rows of one of its CSV files, with numbers as numbers and None for an empty one."""
+        if name not in self.tables:
+            raise unknown(f"table in {self.path}", name, self.tables)
+        return read_table(self.path / f"{name}.csv")

@@ -1,0 +1,52 @@
+"""That each case runs and is written down. No test judges a speed."""
+
+import sys
+
+import pytest
+
+from wakman import WakmanError, api
+from wakman.scripts import bench
+from wakman.scripts.benchmarks import pool, serving, workers
+from wakman.traffic import Workload
+
+SMALL = {"workload": "small", "cache": {"tokens": 2048}, "repeats": 2}
+
+
+def check(run, cases):
+    rows = run.table("bench")
+    assert [row["case"] for row in rows] == cases
+    for row in rows:
+        assert row["ratio"] == pytest.approx(row["ours"] / row["peer"])
+        assert row["loading_seconds"] >= 0 <= row["compiling_seconds"] and row["unit"]
+        if row["case"] not in ("pool", "workers"):
+            assert row["low"] <= row["ratio"] <= row["high"]
+
+
+def test_the_cases_that_need_no_vllm_run_and_the_others_are_named(tmp_path, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "vllm", None)
+    monkeypatch.setattr(bench, "cpu_count", lambda: 2)
+    monkeypatch.setattr(pool, "BLOCKS", 20_000)
+    monkeypatch.setattr(pool, "TRAFFIC", Workload(seconds=600))
+    monkeypatch.setattr(workers, "SWEEP", ("workload=small", "agents=[lru]", "arms=[lru]"))
+    monkeypatch.setattr(workers, "SEEDS", 1)
+    cases = ["lru", "s3fifo", "arc", "return_time", "env", "pool", "workers"]
+    check(api.bench(out=tmp_path, **SMALL), cases)
+    assert "serving needs vllm; run: pip install 'wakman[vllm]'" in capsys.readouterr().err
+
+
+@pytest.mark.vllm
+def test_the_cases_that_need_vllm_run(tmp_path, monkeypatch):
+    monkeypatch.setattr(serving, "POOL_BLOCKS", 4000)
+    monkeypatch.setattr(serving, "TIMED_SECONDS", 10.0)
+    cases = ["vllm_manager", "serving"]
+    check(api.bench(cases=cases, out=tmp_path, **SMALL), cases)
+
+
+@pytest.mark.parametrize(
+    ("cases", "words"),
+    [(["mru"], "unknown case"), ([], "one or more"), (["arc"], "pip install libcachesim")],
+)
+def test_a_case_that_cannot_run_is_refused(cases, words, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "libcachesim", None)
+    with pytest.raises(WakmanError, match=words):
+        api.bench(cases=cases, out=tmp_path)

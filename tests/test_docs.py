@@ -1,0 +1,190 @@
+"""Runs the commands and examples in the README and the manual, on less traffic."""
+
+import gzip
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from contextlib import ExitStack
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+from served import API_KEY, WEIGHTLESS_OPTIONS, served
+from support import ROOT, WAKMAN
+
+from wakman.scripts.main import main
+from wakman.vllm.in_process import WEIGHTLESS_MODEL
+
+PAGES = {path.stem: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+PROGRAMS = ("wakman", "make", "vllm", "curl", "export")
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+LESS_TRAFFIC = ["workload.seconds=60", "workload.length_scale=0.05"]
+SHORTER = {
+    "compare": [],
+    "train": ["steps=8", "judge_seeds=[0]"],
+    "bench": ["repeats=1"],
+}
+STAND_INS = {
+    "trace=FILE": "trace=conversation.jsonl",
+    "hydra/launcher=submitit_slurm": "hydra/launcher=submitit_local",
+    "hydra.launcher.partition=cpu": "hydra.launcher.nodes=1",
+    "seed=range(0,10)": "seed=range(0,1)",
+    "seed=0,1,2": "seed=0",
+    "MODEL": MODEL,
+}
+
+
+def blocks_of(page):
+    """Each one's language and text."""
+    found = re.findall(r"^( *)```(\w*)\n(.*?)^\1```", PAGES[page].read_text(), re.M | re.S)
+    return [(language, re.sub(f"(?m)^{indent}", "", text)) for indent, language, text in found]
+
+
+def commands_of(page):
+    scripts = [text.replace("\\\n", "") for language, text in blocks_of(page) if not language]
+    lines = [line for text in scripts if text.startswith(PROGRAMS) for line in text.splitlines()]
+    return [shlex.split(line, comments=True) for line in lines]
+
+
+def starts_an_engine(words):
+    is_served = words[0] == "vllm" or "&" in words
+    return is_served or "engine=vllm" in words or words[:2] == ["wakman", "check"]
+
+
+def runs():
+    """The monitoring page needs the server that the page on engines starts."""
+    for page in sorted(set(PAGES) - {"monitoring"}):
+        commands = commands_of(page) + (commands_of("monitoring") if page == "engines" else [])
+        if page == "serving":  # The README has that line too.
+            commands.remove(next(words for words in commands_of("README") if words[0] == "vllm"))
+        marks = [pytest.mark.vllm] if any(map(starts_an_engine, commands)) else []
+        if commands:
+            yield pytest.param(page, commands, id=page, marks=marks)
+
+
+def lay_out_what_the_pages_name(page):
+    rows = [
+        {
+            "timestamp": 1000 * n,
+            "input_length": 1100,
+            "output_length": 4,
+            "hash_ids": [0, n % 7 + 1],
+        }
+        for n in range(40)
+    ]
+    Path("conversation.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    Path("logs").mkdir()
+    shutil.copy("conversation.jsonl", "logs")
+    table = [
+        "timestamp,input_length,output_length,hash_ids",
+        '0,1100,4,"[0,1]"',
+        '9000,1100,4,"[0,2]"',
+    ]
+    Path("log.csv.gz").write_bytes(gzip.compress("\n".join(table).encode()))
+    shutil.copy(WEIGHTLESS_MODEL / "config.json", ".")
+    shutil.copytree(ROOT / "docs" / "examples", "docs/examples")
+    if page == "traces":
+        shutil.copy(ROOT / "tests" / "samples" / "recording-v1.rec", "traffic.rec")
+    for language, text in blocks_of(page):
+        if language == "yaml":
+            Path(text.splitlines()[0].removeprefix("# ")).write_text(text)
+        if language == "json" and "messages" in text:
+            Path("requests.jsonl").write_text(text)
+
+
+class Shell:
+    def __init__(self, stack, monkeypatch):
+        self.stack, self.monkeypatch, self.server = stack, monkeypatch, None
+
+    def run(self, words):
+        words = [os.path.expandvars(STAND_INS.get(word, word)) for word in words]
+        if self.server:
+            words = [word.replace("http://127.0.0.1:8000", self.server.url) for word in words]
+        getattr(self, words[0])(*words[1:])
+
+    def export(self, assignment):
+        self.monkeypatch.setenv(*assignment.split("="))
+
+    def make(self, *words):
+        """Those of the recipe's lines that call wakman. The others install, lint and test."""
+        command = ["make", "--dry-run", "--no-print-directory", "-C", ROOT, "ARGS=", *words]
+        for line in subprocess.check_output(command, text=True).splitlines():
+            if line.startswith(".venv/bin/wakman "):
+                self.wakman(*shlex.split(line)[1:])
+
+    def wakman(self, verb, *words):
+        if "&" in words:
+            token = {"WAKMAN_ADMIN_TOKEN": os.environ["WAKMAN_ADMIN_TOKEN"]}
+            self.server = self.stack.enter_context(served("wakman", words[:-1], Path(), **token))
+            self.monkeypatch.setenv("VLLM_API_KEY", API_KEY)
+        elif verb in (
+            "serve",
+            "doctor",
+        ):  # The doctor reads all as `serve` does, and loads no model.
+            printed = subprocess.check_output([WAKMAN, "doctor", *words], text=True)
+            assert ("and observed" if "--observe" in words else "managed by wakman") in printed
+        elif any(
+            "docs/examples" in word for word in words
+        ):  # Its names would stay registered here.
+            subprocess.run([WAKMAN, verb, *self.shortened(verb, words)], check=True)
+        else:
+            assert main([verb, *self.shortened(verb, words)]) == 0
+
+    @staticmethod
+    def shortened(verb, words):
+        is_generated = verb in SHORTER and not any(word.startswith("trace=") for word in words)
+        less = LESS_TRAFFIC if is_generated and "workload=small" not in words else []
+        return [*words, *SHORTER.get(verb, []), *less]
+
+    def vllm(self, verb, model, *flags):
+        options = [WEIGHTLESS_MODEL, *WEIGHTLESS_OPTIONS, *flags]
+        with served("vllm", options, Path(), WAKMAN_CPU_PLATFORM="1") as server:
+            server.complete([1] * 40)
+            assert verb == "serve" and server.metrics()["wakman_mode"]["0", "managing"] == 1
+
+    def curl(self, *words):
+        """The tests' server also wants an API key."""
+        key = ["-H", f"Authorization: Bearer {API_KEY}"]
+        status = json.loads(subprocess.check_output(["curl", "--fail", "--silent", *key, *words]))
+        assert status["pinned"] == ("PUT" in words)
+
+
+@pytest.mark.parametrize(("page", "commands"), runs())
+def test_each_command_runs(page, commands, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    lay_out_what_the_pages_name(page)
+    with ExitStack() as stack:
+        shell = Shell(stack, monkeypatch)
+        for words in commands:
+            shell.run(words)
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if any(kind == "python" for kind, _ in blocks_of(page))]
+)
+def test_each_example_runs(page, tmp_path):
+    code = "".join(text for language, text in blocks_of(page) if language == "python")
+    subprocess.run([sys.executable, "-c", code.replace("10_000", "10")], cwd=tmp_path, check=True)
+
+
+def test_the_examples_import_public_names_alone():
+    texts = [path.read_text() for path in (*PAGES.values(), *ROOT.glob("docs/examples/*.py"))]
+    imports = re.findall(r"^from (wakman[\w.]*) import (.*)", "".join(texts), re.M)
+    assert imports
+    for module, names in imports:
+        assert set(names.split(", ")) <= {*import_module(module).__all__, "api"}
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_each_link_leads_somewhere(page):
+    for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", PAGES[page].read_text()):
+        path = PAGES[page].parent / target if target else PAGES[page]
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]

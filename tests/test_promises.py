@@ -1,0 +1,145 @@
+"""What a release has offered stays: its names, keys, flags and routes, and the files that it wrote."""
+
+import dataclasses
+import inspect
+import re
+import shutil
+from functools import reduce
+from importlib import import_module
+
+import pytest
+from support import ROOT, read_csv
+
+from wakman import api
+from wakman.agents.evaluation import Bound
+from wakman.cache.events import EVENT
+from wakman.cache.pool import Pool
+from wakman.envs import PolicySwitchEnv
+from wakman.policies import Arm
+from wakman.policies.registry import ARM_SETS, POLICIES
+from wakman.scripts import main
+from wakman.scripts.invocation import Invocation
+from wakman.selection import Auto, Monitor, load_selector
+from wakman.selection.registry import SELECTORS
+from wakman.vllm import metrics, routes, settings
+
+SAMPLES = ROOT / "tests" / "samples"
+MANUAL = (ROOT / "docs" / "python.md").read_text()
+MODULES = ["wakman", *re.findall(r"^\| `(wakman\.\w+)` \|", MANUAL, re.M)]
+MADE_BY_US = dict(re.findall(r"^\| `([A-Z]\w+)` \| (.*)", MANUAL, re.M))
+
+
+def parameters_of(name, function):
+    """A line for each, so that one can be added at the end without a change to any other line."""
+    yield name
+    for place, each in enumerate(inspect.signature(function).parameters.values()):
+        where = f"at {place}" if each.kind == each.POSITIONAL_OR_KEYWORD else each.kind.description
+        yield f"{name}({each.name}): {where}{', optional' * (each.default is not each.empty)}"
+
+
+def python_names():
+    for module in map(import_module, MODULES):
+        for short in module.__all__:
+            name, value = f"{module.__name__}.{short}", getattr(module, short)
+            if short in MADE_BY_US:
+                yield from (f"{name}.{each}" for each in re.findall(r"`(\S+)`", MADE_BY_US[short]))
+            elif module.__name__ == "wakman.vllm" or short == "WakmanError" or not callable(value):
+                yield name
+            else:
+                yield from parameters_of(name, value)
+                for member, method in vars(value).items():
+                    if inspect.isfunction(method) and not member.startswith("_"):
+                        yield from parameters_of(f"{name}.{member}", method)
+                    elif isinstance(method, property) and not member.startswith("_"):
+                        yield f"{name}.{member}"
+
+
+def keys_of(values, outer=""):
+    for key, value in values.items():
+        is_group = isinstance(value, dict) and value
+        yield from keys_of(value, f"{outer}{key}.") if is_group else [f"{outer}{key}"]
+
+
+def command_line():
+    for verb in main.VERBS:
+        flags = re.findall(r"^(--[\w-]+)", main._help_of(verb), re.M)
+        yield from (f"wakman {verb} {flag}".strip() for flag in ["", *flags])
+    learners = [["agent=" + name] for name in ("linucb", "thompson", "ppo", "dqn")]
+    for verb in set(main.VERBS) - set(main._PLAIN_VERBS):
+        for words in learners if verb == "train" else [[]]:
+            for key in keys_of(Invocation(verb, words).as_dict()):
+                yield f"key {key}" if key.startswith("workload.") else f"wakman {verb} {key}="
+    for path in ROOT.glob("conf/*/*.yaml"):
+        yield from [f"choice {path.parent.name}={path.stem}"] * (not path.stem.startswith("_"))
+
+
+def the_rest():
+    built_in = [name for name, kind in POLICIES.items() if kind.__module__.startswith("wakman.")]
+    for name in built_in:
+        yield from parameters_of(f"policy {name}", POLICIES[name])
+    yield from (f"agent {name}" for name in (*SELECTORS, *(bound.value for bound in Bound)))
+    yield from (f"arms {name}: {' '.join(policies)}" for name, policies in ARM_SETS.items())
+    yield from (f"event {name}" for name in EVENT.names)
+    env = PolicySwitchEnv()
+    yield from (f"info {name}" for name in env.reset(seed=0)[1])
+    yield from (f"feature {name}" for name in env.feature_names)
+    fields = dataclasses.fields(settings.Settings)
+    yield from (f"variable {settings.variable_of(field.name)}" for field in fields)
+    yield from (
+        f"variable {settings.ADMIN_TOKEN_VARIABLE}",
+        f"variable {settings.RECORD_KEY_VARIABLE}",
+    )
+    yield f"route {routes.PATH} with {routes.TOKEN_HEADER}"
+    yield from re.findall(r"^# TYPE (.*)", metrics.render([]).decode(), re.M)
+
+
+def surface():
+    return {*python_names(), *command_line(), *the_rest()}
+
+
+def test_every_promised_name_is_still_there():
+    promised = set((SAMPLES / "surface.txt").read_text().splitlines())
+    assert sorted(promised - surface()) == []
+
+
+def test_every_public_name_is_promised_and_documented():
+    promised = set((SAMPLES / "surface.txt").read_text().splitlines())
+    assert sorted({*python_names(), *command_line()} - promised) == []
+    names = [name for module in MODULES for name in import_module(module).__all__]
+    assert [name for name in names if f"`{name}`" not in MANUAL] == []
+
+
+def test_the_objects_that_we_make_have_their_public_members():
+    made = {
+        "BlockTable": Pool(4, 16, Arm("lru")).table,
+        "Monitor": Monitor(Auto().arms, 4096, 16),
+        "LearnedSelector": load_selector(SAMPLES / "selector-v1.safetensors"),
+    }
+    assert set(made) == set(MADE_BY_US)
+    for name, members in MADE_BY_US.items():
+        for member in re.findall(r"`(\S+)`", members):
+            reduce(getattr, member.split("."), made[name])
+
+
+@pytest.mark.parametrize("folder", ["sweep", "sweep/seed=0", "compare", "analyze", "bench"])
+def test_a_run_folder_of_version_1_opens_whole(folder):
+    run = api.Run(SAMPLES / "runs-v1" / folder)
+    assert run.record["format_version"] == 1 and run.tables
+    for name in run.tables:
+        stored = read_csv(run.path / f"{name}.csv")
+        read = [
+            {key: "" if cell is None else str(cell) for key, cell in row.items()}
+            for row in run.table(name)
+        ]
+        assert read == stored
+
+
+def test_runs_of_version_1_can_be_reported_exported_and_trained_on(tmp_path):
+    runs = shutil.copytree(SAMPLES / "runs-v1", tmp_path / "runs")
+    for folder in ("sweep", "compare"):
+        assert "linucb" in api.report(runs / folder).read_text()
+    trained = runs / "sweep" / "seed=0"
+    assert load_selector(api.export(trained)).provenance["steps"] == 40
+    settings = {"workload": "small", "arms": "paper", "steps": 10, "judge_seeds": []}
+    continued = api.train(agent="linucb", init=trained, out=tmp_path / "more", **settings)
+    assert load_selector(api.export(continued)).provenance["continues"]["steps"] == 40
