@@ -86,7 +86,8 @@ def lay_out_what_the_pages_name(page):
         '9000,1100,4,"[0,2]"',
     ]
     Path("log.csv.gz").write_bytes(gzip.compress("\n".join(table).encode()))
-    shutil.copy(WEIGHTLESS_MODEL / "config.json", ".")
+    shape = {"num_hidden_layers": 32, "hidden_size": 4096, "num_attention_heads": 32}
+    Path("config.json").write_text(json.dumps(shape))
     shutil.copytree(ROOT / "docs" / "examples", "docs/examples")
     if page == "traces":
         shutil.copy(ROOT / "tests" / "samples" / "recording-v1.rec", "traffic.rec")

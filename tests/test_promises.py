@@ -1,4 +1,4 @@
-"""What a release has offered stays: its names, keys, flags and routes, and the files that it wrote."""
+"""What a release has offered stays: its names, keys, flags and routes, and its files."""
 
 import dataclasses
 import inspect
@@ -8,7 +8,7 @@ from functools import reduce
 from importlib import import_module
 
 import pytest
-from support import ROOT, read_csv
+from support import COMPILED, ROOT, read_csv
 
 from wakman import api
 from wakman.agents.evaluation import Bound
@@ -74,8 +74,7 @@ def command_line():
 
 
 def the_rest():
-    built_in = [name for name, kind in POLICIES.items() if kind.__module__.startswith("wakman.")]
-    for name in built_in:
+    for name in COMPILED:
         yield from parameters_of(f"policy {name}", POLICIES[name])
     yield from (f"agent {name}" for name in (*SELECTORS, *(bound.value for bound in Bound)))
     yield from (f"arms {name}: {' '.join(policies)}" for name, policies in ARM_SETS.items())
