@@ -9,6 +9,7 @@ from omegaconf import MISSING
 from wakman.agents.bandits import LinUcbSettings, ThompsonSettings
 from wakman.agents.dqn import DqnSettings
 from wakman.agents.ppo import PpoSettings
+from wakman.cache.layout import FULL
 from wakman.cache.timing import Timing
 from wakman.conf.traffic_schema import Analyze, Convert, Output, Served
 from wakman.envs.engines import EngineSettings
@@ -100,6 +101,8 @@ class Bench(Served):
 
     def __post_init__(self) -> None:
         require_positive("repeats", self.repeats)
+        if self.cache.layout() != FULL:
+            raise WakmanError("the peers have full attention alone, so bench needs cache=full")
 
 
 @dataclass

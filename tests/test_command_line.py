@@ -214,6 +214,7 @@ def test_help_imports_no_library():
         ("train -m seed=1,1", "each once"),
         ("train -m agent=ppo,linucb agent.gamma=0.5", "unknown key 'agent.gamma'"),
         ("bench --multirun", "works with compare and train"),
+        ("bench cache=paper", "needs cache=full"),
         ("report", "runs=DIR"),
         ("report runs=.", "holds no results"),
         ("check", "name a Python file"),

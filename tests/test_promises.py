@@ -27,6 +27,7 @@ SAMPLES = ROOT / "tests" / "samples"
 MANUAL = (ROOT / "docs" / "python.md").read_text()
 MODULES = ["wakman", *re.findall(r"^\| `(wakman\.\w+)` \|", MANUAL, re.M)]
 MADE_BY_US = dict(re.findall(r"^\| `([A-Z]\w+)` \| (.*)", MANUAL, re.M))
+FIELDS_ONLY = ("Timing", "Trace", "Workload")
 
 
 def parameters_of(name, function):
@@ -47,7 +48,7 @@ def python_names():
                 yield name
             else:
                 yield from parameters_of(name, value)
-                for member, method in vars(value).items():
+                for member, method in ({} if short in FIELDS_ONLY else vars(value)).items():
                     if inspect.isfunction(method) and not member.startswith("_"):
                         yield from parameters_of(f"{name}.{member}", method)
                     elif isinstance(method, property) and not member.startswith("_"):

@@ -53,7 +53,7 @@ class StructType(types.Type):
         super().__init__(f"{owner.__name__}_{digest[:12]}")
 
 
-_struct_type = cache(StructType)
+_struct_type: Any = cache(StructType)
 
 
 @cache
@@ -64,7 +64,7 @@ def _span_type(dtype: np.dtype[Any], ndim: int, is_contiguous: bool) -> Span:
 def _lay_out(source: Any, words: list[int]) -> StructType:
     """Append each field's words: an array's address and shape, or a number's bits."""
     owner, start, members = type(source), len(words), []
-    for name, value in (source._asdict() if isinstance(source, tuple) else vars(source)).items():
+    for name, value in (source._asdict() if hasattr(source, "_asdict") else vars(source)).items():
         offset, stride = len(words) - start, 0
         if isinstance(value, np.ndarray):
             if value.ndim > 1 and not value.flags.c_contiguous:

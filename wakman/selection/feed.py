@@ -1,6 +1,6 @@
 """Prepares events for shadows: it thins their chains, and ties each release to its admission."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -52,7 +52,8 @@ class Feeder:
         return self._feed
 
 
-def _new_feed(rows: int, hashes: int) -> Struct:
+def _new_feed(rows: int, hashes: int) -> Any:
+    """A `Struct`, which compiled code takes for a `Feed`."""
     offsets, holding, request, bases, former, former_bases = np.zeros((6, rows + 1), np.int64)
     chains = np.empty(rows, EVENT), offsets, np.empty(hashes, np.int64)
     holdings = holding, request, bases, former, former_bases

@@ -45,8 +45,8 @@ class BlockIds:
     def __init__(self, blocks: Sequence[Any]) -> None:
         self._blocks = list(blocks)  # An address names a block only for as long as it lives.
         self.out = np.empty(len(blocks), np.int32)
-        rows = columns(2 << len(blocks).bit_length(), np.int64, np.int32)
-        self._directory = Struct(_Directory(*rows, self.out))
+        addresses, places = columns(2 << len(blocks).bit_length(), np.int64, np.int32)
+        self._directory: Any = Struct(_Directory(addresses, places, self.out))
         ids = np.array([block.block_id for block in blocks], np.int32)
         _enter(self._directory, np.array([id(block) for block in blocks], np.int64), ids)
         self._look_up = partial(
