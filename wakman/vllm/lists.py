@@ -46,12 +46,11 @@ class BlockIds:
         self._blocks = list(blocks)  # An address names a block only for as long as it lives.
         self.out = np.empty(len(blocks), np.int32)
         addresses, places = columns(2 << len(blocks).bit_length(), np.int64, np.int32)
-        self._directory: Any = Struct(_Directory(addresses, places, self.out))
+        directory: Any = Struct(_Directory(addresses, places, self.out))
         ids = np.array([block.block_id for block in blocks], np.int32)
-        _enter(self._directory, np.array([id(block) for block in blocks], np.int64), ids)
-        self._look_up = partial(
-            entry_point(_look_up, self._directory, 0, 0, False), self._directory.address
-        )
+        _enter(directory, np.array([id(block) for block in blocks], np.int64), ids)
+        self._look_up = partial(entry_point(_look_up, directory, 0, 0, False), directory.address)
+        self._directory = directory
 
     def write(self, blocks: Sequence[Any], backward: bool = False) -> int:
         """Return how many. vLLM's null block, which may come any number of times, is left out."""
