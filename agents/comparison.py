@@ -79,9 +79,7 @@ class Comparison:
 
     def run(self, jobs: Sequence[Job], workers: int = 1) -> Iterator[Outcome]:
         """Yield the outcomes in order. Only the simulator uses more than one worker."""
-        # A worker can load an extension's file, but not what this process alone has registered.
-        is_shared = all(registration.file for registration in registrations)
-        if self.engine.name == "sim" and workers > 1 and len(jobs) > 1 and is_shared:
+        if self.engine.name == "sim" and min(workers, len(jobs)) > 1 and self._can_be_shared():
             parallel = Parallel(
                 min(workers, len(jobs)),
                 return_as="generator",
@@ -93,6 +91,14 @@ class Comparison:
         else:
             with closing(make_engine(self.engine)) as engine:
                 yield from (self._run(job, engine) for job in jobs)
+
+    def _can_be_shared(self) -> bool:
+        """A worker can load an extension's file, but not what this process alone has registered."""
+        arms = [arm for agent in self.agents.values() for arm in getattr(agent, "arms", [agent])]
+        used = {arm.policy for arm in arms if isinstance(arm, Arm)}
+        used |= {each.traffic.name for each in self.scenarios if isinstance(each.traffic, Workload)}
+        needed = [each for each in registrations if each.name in used or each.kind == "feature"]
+        return all(each.file for each in needed)
 
     def _run(self, job: Job, engine: Engine) -> Outcome:
         scenario, agent = job.scenario, self.agents[job.agent]

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from enum import Enum
 from functools import partial
 from itertools import count
+from typing import Any
 
 from wakman.arrays import Int64s
 from wakman.cache.layout import FULL, Layout
@@ -11,7 +12,7 @@ from wakman.cache.size import DEFAULT_CACHE_TOKENS
 from wakman.cache.timing import Timing
 from wakman.envs.engine import Engine
 from wakman.envs.sim_engine import SimEngine
-from wakman.errors import WakmanError, unknown
+from wakman.errors import WakmanError, unknown, whole_number
 from wakman.policies.belady import Belady
 from wakman.policies.registry import DEFAULT_ARMS, POLICIES, Arm, ArmSpec, parse_arms
 from wakman.selection.base import Selector, checked_choice
@@ -53,13 +54,17 @@ def replay(
 
     `agent` may be anything that `compare` takes. `arms` are for a selector that is given by name.
     """
-    if not isinstance(trace, Trace):
-        raise WakmanError(f"trace must be a Trace, from read_trace or generate, not {trace!r}")
-    chosen = (
-        agent if isinstance(agent, Arm | Selector) else make_agent(str(agent), parse_arms(arms))
-    )
-    engine, timing = SimEngine(), Timing(timing) if isinstance(timing, str) else timing
-    evaluate(chosen, engine, trace, cache_tokens, timing, layout)
+    timing = Timing(timing) if isinstance(timing, str) else timing
+    for name, value, kind in (
+        ("trace", trace, Trace),
+        ("timing", timing, Timing),
+        ("layout", layout, Layout),
+    ):
+        if not isinstance(value, kind):
+            raise WakmanError(f"{name} must be a {kind.__name__}, not {value!r}")
+    is_made, engine = isinstance(agent, Arm | Selector), SimEngine()
+    chosen: Any = agent if is_made else make_agent(str(agent), parse_arms(arms))
+    evaluate(chosen, engine, trace, whole_number("cache_tokens", cache_tokens), timing, layout)
     return engine.hit_tokens
 
 

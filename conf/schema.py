@@ -45,6 +45,8 @@ class Compare(Switched):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if not all(isinstance(agent, str) for agent in self.agents):
+            raise WakmanError("agents must be names or paths; use parameters.NAME.KEY=VALUE too")
         for name, values in (("agents", self.agents), ("seeds", self.seeds)):
             if values is not None and not 0 < len(values) == len(set(values)):
                 raise WakmanError(f"{name} must list one or more, each once, not {values}")

@@ -56,21 +56,11 @@ class Invocation:
             with open_dict(config):
                 hydra = config.pop("hydra")
             self.launcher: DictConfig = hydra.launcher
-            swept = {
-                key.lstrip("+"): values
-                for key, values in (hydra.sweeper.get("params") or {}).items()
-            }
-            if outputs := {"out", *_HYDRAS_OUT}.intersection(swept):
-                raise WakmanError(f"{outputs.pop()} cannot be swept: each job gets a folder in out")
-            self.swept = [f"{key}={swept[key]}" for key in swept if key not in self._given]
+            self.swept = _swept(hydra.sweeper, self._given)
             """What an experiment sweeps, less what the command line has settled."""
             load_extensions(config.get("extensions", ()))
-            added = given.get("workload.name") if "workload.name" not in self._given else None
-            if added and added not in ADDED_WORKLOADS:
-                options = [*_options("workload", self._plain, search_path), *ADDED_WORKLOADS]
-                raise unknown(
-                    "workload", added, [*options, *_OTHER_CHOICES["workload"], "or a .yaml file"]
-                )
+            if "workload.name" not in self._given:
+                _check_added_workload(given.get("workload.name"), self._plain, search_path)
             self.settings: Any = OmegaConf.to_object(config)
             self._config, self._first_values = config, self._values(config)
 
@@ -100,6 +90,19 @@ class Invocation:
     @staticmethod
     def _values(config: DictConfig) -> Any:
         return OmegaConf.to_container(config, resolve=True)
+
+
+def _swept(sweeper: DictConfig, settled: set[str]) -> list[str]:
+    swept = {str(key).lstrip("+"): values for key, values in (sweeper.get("params") or {}).items()}
+    if outputs := {"out", *_HYDRAS_OUT}.intersection(swept):
+        raise WakmanError(f"{outputs.pop()} cannot be swept: each job gets a folder in out")
+    return [f"{key}={values}" for key, values in swept.items() if key not in settled]
+
+
+def _check_added_workload(name: str | None, plain: DictConfig, search_path: list[str]) -> None:
+    if name and name not in ADDED_WORKLOADS:
+        options = [*_options("workload", plain, search_path), *ADDED_WORKLOADS]
+        raise unknown("workload", name, [*options, *_OTHER_CHOICES["workload"], "or a .yaml file"])
 
 
 def _compose(verb: str, groups: list[str], given: dict[str, str], paths: list[str]) -> DictConfig:

@@ -13,7 +13,7 @@ from wakman import WakmanError, api
 from wakman.policies import Arm
 from wakman.scripts.main import main
 from wakman.selection import Auto
-from wakman.traffic import Workload, generate
+from wakman.traffic import Workload, generate, read_trace
 
 SAMPLES = ROOT / "tests" / "samples"
 SMALL = {"workload": "small", "seeds": [0], "workers": 1, "report": False}
@@ -25,7 +25,7 @@ def in_a_new_folder(tmp_path, monkeypatch):
 
 
 def test_keywords_give_what_the_command_line_does():
-    arms = ["lru", {"policy": "slru", "protected_share": 0.5}]
+    arms = [Arm("lru"), Arm("slru", {"protected_share": 0.5})]
     run = api.compare(
         agents=("lru", "auto"),
         arms=arms,
@@ -90,6 +90,10 @@ def test_a_policy_that_a_script_registers_can_be_compared_with_many_workers():
         (lambda: api.Run(SAMPLES / "runs-v1" / "bench").table(), "choose from: bench"),
         (lambda: api.replay("trace.jsonl"), "must be a Trace"),
         (lambda: api.replay(tangled_trace(0), "mru"), "unknown agent 'mru'"),
+        (lambda: api.replay(tangled_trace(0), cache_tokens="768"), "must be a whole number"),
+        (lambda: api.replay(tangled_trace(0), layout="full"), "must be a Layout"),
+        (lambda: api.compare(agents=[Arm("slru", {"protected_share": 0.5})]), "agents"),
+        (lambda: read_trace("log", blocksize=4), "unknown option 'blocksize'"),
         (lambda: api.check("gone.py", vllm=False), "no Python file"),
         (lambda: api.convert("log.jsonl"), "model=NAME"),
     ],

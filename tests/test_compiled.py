@@ -144,3 +144,24 @@ def test_a_kernel_outside_the_stamp_is_called_by_none_in_another_file():
         module = f"{path.parent.name}.{path.stem}"
         uses = re.compile(rf"{module} import .*\b{name}\b|\b{path.stem}\.{name}\(")
         assert not [other for other, text in compiled.items() if uses.search(text)]
+
+
+@pytest.mark.vllm
+def test_nothing_is_compiled_or_loaded_once_the_plugin_has_started():
+    """In a new process, since this one has long had every kernel."""
+    code = """if True:
+        from plugged import *
+        from numba.core import event
+        from wakman.vllm.in_process import InProcessVllm
+        vllm, clock = InProcessVllm(None, 128, BLOCK, {}), Clock()
+        compiling = event.install_recorder("numba:compiler_lock")
+        with plugged(vllm, clock) as governor, compiling as late:
+            for index, name in enumerate(2 * list(command(governor)["policies"])):
+                serve(vllm, *map(prompt, range(40)), prompt(39))
+                assert command(governor, policy=name, warm=index % 2 == 0)["policy"] == name
+                clock.now += 30
+                governor.worker.catch_up()
+            assert vllm.llm.llm_engine.reset_prefix_cache()
+            assert (command(governor)["mode"], late.buffer) == ("managing", [])
+    """
+    subprocess.run([sys.executable, "-c", code], cwd=ROOT / "tests", check=True)

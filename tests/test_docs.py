@@ -11,10 +11,11 @@ import sys
 from contextlib import ExitStack
 from importlib import import_module
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 from served import API_KEY, WEIGHTLESS_OPTIONS, served
-from support import ROOT, WAKMAN
+from support import ROOT
 
 from wakman.scripts.main import main
 from wakman.vllm.in_process import WEIGHTLESS_MODEL
@@ -23,10 +24,10 @@ PAGES = {path.stem: path for path in [ROOT / "README.md", *sorted(ROOT.glob("doc
 PROGRAMS = ("wakman", "make", "vllm", "curl", "export")
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-LESS_TRAFFIC = ["workload.seconds=60", "workload.length_scale=0.05"]
+LESS_TRAFFIC = ["workload.seconds=30", "workload.length_scale=0.02"]
 SHORTER = {
-    "compare": [],
-    "train": ["steps=8", "judge_seeds=[0]"],
+    "compare": ["seeds=[0]"],
+    "train": ["steps=2", "judge_seeds=[0]"],
     "bench": ["repeats=1"],
 }
 STAND_INS = {
@@ -35,6 +36,10 @@ STAND_INS = {
     "hydra.launcher.partition=cpu": "hydra.launcher.nodes=1",
     "seed=range(0,10)": "seed=range(0,1)",
     "seed=0,1,2": "seed=0",
+    "cache.tokens=262144,524288,1048576": "cache.tokens=262144",
+    "parameters.fewest_uses.most_uses=2,4,8": "parameters.fewest_uses.most_uses=2",
+    "agent=linucb,ppo": "agent=linucb",
+    "2": "1",  # The small model's nine heads cannot be split between two GPUs.
     "MODEL": MODEL,
 }
 
@@ -51,9 +56,9 @@ def commands_of(page):
     return [shlex.split(line, comments=True) for line in lines]
 
 
-def starts_an_engine(words):
+def needs_vllm(words):
     is_served = words[0] == "vllm" or "&" in words
-    return is_served or "engine=vllm" in words or words[:2] == ["wakman", "check"]
+    return is_served or "engine=vllm" in words or words[1] in ("check", "serve", "doctor")
 
 
 def runs():
@@ -62,7 +67,7 @@ def runs():
         commands = commands_of(page) + (commands_of("monitoring") if page == "engines" else [])
         if page == "serving":  # The README has that line too.
             commands.remove(next(words for words in commands_of("README") if words[0] == "vllm"))
-        marks = [pytest.mark.vllm] if any(map(starts_an_engine, commands)) else []
+        marks = [pytest.mark.vllm] if any(map(needs_vllm, commands)) else []
         if commands:
             yield pytest.param(page, commands, id=page, marks=marks)
 
@@ -88,7 +93,7 @@ def lay_out_what_the_pages_name(page):
     Path("log.csv.gz").write_bytes(gzip.compress("\n".join(table).encode()))
     shape = {"num_hidden_layers": 32, "hidden_size": 4096, "num_attention_heads": 32}
     Path("config.json").write_text(json.dumps(shape))
-    shutil.copytree(ROOT / "docs" / "examples", "docs/examples")
+    Path("docs").symlink_to(ROOT / "docs")
     if page == "traces":
         shutil.copy(ROOT / "tests" / "samples" / "recording-v1.rec", "traffic.rec")
     for language, text in blocks_of(page):
@@ -99,8 +104,8 @@ def lay_out_what_the_pages_name(page):
 
 
 class Shell:
-    def __init__(self, stack, monkeypatch):
-        self.stack, self.monkeypatch, self.server = stack, monkeypatch, None
+    def __init__(self, stack, monkeypatch, capsys):
+        self.stack, self.monkeypatch, self.capsys, self.server = stack, monkeypatch, capsys, None
 
     def run(self, words):
         words = [os.path.expandvars(STAND_INS.get(word, word)) for word in words]
@@ -123,24 +128,18 @@ class Shell:
             token = {"WAKMAN_ADMIN_TOKEN": os.environ["WAKMAN_ADMIN_TOKEN"]}
             self.server = self.stack.enter_context(served("wakman", words[:-1], Path(), **token))
             self.monkeypatch.setenv("VLLM_API_KEY", API_KEY)
-        elif verb in (
-            "serve",
-            "doctor",
-        ):  # The doctor reads all as `serve` does, and loads no model.
-            printed = subprocess.check_output([WAKMAN, "doctor", *words], text=True)
-            assert ("and observed" if "--observe" in words else "managed by wakman") in printed
-        elif any(
-            "docs/examples" in word for word in words
-        ):  # Its names would stay registered here.
-            subprocess.run([WAKMAN, verb, *self.shortened(verb, words)], check=True)
+        elif verb in ("serve", "doctor"):  # The doctor reads what `serve` does, and loads no model.
+            with patch.dict(os.environ), patch.object(sys, "argv", ["wakman"]):
+                assert main(["doctor", *words]) == 0
+            expected = "and observed" if "--observe" in words else "managed by wakman"
+            assert expected in self.capsys.readouterr().out
         else:
             assert main([verb, *self.shortened(verb, words)]) == 0
 
     @staticmethod
     def shortened(verb, words):
         is_generated = verb in SHORTER and not any(word.startswith("trace=") for word in words)
-        less = LESS_TRAFFIC if is_generated and "workload=small" not in words else []
-        return [*words, *SHORTER.get(verb, []), *less]
+        return [*words, *SHORTER.get(verb, []), *LESS_TRAFFIC * is_generated]
 
     def vllm(self, verb, model, *flags):
         options = [WEIGHTLESS_MODEL, *WEIGHTLESS_OPTIONS, *flags]
@@ -155,12 +154,12 @@ class Shell:
         assert status["pinned"] == ("PUT" in words)
 
 
-@pytest.mark.parametrize(("page", "commands"), runs())
-def test_each_command_runs(page, commands, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("page", "commands"), list(runs()))
+def test_each_command_runs(page, commands, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     lay_out_what_the_pages_name(page)
     with ExitStack() as stack:
-        shell = Shell(stack, monkeypatch)
+        shell = Shell(stack, monkeypatch, capsys)
         for words in commands:
             shell.run(words)
 

@@ -1,3 +1,4 @@
+import copy
 import subprocess
 import sys
 from dataclasses import replace
@@ -181,3 +182,20 @@ def test_an_action_that_is_no_arm_is_refused(action):
 def test_every_feature_is_documented():
     page = (ROOT / "docs" / "environment.md").read_text()
     assert [name for name in Traffic._fields if f"`{name}`" not in page] == []
+
+
+def test_after_a_step_that_was_cut_short_it_asks_for_a_reset(monkeypatch):
+    def interrupted(*_):
+        raise KeyboardInterrupt
+
+    env = PolicySwitchEnv(tangled_trace(0), ["lru", "arc"], 768)
+    env.reset(seed=0)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("wakman.selection.shadow.Shadow.follow", interrupted)
+        env.step(0)
+    with pytest.raises(WakmanError, match="reset first"):
+        env.step(0)
+    env.reset(seed=0)
+    assert env.step(0)[1] > 0
+    with pytest.raises(TypeError, match="cannot be copied"):
+        copy.deepcopy(env)

@@ -79,7 +79,7 @@ FAULTS = [
         "key[table.content[blocks]].__mod__(4)",
         "renaming",
     ),
-    ("fewest_uses", "victims[index], _", "victims[index], _, _", "mine.py, line 26: ValueError"),
+    ("fewest_uses", "victims[index], _", "victims[index], _, _", "mine.py, line 27: ValueError"),
     ("sticky_leader", "return hits.argmax()", "return 7", "chose arm 7"),
     (
         "sticky_leader",

@@ -130,10 +130,11 @@ def test_the_same_hash_in_another_group_is_another_content():
     assert found == [0, 2]
 
 
-@pytest.mark.parametrize("victim", [None, 0, -5, 10**6], ids=["none", "twice", "low", "high"])
+@pytest.mark.parametrize("victim", [None, 0, -5, 10**6], ids=["too few", "twice", "low", "high"])
 def test_a_policy_that_breaks_its_contract_is_stopped(victim):
     class Broken(Policy):
         def evict(self, table, victims, now):
+            victims[-1] = tables.evictable_blocks(table)[0]
             if victim is not None:
                 victims[:] = victim
 

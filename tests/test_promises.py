@@ -48,11 +48,20 @@ def python_names():
                 yield name
             else:
                 yield from parameters_of(name, value)
-                for member, method in ({} if short in FIELDS_ONLY else vars(value)).items():
-                    if inspect.isfunction(method) and not member.startswith("_"):
-                        yield from parameters_of(f"{name}.{member}", method)
-                    elif isinstance(method, property) and not member.startswith("_"):
-                        yield f"{name}.{member}"
+                if inspect.isclass(value):
+                    yield from members_of(name, value, short in FIELDS_ONLY)
+    yield from (f"wakman.api.Run.{name}" for name in vars(api.Run(SAMPLES / "runs-v1" / "bench")))
+
+
+def members_of(name, kind, fields_only):
+    yield from (f"{name}.{field}" for field in inspect.get_annotations(kind))
+    for member, method in vars(kind).items():
+        if member.startswith("_") or (fields_only and member != "offsets"):
+            continue
+        if inspect.isfunction(method):
+            yield from parameters_of(f"{name}.{member}", method)
+        else:
+            yield f"{name}.{member}"
 
 
 def keys_of(values, outer=""):

@@ -27,12 +27,27 @@ def finished(folder):
     ]
 
 
+def is_halfway(process):
+    """Whether two jobs are done and another has a checkpoint. If so, the sweep is left stopped."""
+
+    def looks_so():
+        return 2 <= len(finished("killed")) < len(list(Path("killed").glob("*/*.safetensors")))
+
+    if looks_so():
+        os.killpg(process.pid, signal.SIGSTOP)
+        time.sleep(0.2)
+        if looks_so():
+            return True
+        os.killpg(process.pid, signal.SIGCONT)
+    return False
+
+
 def test_a_sweep_that_is_killed_and_resumed_gives_the_table_of_one_run_straight_through(capsys):
     sweep = ["train", "--multirun", "agent=linucb,thompson", "seed=range(0,3)", *SMALL]
-    sweep += ["steps=120", "checkpoint_steps=10", "judge_seeds=[0,1]"]
+    sweep += ["steps=300", "checkpoint_steps=10", "judge_seeds=[0,1]"]
     process = subprocess.Popen([WAKMAN, *sweep, "workers=2", "out=killed"], start_new_session=True)
     try:
-        while not 2 <= len(finished("killed")) < len(list(Path("killed").glob("*/*.safetensors"))):
+        while not is_halfway(process):
             assert process.poll() is None, "the sweep ended before it could be killed"
             time.sleep(0.01)
     finally:

@@ -17,6 +17,9 @@ Records = NDArray[np.void]
 NONE = -1
 """In place of an id: no such block, content or queue."""
 
+HASH_FACTOR = 0x2545F4914F6CDD1D
+"""Odd, with no pattern in its bits, so that a product with it scatters keys."""
+
 _CACHE_LINE = 64
 
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 from importlib.util import find_spec
+from numbers import Integral
 
 
 class WakmanError(ValueError):
@@ -20,6 +21,12 @@ def unknown(what: str, name: object, choices: Iterable[str]) -> WakmanError:
 def require_positive(name: str, value: float, *, or_zero: bool = False) -> None:
     if not math.isfinite(value) or value < 0 or (value == 0 and not or_zero):
         raise WakmanError(f"{name} must be {'0 or more' if or_zero else 'above 0'}, not {value}")
+
+
+def whole_number(name: str, value: object) -> int:
+    if not isinstance(value, Integral):
+        raise WakmanError(f"{name} must be a whole number, not {value!r}")
+    return int(value)
 
 
 def require_share(name: str, value: float) -> None:

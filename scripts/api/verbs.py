@@ -8,10 +8,12 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from hydra.core.override_parser.types import Quote, QuotedString
 
 from wakman.api.runs import Run
 from wakman.errors import WakmanError
+from wakman.policies import Arm
 from wakman.scripts.invocation import GROUPS, PATHS
 from wakman.scripts.main import run_verb
 
@@ -88,7 +90,9 @@ def _word(key: str, value: Any) -> str:
 
 def _literal(value: Any) -> str:
     """In Hydra's grammar, where text stays text."""
-    if value is None or isinstance(value, Real):
+    if isinstance(value, Arm):
+        value = {"policy": value.policy, **value.parameters} if value.parameters else value.policy
+    if value is None or isinstance(value, Real | np.bool_):
         return "null" if value is None else str(value).lower()
     if isinstance(value, str | PathLike):
         text = os.fspath(value)

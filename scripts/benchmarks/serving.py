@@ -90,7 +90,9 @@ class _Run:
             self._advance(governor, start)
             seam, calls, switches = governor.seam, [0.0], [0.0]
             assert seam is not None
-            for name in ("_claimed", "_take", "_stored", "_released"):
+            queue = self._engine.vllm.cache_manager.block_pool.free_block_queue
+            queue.popleft_n = _timed(queue.popleft_n, calls)
+            for name in ("_claimed", "_stored", "_released"):
                 setattr(seam, name, _timed(getattr(seam, name), calls))
             switch = _timed(governor.control, switches)
             policies = list(self._repertoire.policies)
@@ -125,11 +127,12 @@ def _check(governor: Governor) -> None:
         )
 
 
-def _timed(function: Callable[..., Any], seconds: list[float]) -> Callable[..., None]:
-    def timed(*arguments: Any, **keywords: Any) -> None:
+def _timed(function: Callable[..., Any], seconds: list[float]) -> Callable[..., Any]:
+    def timed(*arguments: Any, **keywords: Any) -> Any:
         started = time.perf_counter()
-        function(*arguments, **keywords)
+        result = function(*arguments, **keywords)
         seconds.append(time.perf_counter() - started)
+        return result
 
     return timed
 

@@ -9,11 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from wakman.arrays import NONE, Floats, Int32s, Int64s, columns
+from wakman.arrays import HASH_FACTOR, NONE, Floats, Int32s, Int64s, columns
 from wakman.jit import portable
 from wakman.jit.pointers import prefetch
 
-_ODD = 0x2545F4914F6CDD1D
 _LOOK_AHEAD = 32
 CACHED_ROWS = 16_384
 """A history up to this long stays in the processor's cache, so prefetching would not pay."""
@@ -63,13 +62,13 @@ def create(blocks: int, ghosts: int) -> History:
 
 @portable
 def key_of(block_hash: int, group: int) -> int:
-    return block_hash ^ (group * _ODD)
+    return block_hash ^ (group * HASH_FACTOR)
 
 
 @portable
 def _bucket(history: History, key: int) -> int:
     # Consecutive keys, as a trace gives a chain, get consecutive buckets and share cache lines.
-    return (((key >> 16) * _ODD >> 32) + key) & (len(history.buckets) - 1)
+    return (((key >> 16) * HASH_FACTOR >> 32) + key) & (len(history.buckets) - 1)
 
 
 @portable

@@ -75,8 +75,7 @@ def create(
 def evictable_blocks(table: BlockTable) -> Int32s:
     """Every evictable block, in order of release."""
     tickets, bits = np.empty(table.counts[EVICTABLE] + 1, np.int64), table.capacity.bit_length()
-    if len(tickets) > 1:
-        _write_tickets(table.refs, table.content, table.release_number, table.counts, bits, tickets)
+    _write_tickets(table.refs, table.content, table.release_number, table.counts, bits, tickets)
     tickets[:-1].sort()
     return tickets[:-1].astype(np.int32) & (1 << bits) - 1
 
@@ -148,8 +147,7 @@ def take_blanks(table: BlockTable, out: Int32s) -> int:
         out[index] = table.blanks[blanks - 1 - index]
         table.refs[out[index]] = 1
     table.counts[BLANK] -= count
-    if count < len(out):
-        out[len(out) - 1] = NONE  # So that a policy which chooses too few victims is caught.
+    out[count:] = NONE  # So that a policy which chooses too few victims is caught.
     return count
 
 

@@ -7,7 +7,7 @@ compiled code reads the same attributes and loads only those that it uses. Its a
 
 import hashlib
 from functools import cache
-from typing import Any
+from typing import Any, NoReturn
 
 import numba
 import numpy as np
@@ -39,6 +39,9 @@ class Struct:
         self.source, self._numba_type_ = source, _lay_out(source, words)
         self._words = np.array(words, np.int64)
         self.address: int = self._words.ctypes.data
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a running simulation cannot be copied or pickled; do so before its reset")
 
     def __index__(self) -> int:
         return self.address

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from numba.np.unsafe.ndarray import to_fixed_tuple
 
-from wakman.arrays import Floats, Records
+from wakman.arrays import Floats, Int64s, Records
 from wakman.cache.events import ADMIT, FINISH
 from wakman.extensions import claim_name
 from wakman.jit import brief, portable
@@ -121,6 +121,26 @@ def add_up(records: Records, sightings: Records, groups: int, sums: Floats) -> N
         for field in range(TOTALS):
             sums[field] += own[field]
     sums[_BUSY_BLOCKS] += busy_blocks / groups
+
+
+@brief
+def add_hits(hits: Int64s, sums: Floats, products: Floats) -> None:
+    """Add up each shadow's hits, and their products in pairs. `hits` is by arm and event."""
+    arms, events = hits.shape
+    for event in range(events):
+        for arm in range(arms):
+            sums[arm] += hits[arm, event]
+            for other in range(arms):
+                products[arm * arms + other] += 1.0 * hits[arm, event] * hits[other, event]
+
+
+@brief
+def fold(step: Floats, windows: Floats, kept: Floats) -> None:
+    """Discount each window's sums, and move the step's into them."""
+    for field in range(len(step)):
+        for window in range(len(windows)):
+            windows[window, field] = windows[window, field] * kept[window] + step[field]
+        step[field] = 0
 
 
 @brief

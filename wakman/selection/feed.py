@@ -4,19 +4,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from wakman.arrays import NONE, Int64s, Records
+from wakman.arrays import HASH_FACTOR, NONE, Int64s, Records
 from wakman.cache.events import ADMIT, EVENT, RESUME, Events
 from wakman.jit import brief, portable
 from wakman.jit.structs import Struct
 
-EVENTS, HOLDINGS, CARRIED = range(3)
+NUMBER, EVENTS, HOLDINGS, CARRIED = range(4)
 
 
 class Feed(NamedTuple):
     """A *holding* is a request's blocks, from an admission to the next release.
 
     Those that are carried over from the feed before are numbered first. The arrays have room to
-    spare, and `counts` says how much of them is in use.
+    spare, and `counts` says how much of them is in use, after the feed's own number.
     """
 
     counts: Int64s
@@ -47,8 +47,8 @@ class Feeder:
         rows, hashes = self._running + len(events.records), len(events.hashes) // self._stride
         if rows > len(self._spare.source.records) or hashes > len(self._spare.source.hashes):
             self._spare = _new_feed(rows * 3 // 2, hashes * 3 // 2)
-        self._feed, self._spare = self._spare, self._feed
-        self._running = _fill(self._feed, self._spare, *events, self._stride)
+        running = _fill(self._spare, self._feed, *events, self._stride)
+        self._running, self._feed, self._spare = running, self._spare, self._feed
         return self._feed
 
 
@@ -58,7 +58,7 @@ def _new_feed(rows: int, hashes: int) -> Any:
     chains = np.empty(rows, EVENT), offsets, np.empty(hashes, np.int64)
     holdings = holding, request, bases, former, former_bases
     by_request = np.empty(2 << rows.bit_length(), np.int64)
-    return Struct(Feed(np.zeros(3, np.int64), *chains, *holdings, by_request))
+    return Struct(Feed(np.zeros(4, np.int64), *chains, *holdings, by_request))
 
 
 @brief
@@ -76,6 +76,7 @@ def _fill(
             feed.former_bases[count] = earlier.bases[former]
             lengths[count] = earlier.bases[former + 1] - earlier.bases[former]
             count += 1
+    feed.counts[NUMBER] = earlier.counts[NUMBER] + 1
     feed.counts[EVENTS], feed.counts[CARRIED] = len(records), count
 
     for index in range(len(records)):
@@ -104,7 +105,7 @@ def _fill(
 @portable
 def _slot(feed: Feed, request: int) -> int:
     mask = len(feed.by_request) - 1
-    slot = request * 0x9E3779B1 & mask
+    slot = request * HASH_FACTOR & mask
     while feed.by_request[slot] != NONE and feed.request[feed.by_request[slot]] != request:
         slot = (slot + 1) & mask
     return slot

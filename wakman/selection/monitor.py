@@ -6,13 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from wakman.arrays import Float32s, Floats, Int64s, Records
+from wakman.arrays import Float32s, Floats, Records
 from wakman.cache.events import Events
 from wakman.cache.layout import FULL, Layout, group_count
 from wakman.cache.pool import Pool
 from wakman.cache.size import pool_blocks
 from wakman.errors import WakmanError, require_positive
-from wakman.jit import brief
 from wakman.policies.registry import Arm
 from wakman.selection import features
 from wakman.selection.features import HALF_LIVES, TOTALS, Totals
@@ -94,7 +93,7 @@ class Monitor:
         sightings = {name: shadow.follow(feed) for name, shadow in self._shadows.items()}
         features.add_up(events.records, sightings[_LRU.name], group_count(self.layout), self._step)
         hits = np.array([sightings[name]["hit_tokens"] for name in self._names])
-        _add_hits(hits, self._step[TOTALS:], self._step_products)
+        features.add_hits(hits, self._step[TOTALS:], self._step_products)
         for index, ((name, _), feature) in enumerate(self._added.items()):
             sums = feature(events.records.copy(), self.capacity * self.block_size)
             if np.shape(sums) != (2,) or not np.isfinite(sums).all():
@@ -108,10 +107,10 @@ class Monitor:
         self._step[Totals._fields.index("seconds")] = now - self._now
         totals = Totals(*self._step.tolist()[:TOTALS])
         kept = 0.5 ** (totals.seconds / self._half_lives)
-        _fold(self._step, self._sums, kept)
-        _fold(self._step_products, self._products, kept**2)
+        features.fold(self._step, self._sums, kept)
+        features.fold(self._step_products, self._products, kept**2)
         if self._added:
-            _fold(self._step_added, self._added_sums, kept)
+            features.fold(self._step_added, self._added_sums, kept)
         self._written_tokens += features.written_tokens(totals)
         self._now = now
         return totals
@@ -144,23 +143,3 @@ class Monitor:
         values += [features.ratio(*sums) for sums in self._added_sums.reshape(-1, 2).tolist()]
         observation = np.concatenate([windows.ravel(), values], dtype=np.float32)
         return np.minimum(np.maximum(observation, -1), 1)
-
-
-@brief
-def _add_hits(hits: Int64s, sums: Floats, products: Floats) -> None:
-    """`hits` is by arm and event."""
-    arms, events = hits.shape
-    for event in range(events):
-        for arm in range(arms):
-            sums[arm] += hits[arm, event]
-            for other in range(arms):
-                products[arm * arms + other] += 1.0 * hits[arm, event] * hits[other, event]
-
-
-@brief
-def _fold(step: Floats, windows: Floats, kept: Floats) -> None:
-    """Discount each window's sums, and move the step's into them."""
-    for field in range(len(step)):
-        for window in range(len(windows)):
-            windows[window, field] = windows[window, field] * kept[window] + step[field]
-        step[field] = 0

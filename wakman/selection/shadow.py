@@ -16,6 +16,7 @@ from wakman.cache.events import ADMIT, RESUME
 from wakman.cache.layout import group_count, passed_blocks
 from wakman.cache.pool import Pool
 from wakman.cache.table import BlockTable
+from wakman.errors import WakmanError
 from wakman.jit import kernel
 from wakman.jit.structs import Struct
 from wakman.policies.base import Policy, Request
@@ -47,18 +48,21 @@ class Shadow:
     """It must follow every feed of one `Feeder`, in order."""
 
     def __init__(self, pool: Pool) -> None:
-        self.pool = pool
+        self.pool, self._followed = pool, 0
         self._memory, self._spare = self._new_memory(0, 0), self._new_memory(0, 0)
 
     def follow(self, feed: Struct) -> Records:
         """Apply the events, and return a `SIGHTING` for each."""
-        events, holdings, _ = feed.source.counts.tolist()
+        number, events, holdings, _ = feed.source.counts.tolist()
+        if number != self._followed + 1:
+            raise WakmanError("a step was cut short, so the shadows missed its events; reset first")
         length, (blocks, counts, _) = feed.source.bases[holdings], self._spare.source
         if length > blocks.shape[1] or holdings > len(counts):
             self._spare = self._new_memory(length * 3 // 2, holdings * 3 // 2)
         earlier, self._memory, self._spare = self._memory, self._spare, self._memory
         sightings = np.zeros(events, SIGHTING)
         self.pool.run(_follow, feed, earlier, self._memory, sightings)
+        self._followed = number
         return sightings
 
     def _new_memory(self, blocks: int, holdings: int) -> Struct:

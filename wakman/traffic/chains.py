@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from wakman.arrays import NONE, Floats, Int64s, Records, offsets_of
+from wakman.arrays import HASH_FACTOR, NONE, Floats, Int64s, Records, offsets_of
 from wakman.errors import WakmanError
 from wakman.jit import kernel, portable
 from wakman.runs import copy_runs
@@ -13,7 +13,6 @@ from wakman.traffic.trace import Trace, check_replies
 
 _FIRST_REPLY_HASH = 2**61  # Those of prompts are below it.
 _EXTENDED = -2
-_ODD = 0x2545F4914F6CDD1D
 _BRANCH = np.dtype([("parent", np.int64), ("id", np.int64)])
 """Where a request's new blocks begin: the hash of the block before them, and the first one's id."""
 
@@ -93,7 +92,7 @@ def _number(
         for position in range(counts[request]):
             id_ = ids[starts[request] + position]
             if owner == NONE or position >= counts[owner] or ids[starts[owner] + position] != id_:
-                slot = _home(forks, parent * _ODD + id_)
+                slot = _home(forks, parent * HASH_FACTOR + id_)
                 while forks[slot] != NONE and (
                     branches[forks[slot]]["parent"] != parent or branches[forks[slot]]["id"] != id_
                 ):
@@ -110,7 +109,7 @@ def _number(
 @portable
 def _home(table: Int64s, key: int) -> int:
     """Where in a hash table the search for a key begins."""
-    return ((key ^ key >> 32) * _ODD >> 32) & (len(table) - 1)
+    return ((key ^ key >> 32) * HASH_FACTOR >> 32) & (len(table) - 1)
 
 
 @kernel

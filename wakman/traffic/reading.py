@@ -65,7 +65,13 @@ class Traffic:
 
 
 def read_trace(path: str | Path, **options: Any) -> Trace:
-    """The requests of a log or of one recording. The options are those of `ReadOptions`."""
+    """The requests of a log or of one recording.
+
+    The options override what is inferred, as the keys of `wakman analyze` do: `format`,
+    `block_size`, `time_unit`, `chained`, `turns`, `start_gap`, `replies` and `replicas`.
+    """
+    for name in options.keys() - vars(ReadOptions()).keys():
+        raise unknown("option", name, vars(ReadOptions()))
     replicas = read_traffic(path, ReadOptions(**options)).replicas
     if len(replicas) > 1:
         raise WakmanError(f"{path} holds {len(replicas)} recordings; name one, or merge replicas")

@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from wakman.arrays import Bools, Floats, Int64s, offsets_of
-from wakman.errors import WakmanError, require_positive, unknown
+from wakman.errors import WakmanError, require_positive, unknown, whole_number
 from wakman.runs import copy_runs, gather
 
 REPLIES = ("intact", "rewritten")
@@ -23,7 +23,8 @@ class Trace:
     """Requests in order of arrival.
 
     `hashes` lays the requests' chains end to end. A chain has one hash for each full block of the
-    prompt followed by the reply. Hashes are chained: an equal hash means an equal prefix.
+    prompt followed by the reply. Hashes are chained: within one trace, an equal hash means an equal
+    prefix. Those of two traces have nothing to do with each other.
     """
 
     arrival: Floats
@@ -37,6 +38,7 @@ class Trace:
 
     def __post_init__(self) -> None:
         # Compiled code does not check its bounds, so the arrays are checked here.
+        object.__setattr__(self, "block_size", whole_number("block_size", self.block_size))
         require_positive("block_size", self.block_size)
         for name in ("arrival", "prompt_tokens", "output_tokens", "hashes"):
             dtype = np.float64 if name == "arrival" else np.int64

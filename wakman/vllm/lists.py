@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import types
 
-from wakman.arrays import Int32s, Int64s, columns
+from wakman.arrays import HASH_FACTOR, Int32s, Int64s, columns
 from wakman.errors import WakmanError
 from wakman.jit import brief, entry_point, portable
 from wakman.jit.pointers import prefetch, prefetch_address
@@ -24,7 +24,6 @@ _WORDS = types.CPointer(types.int64)
 _item_address = types.ExternalFunction("PyList_GetItem", types.intp(types.intp, types.intp))
 _bytes_size = types.ExternalFunction("PyBytes_Size", types.intp(types.intp))
 _bytes_data = types.ExternalFunction("PyBytes_AsString", _WORDS(types.intp))
-_ODD = 0x2545F4914F6CDD1D
 
 
 class OutOfStepError(WakmanError):
@@ -73,7 +72,7 @@ def _key_reader() -> Callable[..., None]:
 
 @portable
 def _home(directory: _Directory, address: int) -> int:
-    return (address * _ODD >> 32) & (len(directory.addresses) - 1)
+    return (address * HASH_FACTOR >> 32) & (len(directory.addresses) - 1)
 
 
 @portable
