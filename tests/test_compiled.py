@@ -12,7 +12,7 @@ import pytest
 from support import ROOT, build_trace
 
 from wakman.arrays import NONE
-from wakman.cache import queues
+from wakman.cache import queues, rings
 from wakman.cache import table as tables
 from wakman.jit.disk_cache import SHARED_SOURCES, source_stamp
 from wakman.policies import ghosts
@@ -68,6 +68,22 @@ def test_queues_act_as_lists_whatever_the_runs(seed):
         queues.remove_all(ours, np.array(taken, np.int32))
         lists = [[item for item in own if item not in taken] for own in lists]
         assert ours.sizes.tolist() == [len(own) for own in lists]
+
+
+@pytest.mark.parametrize("ids", [1, 2, 7])
+def test_a_ring_acts_as_a_list(ids):
+    rng, ours, model = np.random.default_rng(ids), rings.create(ids, 1, ids), []
+    for _ in range(1000):
+        added = rng.permutation(np.setdiff1d(range(ids), model)).astype(np.int32)
+        rings.push_all(ours, 0, added)
+        model += added.tolist()
+        front = np.empty(int(rng.random() < 0.1), np.int32)
+        rings.pop_into(ours, 0, front)
+        assert front.tolist() == [model.pop(0) for _ in front]
+        taken = [item for item in model[1:] if rng.random() < 0.5]
+        rings.remove_all(ours, 0, np.array(taken, np.int32))
+        model = [item for item in model if item not in taken]
+        assert ours.sizes[0] == len(model)
 
 
 def test_ghosts_stay_in_order_while_their_ring_fills_with_holes():

@@ -209,7 +209,8 @@ def _store_full_blocks(table: BlockTable, policy: Policy, state: _State, request
     progress, hashes = state.progress[request.number], state.hashes[state.offsets[request.number] :]
     span = (progress["stored"], progress["computed_tokens"] // table.block_size)
     base, junction = progress["base"], progress["junction"]
-    holding.store(table, policy, state.held, base, hashes, span, junction, request)
+    if span[1] > span[0]:
+        holding.store(table, policy, state.held, base, hashes, span, junction, request)
     progress["stored"] = span[1]
 
 

@@ -1,21 +1,24 @@
 """LRU: evict the block that was released longest ago. This is what stock vLLM does."""
 
 from wakman.arrays import Int32s
-from wakman.cache import queues
+from wakman.cache import rings
 from wakman.cache.table import BlockTable
 from wakman.policies.base import Request
-from wakman.policies.queued import QueuedPolicy
+from wakman.policies.compiled import CompiledPolicy
 
 
-class Lru(QueuedPolicy):
+class Lru(CompiledPolicy):
     def __init__(self, table: BlockTable) -> None:
-        super().__init__(table, queue_count=1)
+        self.evictable = rings.create(table.capacity, 1, table.capacity)
 
     def start(self, table: BlockTable, evictable: Int32s, now: float) -> None:
-        queues.push_all(self.evictable, 0, evictable)
+        rings.push_all(self.evictable, 0, evictable)
 
     def on_release(self, table: BlockTable, blocks: Int32s, request: Request) -> None:
-        queues.push_all(self.evictable, 0, blocks)
+        rings.push_all(self.evictable, 0, blocks)
+
+    def on_claim(self, table: BlockTable, blocks: Int32s) -> None:
+        rings.remove_all(self.evictable, 0, blocks)
 
     def evict(self, table: BlockTable, victims: Int32s, now: float) -> None:
-        queues.pop_into(self.evictable, 0, victims)
+        rings.pop_into(self.evictable, 0, victims)

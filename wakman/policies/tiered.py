@@ -4,17 +4,17 @@ import numpy as np
 
 from wakman.arrays import Int8s, Int32s
 from wakman.cache import queues
+from wakman.cache.rings import Rings
 from wakman.cache.table import BlockTable
 from wakman.jit import portable
 from wakman.policies import ghosts
 from wakman.policies.base import Request
-from wakman.policies.ghosts import Ghosts
 from wakman.policies.queued import QueuedPolicy
 
 
 class TieredPolicy(QueuedPolicy):
     tier: Int8s
-    ghosts: Ghosts
+    ghosts: Rings
 
     def __init__(self, table: BlockTable) -> None:
         super().__init__(table)
