@@ -5,7 +5,7 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic
+from numba.extending import intrinsic, overload
 
 
 @intrinsic
@@ -21,10 +21,20 @@ def call(_: Any, function: Any, values: Any) -> Any:
     return types.none(types.int64, values), generate
 
 
-@intrinsic
-def prefetch(_: Any, array: Any, index: Any) -> Any:
-    """Start to bring an item into the processor's cache. No index can make this fault."""
+def prefetch(array: Any, index: Any) -> None:
+    """Start to bring an item into the processor's cache, if compiled. No index can be wrong."""
 
+
+@overload(prefetch, jit_options={"forceinline": True})
+def _compiled_prefetch(array: Any, index: Any) -> Any:
+    def implementation(array: Any, index: Any) -> Any:
+        _prefetch(array, index)
+
+    return implementation
+
+
+@intrinsic
+def _prefetch(_: Any, array: Any, index: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         items = context.make_array(array)(context, builder, arguments[0])
         row = context.cast(builder, arguments[1], index, types.intp)

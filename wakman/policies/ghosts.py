@@ -6,6 +6,7 @@ from wakman.cache.queues import Queues
 from wakman.cache.rings import Rings
 from wakman.cache.table import BlockTable
 from wakman.jit import portable
+from wakman.jit.pointers import prefetch
 
 
 def create(table: BlockTable) -> Rings:
@@ -30,6 +31,7 @@ def add_evicted(ghosts: Rings, table: BlockTable, blocks: Queues, queue: int, ou
     block, back = queues.front(blocks, queue), rings.open_back(ghosts, queue, len(out))
     for index in range(len(out)):
         out[index], content = block, table.content[block]
+        prefetch(table.history.key, content)  # The table is about to bury it.
         if ghosts.place[content] == NONE:
             back = rings.put(ghosts, queue, back, content)
         block = blocks.after[block]
