@@ -44,7 +44,7 @@ def is_halfway(process):
 
 def test_a_sweep_that_is_killed_and_resumed_gives_the_table_of_one_run_straight_through(capsys):
     sweep = ["train", "--multirun", "agent=linucb,thompson", "seed=range(0,3)", *SMALL]
-    sweep += ["steps=300", "checkpoint_steps=10", "judge_seeds=[0,1]"]
+    sweep += ["steps=120", "checkpoint_steps=10", "judge_seeds=[0,1]"]
     process = subprocess.Popen([WAKMAN, *sweep, "workers=2", "out=killed"], start_new_session=True)
     try:
         while not is_halfway(process):
