@@ -40,7 +40,7 @@ results: $(VENV)/.base
 	$(BIN)/python -m wakman.scripts.results $(ARGS)
 
 ## Trains the shipped selectors, and the further seeds of PPO that results/ compares them with.
-## It takes about two hours, and the same command resumes it.
+## It is long, and the same command resumes it.
 STEPS_paper := 60000
 STEPS_classic := 100000
 STEPS_all := 30000

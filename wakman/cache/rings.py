@@ -28,10 +28,17 @@ class Rings(NamedTuple):
 def create(ids: int, count: int, most: int) -> Rings:
     """`count` queues, of which none will hold more than `most` ids. Every `place` is NONE."""
     length = 1 << (most * 3 // 2).bit_length()
-    # One large array gets large pages, and a switch waits for each page that it touches.
     slots, place = np.split(np.empty(count * length + ids, np.int32), [count * length])
     place[:] = NONE
     return Rings(slots, length, place, *np.zeros((3, count), np.int64))
+
+
+@portable
+def clear(rings: Rings) -> None:
+    for item in range(len(rings.place)):
+        rings.place[item] = NONE
+    for queue in range(len(rings.sizes)):
+        rings.fronts[queue] = rings.backs[queue] = rings.sizes[queue] = 0
 
 
 @portable

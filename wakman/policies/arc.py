@@ -14,7 +14,7 @@ from wakman.cache.table import BlockTable, count_uses
 from wakman.jit import portable
 from wakman.policies import ghosts
 from wakman.policies.base import Request
-from wakman.policies.tiered import TieredPolicy, enqueue
+from wakman.policies.tiered import TieredPolicy, start_over
 
 RECENT, FREQUENT = 0, 1
 
@@ -37,7 +37,7 @@ class Arc(TieredPolicy):
             frequent += int(table.scratch[block] > 1)
             cached += int(table.scratch[block] > 0)
         self.cached[RECENT], self.cached[FREQUENT] = cached - frequent, frequent
-        enqueue(self, evictable)
+        start_over(self, evictable)
         ghosts.inherit(self.ghosts, table, 1, table.capacity)
         _trim_ghosts(self, table.capacity)
         self.target[0] = self.cached[RECENT]

@@ -8,10 +8,13 @@ from wakman.policies.compiled import CompiledPolicy
 
 
 class Lru(CompiledPolicy):
+    resumes = True  # Only so that a switch waits for no new memory.
+
     def __init__(self, table: BlockTable) -> None:
         self.evictable = rings.create(table.capacity, 1, table.capacity)
 
     def start(self, table: BlockTable, evictable: Int32s, now: float) -> None:
+        rings.clear(self.evictable)
         rings.push_all(self.evictable, 0, evictable)
 
     def on_release(self, table: BlockTable, blocks: Int32s, request: Request) -> None:

@@ -14,7 +14,7 @@ from wakman.errors import require_share
 from wakman.jit import portable
 from wakman.policies import ghosts
 from wakman.policies.base import Request
-from wakman.policies.tiered import TieredPolicy, enqueue
+from wakman.policies.tiered import TieredPolicy, enqueue, start_over
 
 SMALL, MAIN = 0, 1
 MAX_COUNT = 3
@@ -64,7 +64,7 @@ class S3Fifo(SmallAndMain):
             promoted = hits >= _HITS_TO_PROMOTE
             self.tier[block] = MAIN if promoted else SMALL
             self.counter[block] = min(hits - _HITS_TO_PROMOTE, MAX_COUNT) if promoted else hits
-        enqueue(self, evictable)
+        start_over(self, evictable)
         ghosts.inherit(self.ghosts, table, _HITS_TO_PROMOTE, self.ghost_size)
 
     def on_hit(self, table: BlockTable, blocks: Int32s, request: Request) -> None:

@@ -10,7 +10,7 @@ from wakman.cache.table import BlockTable, count_uses
 from wakman.policies import ghosts
 from wakman.policies.base import Request
 from wakman.policies.s3fifo import MAIN, MAX_COUNT, SMALL, SmallAndMain, pop_main
-from wakman.policies.tiered import enqueue
+from wakman.policies.tiered import start_over
 
 
 class S3FifoDrain(SmallAndMain):
@@ -20,7 +20,7 @@ class S3FifoDrain(SmallAndMain):
             hits = table.scratch[block] - 1
             self.tier[block] = MAIN if hits > 0 else SMALL
             self.counter[block] = min(max(hits - 1, 0), MAX_COUNT)
-        enqueue(self, evictable)
+        start_over(self, evictable)
         ghosts.inherit(self.ghosts, table, 1, table.capacity)
 
     def on_hit(self, table: BlockTable, blocks: Int32s, request: Request) -> None:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from wakman.arrays import Int8s, Int32s
-from wakman.cache import queues
+from wakman.cache import queues, rings
 from wakman.cache.rings import Rings
 from wakman.cache.table import BlockTable
 from wakman.jit import portable
@@ -13,6 +13,8 @@ from wakman.policies.queued import QueuedPolicy
 
 
 class TieredPolicy(QueuedPolicy):
+    resumes = True  # Only so that a switch waits for no new memory.
+
     tier: Int8s
     ghosts: Rings
 
@@ -23,6 +25,15 @@ class TieredPolicy(QueuedPolicy):
 
     def on_release(self, table: BlockTable, blocks: Int32s, request: Request) -> None:
         enqueue(self, blocks)
+
+
+@portable
+def start_over(policy: TieredPolicy, evictable: Int32s) -> None:
+    """Forget the queues and the ghosts, and queue these blocks by their tiers."""
+    for tier in range(2):
+        queues.abandon(policy.evictable, tier)
+    rings.clear(policy.ghosts)
+    enqueue(policy, evictable)
 
 
 @portable

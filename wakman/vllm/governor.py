@@ -61,8 +61,9 @@ class Governor:
         _rehearse(repertoire, tap.block_size)
         if not (obstacle or settings.observe):
             self.seam = Seam(tap, self.fall_back)
-            for arm in [*repertoire.policies.values(), LRU]:
-                self.seam.switch(arm, self._clock(), warm=False)
+            self.seam.switch(LRU, self._clock(), warm=False)
+            for arm in [*repertoire.policies.values(), LRU]:  # Each keeps the memory that it gets.
+                self.seam.switch(arm, self._clock())
         orders = Orders(repertoire.selectors[settings.selector], None if self.seam else LRU)
         advisor = Advisor(tap.shape, orders, settings.guard_seconds)
         if self.seam:
