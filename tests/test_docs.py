@@ -139,7 +139,8 @@ class Shell:
     @staticmethod
     def shortened(verb, words):
         is_generated = verb in SHORTER and not any(word.startswith("trace=") for word in words)
-        return [*words, *SHORTER.get(verb, []), *LESS_TRAFFIC * is_generated]
+        some_cases = ["cases=[lru]"] * (verb == "bench")  # Unless the command names its own.
+        return [*some_cases, *words, *SHORTER.get(verb, []), *LESS_TRAFFIC * is_generated]
 
     def vllm(self, verb, model, *flags):
         options = [WEIGHTLESS_MODEL, *WEIGHTLESS_OPTIONS, *flags]
