@@ -47,9 +47,8 @@ class Compare(Switched):
         super().__post_init__()
         if not all(isinstance(agent, str) for agent in self.agents):
             raise WakmanError("agents must be names or paths; use parameters.NAME.KEY=VALUE too")
-        for name, values in (("agents", self.agents), ("seeds", self.seeds)):
-            if values is not None and not 0 < len(values) == len(set(values)):
-                raise WakmanError(f"{name} must list one or more, each once, not {values}")
+        _require_distinct("agents", self.agents)
+        _require_distinct("seeds", self.seeds)
         for seed in self.seeds or ():
             require_positive("a seed", seed, or_zero=True)
         for factor in self.pool_factors or ():
@@ -102,6 +101,7 @@ class Bench(Served):
     repeats: int = 9
 
     def __post_init__(self) -> None:
+        _require_distinct("cases", self.cases)
         require_positive("repeats", self.repeats)
         if self.cache.layout() != FULL:
             raise WakmanError("the peers have full attention alone, so bench needs cache=full")
@@ -134,3 +134,8 @@ def register(verb: str) -> None:
         store.store(name, {"arms": name}, group="arms", package="_global_")
     for mode in MODES:
         store.store(mode, {"mode": mode}, group="wandb")
+
+
+def _require_distinct(name: str, values: list[Any] | None) -> None:
+    if values is not None and not 0 < len(values) == len(set(values)):
+        raise WakmanError(f"{name} must list one or more, each once, not {values}")

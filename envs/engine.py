@@ -36,6 +36,7 @@ class Engine(ABC):
         self.served, fits = trace.fitting(most_tokens, timing.serial)
         self.hit_tokens = np.zeros(len(trace), np.int64)
         self._places, self._admitted, self._reached = np.flatnonzero(fits), 0, 0.0
+        self._last_arrival = float(trace.arrival.max(initial=-math.inf))
         self._load(capacity, timing)
 
     def advance(self, until: float) -> Events:
@@ -51,8 +52,7 @@ class Engine(ABC):
     @property
     def done(self) -> bool:
         """Whether every hit is known. Some replies may still be in progress."""
-        ended = not len(self.trace) or self._reached > self.trace.arrival[-1]
-        return bool(ended and self._admitted == len(self.served))
+        return self._reached > self._last_arrival and self._admitted == len(self.served)
 
     @property
     def rejected(self) -> int:
@@ -67,8 +67,9 @@ class Engine(ABC):
         """Free what the engine holds. A later `reset` starts it again."""
 
     def _count(self, records: Records, until: float) -> None:
-        self._admitted += _count_hits(records, self._places, self.hit_tokens)
-        self._reached = until
+        if len(records):
+            self._admitted += _count_hits(records, self._places, self.hit_tokens)
+        self._reached = float(until)
 
     def _prepare(self, capacity: int, block_size: int) -> int:
         """Get ready for such a pool. Return the most tokens that a request may have."""

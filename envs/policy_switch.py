@@ -1,5 +1,6 @@
 """The Gymnasium environment."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -8,7 +9,7 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from wakman.arrays import Float32s
+from wakman.arrays import Float32s, offsets_of
 from wakman.cache.layout import FULL, Layout
 from wakman.cache.size import DEFAULT_CACHE_TOKENS
 from wakman.cache.timing import Timing
@@ -112,7 +113,9 @@ class PolicySwitchEnv(gymnasium.Env[Float32s, np.int64]):
         self.engine.reset(trace, self._cache_tokens, self.timing, self.layout)
         sizes = (self._cache_tokens, trace.block_size, self.shadow_tokens)
         self._monitor = Monitor(self.arms, *sizes, layout=self.engine.layout)
-        self._prompts_before = np.append(0, trace.prompt_tokens.cumsum())
+        # Lists, since NumPy takes longer to look up one number than a quiet step takes in all.
+        self._arrivals: list[float] = trace.arrival.tolist()
+        self._prompts_before: list[int] = offsets_of(trace.prompt_tokens).tolist()
         self._arm: int | None = None
         self._steps = 0
         self._policies: list[tuple[float, str]] = []
@@ -130,15 +133,14 @@ class PolicySwitchEnv(gymnasium.Env[Float32s, np.int64]):
             self.engine.switch(self.arms[arm])
         self._steps += 1
         now = self._steps * self.step_seconds
-        best = self.arms[self._monitor.evidence("slow").hits.argmax()]
-        sightings = self._monitor.follow(self.engine.advance(now))
-        totals = self._monitor.end_step(now, arm)
-        marks = (0, totals.lru_hits, sightings[best.name]["hit_tokens"].sum())
-        gained = {
-            name: int(totals.hit_tokens - mark) for name, mark in zip(REWARDS, marks, strict=True)
-        }
-        self._tokens = {name: self._tokens[name] + gained[name] for name in REWARDS}
-        reward = gained[self._reward] / max(int(self._prompts_before[-1]), 1)
+        leader = self._monitor.leader()
+        self._monitor.follow(self.engine.advance(now))
+        totals, shadow_hits = self._monitor.end_step(now, arm)
+        before = self._tokens[self._reward]
+        self._tokens["hit_rate"] += int(totals.hit_tokens)
+        self._tokens["lead"] += int(totals.hit_tokens - totals.lru_hits)
+        self._tokens["lead_on_best"] += int(totals.hit_tokens - shadow_hits[leader])
+        reward = (self._tokens[self._reward] - before) / max(self._prompts_before[-1], 1)
         return self._monitor.observation(), reward, False, self.engine.done, self._info()
 
     def render(self) -> Any:
@@ -159,7 +161,7 @@ class PolicySwitchEnv(gymnasium.Env[Float32s, np.int64]):
 
     def _info(self) -> dict[str, Any]:
         seconds = self._steps * self.step_seconds
-        prompt_tokens = int(self._prompts_before[self.engine.trace.arrival.searchsorted(seconds)])
+        prompt_tokens = self._prompts_before[bisect_left(self._arrivals, seconds)]
         info = {
             "seconds": seconds,
             "prompt_tokens": prompt_tokens,

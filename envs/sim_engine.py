@@ -2,7 +2,7 @@
 
 import math
 
-from wakman.cache.events import Events
+from wakman.cache.events import Events, no_events
 from wakman.cache.layout import group_count
 from wakman.cache.pool import PolicyFactory, Pool
 from wakman.cache.simulator import Simulator
@@ -29,5 +29,7 @@ class SimEngine(Engine):
 
     def _advance(self, until: float) -> Events:
         records = self._simulator.advance(until)
+        if not len(records):
+            return no_events()
         counts = records["computed_tokens"] // self.served.block_size
         return Events(records, *self.served.chains(records["request"], counts))

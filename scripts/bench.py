@@ -71,8 +71,6 @@ def run(invocation: Invocation) -> Path:
 
 def _runnable(asked: list[str] | None) -> list[str]:
     """Of the default cases, those that cannot run here are named and left out."""
-    if asked is not None and not 0 < len(asked) == len(set(asked)):
-        raise WakmanError(f"cases must list one or more, each once, not {asked}")
     cases = []
     for case in asked or CASES:
         try:

@@ -191,7 +191,7 @@ def test_after_a_step_that_was_cut_short_it_asks_for_a_reset(monkeypatch):
     env = PolicySwitchEnv(tangled_trace(0), ["lru", "arc"], 768)
     env.reset(seed=0)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("wakman.selection.shadow.Shadow.follow", interrupted)
+        patch.setattr("wakman.selection.shadow.Shadows.follow", interrupted)
         env.step(0)
     with pytest.raises(WakmanError, match="reset first"):
         env.step(0)

@@ -5,11 +5,16 @@ from pathlib import Path
 import pytest
 from support import EXAMPLES, read_csv
 
+from wakman.agents.evaluation import Bound
 from wakman.envs import PolicySwitchEnv
+from wakman.errors import WakmanError
 from wakman.extensions import load_extensions
+from wakman.policies import Policy, register_policy
+from wakman.policies.registry import POLICIES
 from wakman.scripts.main import main
 from wakman.selection import load_selector
 from wakman.selection.features import ADDED_FEATURES
+from wakman.selection.registry import SELECTORS
 from wakman.traffic import Workload
 from wakman.vllm.repertoire import Repertoire
 from wakman.vllm.settings import parse_settings
@@ -112,3 +117,9 @@ def test_a_name_cannot_be_taken_twice(capsys):
     Path("mine.py").write_text(source.replace('"fewest_uses"', '"sticky_leader"'))
     assert main(["check", "mine.py"]) == 2
     assert "already a policy or selector named 'sticky_leader'" in capsys.readouterr().err
+
+
+def test_no_built_in_agent_can_be_replaced():
+    for name in [*POLICIES, *SELECTORS, *(bound.value for bound in Bound)]:
+        with pytest.raises(WakmanError, match="already a policy or selector"):
+            register_policy(name)(Policy)

@@ -13,7 +13,7 @@ from wakman.envs.engines import make_engine
 from wakman.errors import WakmanError
 from wakman.policies import Arm
 from wakman.selection.feed import Feeder
-from wakman.selection.shadow import Shadow
+from wakman.selection.shadow import Shadows
 from wakman.traffic import generate
 
 DENSE, SPARSE = Layout(1, 2, 8, dense=True), Layout(1, 2, 8, dense=False)
@@ -28,7 +28,7 @@ def test_a_sparse_window_is_kept_at_a_prompts_end_and_at_a_junction():
 @pytest.mark.parametrize("layout", HYBRIDS, ids=str)
 def test_no_block_is_lost_under_preemption_and_switches(layout):
     engine, arms = make_engine(), [Arm("arc"), Arm("return_time"), Arm("fewest_uses")]
-    shadow = Shadow(Pool(20 * group_count(layout), 32, Arm("return_time"), layout=layout))
+    shadow = Shadows(Pool(20 * group_count(layout), 32, Arm("return_time"), layout=layout))
     steps = list(
         switch_at_random(engine, tangled_trace(0, gap=0.1), 512, PACED, 0, arms, 3, layout)
     )
@@ -36,7 +36,7 @@ def test_no_block_is_lost_under_preemption_and_switches(layout):
     for feed in map(Feeder(2).feed, steps):
         shadow.follow(feed)
     assert any(PREEMPT in events.records["kind"] for events in steps)
-    for table in (engine.pool.table, shadow.pool.table):
+    for table in (engine.pool.table, shadow.pools[0].table):
         assert not table.refs.any() and table.history.evictions[0] > 500
         assert free_count(table) == table.capacity
 
@@ -47,7 +47,7 @@ def test_a_shadow_stays_near_its_policy(dense):
     trace = generate(SHORT, 0, "30-30-40")
     engine.reset(trace, 16_384, PACED, layout)
     events = engine.advance(np.inf)
-    seen = Shadow(Pool(6 * 1024, 16, Arm("lru"), layout=layout)).follow(Feeder().feed(events))
+    (seen,) = Shadows(Pool(6 * 1024, 16, Arm("lru"), layout=layout)).follow(Feeder().feed(events))
     lead = seen["hit_tokens"][events.records["kind"] == ADMIT].sum() - engine.hit_tokens.sum()
     assert abs(lead) < 0.02 * trace.prompt_tokens.sum() < engine.hit_tokens.sum() / 5
 

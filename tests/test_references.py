@@ -13,7 +13,7 @@ from wakman.cache.pool import Pool
 from wakman.policies import Arm
 from wakman.policies.belady import Belady
 from wakman.selection.feed import Feeder
-from wakman.selection.shadow import Shadow
+from wakman.selection.shadow import Shadows
 from wakman.traffic import Trace, read_trace
 
 
@@ -46,7 +46,7 @@ class Flat:
         self.feed = Feeder().feed(events)
 
     def misses(self, policy, size, **memory):
-        shadow = Shadow(Pool(size, 2, policy, **memory))
+        shadow = Shadows(Pool(size, 2, policy, **memory))
         return len(self.ids) - np.count_nonzero(shadow.follow(self.feed)["hit_tokens"])
 
 

@@ -22,7 +22,7 @@ from wakman.policies.registry import ARM_SETS, parse_arms
 from wakman.selection import Auto, Heuristic, Monitor
 from wakman.selection.feed import Feeder
 from wakman.selection.registry import make_selector
-from wakman.selection.shadow import Shadow
+from wakman.selection.shadow import Shadows
 from wakman.traffic import Workload, generate
 
 POOL = 524_288
@@ -35,7 +35,7 @@ def hour(mix, seed=100):
 def shadow_hits(shadow, stride, steps):
     found, feeder = [], Feeder(stride)
     for events in steps:
-        sightings = shadow.follow(feeder.feed(events))
+        (sightings,) = shadow.follow(feeder.feed(events))
         found += sightings["hit_tokens"][events.records["kind"] == ADMIT].tolist()
     return found
 
@@ -46,23 +46,25 @@ def test_an_unthinned_shadow_gets_the_hits_of_its_policy(name):
     # With no partial blocks, a shadow holds just what the live pool would.
     trace = trace.select(trace.prompt_tokens % 16 == 0)
     steps = switch_at_random(make_engine(), trace, 768, SERIAL, 0, PAPER)
-    assert shadow_hits(Shadow(Pool(48, 16, Arm(name))), 1, steps) == hits(name, trace, 768).tolist()
+    assert (
+        shadow_hits(Shadows(Pool(48, 16, Arm(name))), 1, steps) == hits(name, trace, 768).tolist()
+    )
 
 
 @pytest.mark.parametrize("arm", PAPER, ids=lambda arm: arm.name)
 def test_a_thinned_shadow_stays_near_its_policy_whatever_the_live_one(arm):
     trace = generate(Workload(seconds=1200), 0, "30-30-40")
     steps = switch_at_random(make_engine(), trace, POOL, PACED, 0, PAPER, 30.0)
-    found = sum(shadow_hits(Shadow(Pool(POOL // 128, 128, arm)), 8, steps))
+    found = sum(shadow_hits(Shadows(Pool(POOL // 128, 128, arm)), 8, steps))
     assert found / trace.prompt_tokens.sum() == pytest.approx(hit_rate(arm, trace, POOL), abs=0.015)
 
 
 @pytest.mark.parametrize("capacity", [1, 5, 24])
 def test_a_shadow_too_small_for_the_load_loses_no_block(capacity):
-    engine, shadow = make_engine(), Shadow(Pool(capacity, 32, Arm("s3fifo_drain")))
+    engine, shadow = make_engine(), Shadows(Pool(capacity, 32, Arm("s3fifo_drain")))
     steps = list(switch_at_random(engine, tangled_trace(3), 768, PACED, 0, PAPER))
     shadow_hits(shadow, 2, [*steps, engine.advance(np.inf)])
-    table = shadow.pool.table
+    table = shadow.pools[0].table
     assert table.history.evictions[0] > 0 and not table.refs.any()
 
 
@@ -124,7 +126,7 @@ def test_a_step_gives_the_same_observation_whole_or_in_parts():
     whole.follow(events)
     for part in np.array_split(np.arange(len(events.records)), 7):
         parts.follow(events.select(part))
-    assert whole.end_step(300, 1) == pytest.approx(parts.end_step(300, 1))
+    assert np.hstack(whole.end_step(300, 1)) == pytest.approx(np.hstack(parts.end_step(300, 1)))
     np.testing.assert_allclose(whole.observation(), parts.observation(), atol=1e-6)
     assert whole.evidence("slow").lead(1, 0) == parts.evidence("slow").lead(1, 0) != (0, 0)
 

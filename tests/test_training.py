@@ -7,6 +7,7 @@ from support import SHORT, SHORT_POOL, hit_rate, read_csv
 
 from wakman.agents.bandits import LinUcbSettings, ThompsonSettings
 from wakman.agents.dqn import DqnSettings
+from wakman.agents.learner import Stage
 from wakman.agents.ppo import PpoSettings
 from wakman.agents.sb3 import selector_of
 from wakman.agents.training import Training
@@ -62,6 +63,12 @@ def test_the_exported_network_takes_the_actions_of_sb3(settings, tmp_path):
     training.run(tmp_path / "checkpoint")
     assert main(["export", f"run={tmp_path / 'checkpoint'}", f"out={tmp_path / 'file'}"]) == 0
     assert_acts_as(load_selector(tmp_path / "file"), training.learner.model)
+
+
+def test_ppo_starts_out_favouring_the_one_arm_that_learns():
+    env = PolicySwitchEnv(SHORT, "all", SHORT_POOL)
+    model = PpoSettings(head_start=3).build([env], Stage(0, 64, 64, 0)).model
+    assert model.policy.action_net.bias.tolist() == [0, 0, 0, 0, 3]
 
 
 def test_a_model_that_sb3_alone_trained_is_exported_or_refused_by_name(tmp_path):

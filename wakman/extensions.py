@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from wakman.errors import WakmanError
 
+# Listed here because a policy may be registered before the selectors and bounds are imported.
 _BUILT_IN_AGENTS = {
     *("lru", "s3fifo", "s3fifo_drain", "arc", "lfu", "sieve", "lirs", "slru", "return_time"),
     *("auto", "wakman", "wakman_tuned", "linucb", "thompson", "ppo", "dqn"),

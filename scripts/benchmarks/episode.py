@@ -10,7 +10,7 @@ from wakman.scripts.benchmarks.race import Race, in_turn, seconds_of
 from wakman.scripts.benchmarks.replay import simulator_of
 from wakman.selection.feed import Feeder
 from wakman.selection.monitor import shadow_stride
-from wakman.selection.shadow import Shadow
+from wakman.selection.shadow import Shadows
 from wakman.traffic import Trace
 
 
@@ -40,4 +40,4 @@ def _simulate(env: PolicySwitchEnv, capacity: int, stride: int, feed: Struct, un
     served = env.engine.served
     simulator_of("lru", served, capacity, "paced").advance(until)
     for arm in env.arms:
-        Shadow(Pool(capacity // stride, served.block_size * stride, arm)).follow(feed)
+        Shadows(Pool(capacity // stride, served.block_size * stride, arm)).follow(feed)

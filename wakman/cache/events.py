@@ -3,6 +3,7 @@
 Features, shadows and selectors learn of the traffic from these events alone.
 """
 
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -39,5 +40,6 @@ class Events(NamedTuple):
         return Events(self.records[indices], *gather(self.hashes, self.offsets[indices], counts))
 
 
+@cache
 def no_events() -> Events:
     return Events(np.empty(0, EVENT), np.zeros(1, np.int64), np.empty(0, np.int64))

@@ -6,7 +6,6 @@ and as plain Python around any other.
 """
 
 from collections.abc import Callable
-from functools import cache
 from typing import Any, TypeVar
 
 import numpy as np
@@ -18,12 +17,10 @@ from wakman.cache.table import GHOST_POOLS, BlockTable
 from wakman.jit import brief, kernel, portable
 from wakman.jit.structs import Struct
 from wakman.policies.base import Policy, Request
-from wakman.policies.compiled import compile_policy
+from wakman.policies.compiled import compile_policy, is_compiled
 
 Result = TypeVar("Result")
 PolicyFactory = Callable[[BlockTable], Policy]
-
-_COMPILERS: dict[bool, Any] = {False: cache(kernel), True: cache(brief)}
 
 
 class Pool:
@@ -38,7 +35,7 @@ class Pool:
         """`capacity` counts the blocks of all groups together."""
         self.table = tables.create(capacity, block_size, ghost_pools, layout)
         self.struct = Struct(self.table)
-        self._resting: dict[PolicyFactory, Policy] = {}
+        self._resting: dict[PolicyFactory, tuple[Policy, Struct | None]] = {}
         self.switch(policy, now=0.0)
 
     def switch(self, policy: PolicyFactory, now: float, warm: bool = True) -> None:
@@ -46,11 +43,9 @@ class Pool:
         if not warm:
             tables.forget(self.table)
             self._resting.clear()
-        self._factory, self.policy = policy, self._resting.get(policy) or policy(self.table)
-        self.handle = compile_policy(self.policy, self.struct)
-        """None if the policy runs as plain Python."""
-        if self.policy.resumes:
-            self._resting[policy] = self.policy
+        self._factory = policy
+        self.policy, self.handle = self._resting.get(policy) or self._build(policy)
+        """The handle is None if the policy runs as plain Python."""
         self.run(_start, tables.evictable_blocks(self.table), float(now), hold_gil=True)
 
     def discard(self, blocks: Int32s, now: float) -> None:
@@ -66,9 +61,16 @@ class Pool:
     ) -> Result:
         """Call a `portable` function of (table, policy, *arguments), compiled if the policy is."""
         if self.handle is not None:
-            return _COMPILERS[hold_gil](operation)(self.struct, self.handle, *arguments)
+            return (brief if hold_gil else kernel)(operation)(self.struct, self.handle, *arguments)
         plain = (each.source if isinstance(each, Struct) else each for each in arguments)
         return operation(self.table, self.policy, *plain)
+
+    def _build(self, factory: PolicyFactory) -> tuple[Policy, Struct | None]:
+        policy = factory(self.table)
+        handle = compile_policy(policy, self.struct)
+        if policy.resumes or (is_compiled(policy) and policy.is_reusable):
+            self._resting[factory] = policy, handle
+        return policy, handle
 
 
 def _start(table: BlockTable, policy: Policy, evictable: Int32s, now: float) -> None:

@@ -9,7 +9,6 @@ from functools import cache
 from typing import Any, TypeVar, cast
 
 import numba
-from numba.core.types import Type
 from numba.extending import register_jitable
 
 from wakman.jit.disk_cache import with_disk_cache
@@ -18,7 +17,6 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 OPTIONS = {"nogil": True, "_nrt": False, "error_model": "numpy", "forceinline": True}
 OPTIONS["no_cfunc_wrapper"] = True  # Little is called from C, and a wrapper takes time to compile.
-_KEPT: list[Any] = []  # A dispatcher owns the code that it has compiled.
 
 
 def kernel(function: Function) -> Function:
@@ -33,16 +31,12 @@ def brief(function: Function) -> Function:
 
 def entry_point(function: Callable[..., Any], *examples: Any) -> Callable[..., Any]:
     """A `brief` kernel without numba's dispatch. Its arguments must be of the examples' types,
-    or of those given in their place, but a `Struct` may be given by its address."""
-    kinds = (each if isinstance(each, Type) else numba.typeof(each) for each in examples)
-    return _entry_point(function, tuple(kinds))
-
-
-@cache
-def _entry_point(function: Callable[..., Any], kinds: tuple[Any, ...]) -> Callable[..., Any]:
+    but a `Struct` may be given by its address."""
     dispatcher: Any = brief(function)
-    _KEPT.append(dispatcher)
-    return dispatcher.compile(kinds)
+    kinds = tuple(map(numba.typeof, examples))
+    if kinds not in dispatcher.overloads:  # `compile` would wait for any other thread's compiling.
+        dispatcher.compile(kinds)
+    return dispatcher.overloads[kinds].entry_point
 
 
 def subroutine(function: Function) -> Function:
@@ -58,16 +52,14 @@ def portable(function: Function) -> Function:
 @cache
 def c_function(function: Callable[..., None], argument_types: tuple[Any, ...]) -> int:
     """Compile a function for these types, and return an address at which C could call it."""
-    dispatcher: Any = _c_dispatcher(function)
+    dispatcher = _dispatcher(
+        function, forceinline=False, no_cfunc_wrapper=False, no_cpython_wrapper=True
+    )
     dispatcher.compile(argument_types)
     result = dispatcher.overloads[argument_types]
     return result.library.get_pointer_to_function(result.fndesc.llvm_cfunc_wrapper_name)
 
 
-@cache
-def _c_dispatcher(function: Function) -> Function:
-    return _dispatcher(function, forceinline=False, no_cfunc_wrapper=False, no_cpython_wrapper=True)
-
-
-def _dispatcher(function: Function, **options: bool) -> Function:
-    return cast(Function, with_disk_cache(numba.njit(**OPTIONS | options)(function)))
+@cache  # A dispatcher owns the code that it has compiled.
+def _dispatcher(function: Callable[..., Any], **options: bool) -> Any:
+    return with_disk_cache(numba.njit(**OPTIONS | options)(function))

@@ -6,7 +6,7 @@ Each class becomes one C function, which the simulator, the shadows and the seam
 
 from collections.abc import Callable
 from functools import wraps
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple, TypeGuard
 
 import numba
 import numpy as np
@@ -32,15 +32,22 @@ class CompiledPolicy(Policy):
     disk cache would not notice their edits.
     """
 
+    is_reusable: ClassVar[bool] = False
+    """True if `start` clears all its state. A switch back to it then waits for no new memory."""
+
 
 class Handle(NamedTuple):
     function: int
     state: Struct
 
 
+def is_compiled(policy: Policy) -> TypeGuard[CompiledPolicy]:
+    return isinstance(policy, CompiledPolicy) and type(policy).__module__.startswith("wakman.")
+
+
 def compile_policy(policy: Policy, table: Struct) -> Struct | None:
     """A stand-in with the same hooks that compiled code can call, if the policy can have one."""
-    if not (isinstance(policy, CompiledPolicy) and type(policy).__module__.startswith("wakman.")):
+    if not is_compiled(policy):
         return None
     state = Struct(policy)
     function = c_function(_run_hook, (numba.typeof(state), numba.typeof(table), *_HOOK_ARGUMENTS))

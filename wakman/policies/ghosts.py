@@ -75,15 +75,13 @@ def inherit(ghosts: Rings, table: BlockTable, most_uses: int, limit: int) -> Non
     for index in range(count):  # Alone in a loop, so that many can be fetched at once.
         content = history.ghosts[_wrapped(first + index, len(history.ghosts))]
         is_frequent[index] = history.uses[max(content, 0)] > most_uses
-    for index in range(count):
-        content, queue = (
-            history.ghosts[_wrapped(first + index, len(history.ghosts))],
-            is_frequent[index],
-        )
-        if content != NONE:
-            ghosts.backs[queue] = rings.put(ghosts, queue, ghosts.backs[queue], content)
     for queue in range(2):
-        ghosts.sizes[queue] = ghosts.backs[queue]
+        back = rings.open_back(ghosts, queue, count)
+        for index in range(count):
+            content = history.ghosts[_wrapped(first + index, len(history.ghosts))]
+            if content != NONE and is_frequent[index] == queue:
+                back = rings.put(ghosts, queue, back, content)
+        rings.close_back(ghosts, queue, back)
         trim(ghosts, queue, limit)
 
 

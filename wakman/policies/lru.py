@@ -8,7 +8,7 @@ from wakman.policies.compiled import CompiledPolicy
 
 
 class Lru(CompiledPolicy):
-    resumes = True  # Only so that a switch waits for no new memory.
+    is_reusable = True
 
     def __init__(self, table: BlockTable) -> None:
         self.evictable = rings.create(table.capacity, 1, table.capacity)

@@ -13,7 +13,7 @@ from wakman.policies.queued import QueuedPolicy
 
 
 class TieredPolicy(QueuedPolicy):
-    resumes = True  # Only so that a switch waits for no new memory.
+    is_reusable = True
 
     tier: Int8s
     ghosts: Rings

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from numba.np.unsafe.ndarray import to_fixed_tuple
 
-from wakman.arrays import Floats, Int64s, Records
+from wakman.arrays import Float32s, Floats, Int64s, Records
 from wakman.cache.events import ADMIT, FINISH
 from wakman.extensions import claim_name
 from wakman.jit import brief, portable
@@ -20,6 +20,7 @@ from wakman.policies.registry import Arm
 HALF_LIVES = {"fast": 120.0, "slow": 600.0}
 """Each traffic feature comes twice, with its evidence halved after this many seconds."""
 
+_HALF_LIVES = tuple(HALF_LIVES.values())
 _LEAD_SCALE = 0.25
 
 Feature = Callable[[Records, int], tuple[float, float]]
@@ -124,37 +125,58 @@ def add_up(records: Records, sightings: Records, groups: int, sums: Floats) -> N
 
 
 @brief
-def add_hits(hits: Int64s, sums: Floats, products: Floats) -> None:
-    """Add up each shadow's hits, and their products in pairs. `hits` is by arm and event."""
-    arms, events = hits.shape
-    for event in range(events):
+def add_hits(sightings: Records, shadows: Int64s, sums: Floats, products: Floats) -> None:
+    """Add each arm's hits to `sums`, after its `Totals`, and their products in pairs."""
+    arms = len(shadows)
+    for event in range(sightings.shape[1]):
         for arm in range(arms):
-            sums[arm] += hits[arm, event]
+            hits = 1.0 * sightings[shadows[arm], event]["hit_tokens"]
+            sums[TOTALS + arm] += hits
             for other in range(arms):
-                products[arm * arms + other] += 1.0 * hits[arm, event] * hits[other, event]
+                products[arm * arms + other] += (
+                    hits * sightings[shadows[other], event]["hit_tokens"]
+                )
 
 
 @brief
-def fold(step: Floats, windows: Floats, kept: Floats) -> None:
-    """Discount each window's sums, and move the step's into them."""
-    for field in range(len(step)):
-        for window in range(len(windows)):
-            windows[window, field] = windows[window, field] * kept[window] + step[field]
-        step[field] = 0
+def fold(step: Floats, windows: Floats, seconds: float, power: int) -> None:
+    """Discount each window's sums, and move the step's into them. Products have a `power` of 2."""
+    for window, half_life in enumerate(_HALF_LIVES):
+        kept = math.pow(0.5, seconds / half_life) ** power
+        for field in range(len(step)):
+            windows[window, field] = windows[window, field] * kept + step[field]
+    step[:] = 0
 
 
 @brief
-def describe_windows(sums: Floats, capacity: int, block_size: int, out: Floats) -> None:
-    """A row of `sums` has a window's `Totals` and each shadow's hits. One of `out` gets `Traffic`,
-    and each shadow's hit rate less the LRU shadow's."""
+def describe(
+    sums: Floats,
+    capacity: int,
+    block_size: int,
+    written: float,
+    arm: int,
+    arm_seconds: float,
+    out: Float32s,
+) -> None:
+    """Write the built-in features. A row of `sums` has a window's `Totals` and each arm's hits."""
+    place, arms = 0, sums.shape[1] - TOTALS
     for window in range(len(sums)):
         totals = _totals_in(sums[window])
-        traffic = _describe(totals, capacity, block_size)
-        for field in range(len(traffic)):
-            out[window, field] = traffic[field]
-        for arm, hits in enumerate(sums[window, TOTALS:]):
+        for value in _describe(totals, capacity, block_size):
+            place = _put(out, place, value)
+        for hits in sums[window, TOTALS:]:
             lead = ratio(hits - totals.lru_hits, totals.prompt_tokens * _LEAD_SCALE)
-            out[window, len(traffic) + arm] = lead
+            place = _put(out, place, lead)
+    place = _put(out, place, math.log1p(written / (capacity * block_size)) / math.log1p(16))
+    place = _put(out, place, math.log1p(arm_seconds / 60) / math.log1p(30))
+    for index in range(arms):
+        out[place + index] = index == arm
+
+
+@portable
+def _put(out: Float32s, place: int, value: float) -> int:
+    out[place] = min(max(value, -1.0), 1.0)
+    return place + 1
 
 
 @portable

@@ -1,5 +1,6 @@
 """Prepares events for shadows: it thins their chains, and ties each release to its admission."""
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -79,13 +80,14 @@ def _fill(
     feed.counts[NUMBER] = earlier.counts[NUMBER] + 1
     feed.counts[EVENTS], feed.counts[CARRIED] = len(records), count
 
+    bits = int(math.log2(stride))
     for index in range(len(records)):
         event, length = records[index], (offsets[index + 1] - offsets[index]) // stride
         feed.records[index] = event
         feed.offsets[index + 1] = feed.offsets[index] + length
         chain, thinned = hashes[offsets[index] :], feed.hashes[feed.offsets[index] :]
         for place in range(length):
-            thinned[place] = chain[(place + 1) * stride - 1]
+            thinned[place] = _rotated(chain[(place + 1) * stride - 1], bits)
         slot = _slot(feed, event["request"])
         own = feed.by_request[slot]
         if own == NONE:  # Also for a release, of a request that came before the shadows did.
@@ -109,3 +111,9 @@ def _slot(feed: Feed, request: int) -> int:
     while feed.by_request[slot] != NONE and feed.request[feed.by_request[slot]] != request:
         slot = (slot + 1) & mask
     return slot
+
+
+@portable
+def _rotated(block_hash: int, bits: int) -> int:
+    """A new name for a hash. Those that a trace numbered in order stay consecutive when thinned."""
+    return (block_hash >> bits & ~(-1 << 63 - bits << 1)) | block_hash << 63 - bits << 1

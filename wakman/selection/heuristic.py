@@ -18,7 +18,7 @@ from wakman.policies.registry import ArmSpec, parse_arms
 from wakman.selection.base import Selector
 from wakman.selection.feed import Feeder
 from wakman.selection.monitor import Monitor
-from wakman.selection.shadow import Shadow
+from wakman.selection.shadow import Shadows
 
 # The best pair that `python -m wakman.scripts.tune_heuristic` finds.
 TUNED_WINDOW_SECONDS = 300.0
@@ -67,15 +67,12 @@ class Heuristic(Selector):
         records = np.concatenate([prompts.records for prompts in window])
         capacity, layout = monitor.capacity * group_count(monitor.layout), monitor.layout
         free_blocks = max(round(capacity - records["busy_blocks"].mean()), 1)
-        shadows = [
-            Shadow(Pool(free_blocks, monitor.block_size, arm, layout=layout)) for arm in self.arms
-        ]
-        feeder, hits = Feeder(), np.zeros(len(shadows), np.int64)
+        pools = (Pool(free_blocks, monitor.block_size, arm, layout=layout) for arm in self.arms)
+        shadows, feeder, hits = Shadows(*pools), Feeder(), np.zeros(len(self.arms), np.int64)
         for prompts in window:
             in_turn = prompts.select(np.arange(len(prompts.records)).repeat(2))
             in_turn.records["kind"][1::2] = FINISH
-            feed = feeder.feed(in_turn)
-            hits += [shadow.follow(feed)["hit_tokens"].sum() for shadow in shadows]
+            hits += shadows.follow(feeder.feed(in_turn))["hit_tokens"].sum(axis=1)
         lead = (hits.max() - hits[current]) / records["prompt_tokens"].sum()
         if lead <= 0 or lead < self.margin:
             return current

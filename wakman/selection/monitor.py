@@ -6,23 +6,24 @@ from typing import NamedTuple
 
 import numpy as np
 
-from wakman.arrays import Float32s, Floats, Records
+from wakman.arrays import NONE, Float32s, Floats, Records
 from wakman.cache.events import Events
 from wakman.cache.layout import FULL, Layout, group_count
 from wakman.cache.pool import Pool
 from wakman.cache.size import pool_blocks
-from wakman.errors import WakmanError, require_positive
+from wakman.errors import WakmanError, require_positive, unknown
 from wakman.policies.registry import Arm
 from wakman.selection import features
 from wakman.selection.features import HALF_LIVES, TOTALS, Totals
 from wakman.selection.feed import Feeder
-from wakman.selection.shadow import Shadow
+from wakman.selection.shadow import SIGHTING, Shadows
 
 STEP_SECONDS = 30.0
 SHADOW_TOKENS = 128
 
 _LRU = Arm("lru")
-_PROMPT_TOKENS = Totals._fields.index("prompt_tokens")
+_SECONDS, _PROMPT_TOKENS = map(Totals._fields.index, ("seconds", "prompt_tokens"))
+_WINDOWS = {name: index for index, name in enumerate(HALF_LIVES)}
 _FEWEST_SHADOW_BLOCKS = 2048
 
 
@@ -62,7 +63,7 @@ class Monitor:
         now: float = 0.0,
         layout: Layout = FULL,
     ) -> None:
-        self.arms, self._names = tuple(arms), [arm.name for arm in arms]
+        self.arms = tuple(arms)
         self.capacity, self.block_size = pool_blocks(cache_tokens, block_size), block_size
         """For each group."""
         self.layout = layout
@@ -71,11 +72,13 @@ class Monitor:
         stride = shadow_stride(self.capacity, block_size, shadow_tokens)
         blocks = self.capacity // stride * group_count(layout)
         self._feeder = Feeder(stride)
-        self._shadows = {
-            arm.name: Shadow(Pool(blocks, block_size * stride, arm, layout=layout))
-            for arm in [_LRU, *(arm for arm in arms if arm != _LRU)]
-        }
-        self._half_lives = np.array([*HALF_LIVES.values()])
+        shadowed = [_LRU, *(arm for arm in arms if arm != _LRU)]
+        self.shadow_names = [arm.name for arm in shadowed]
+        self.shadows = Shadows(
+            *(Pool(blocks, block_size * stride, arm, layout=layout) for arm in shadowed)
+        )
+        self._no_sightings = np.empty((len(shadowed), 0), SIGHTING)
+        self._shadow_of = np.array([shadowed.index(arm) for arm in arms])
         self._step = np.zeros(TOTALS + len(arms))
         self._sums = np.zeros((len(HALF_LIVES), len(self._step)))
         self._step_products = np.zeros(len(arms) ** 2)
@@ -87,13 +90,13 @@ class Monitor:
         self._now = self._arm_since = now
         self._written_tokens = 0.0
 
-    def follow(self, events: Events) -> dict[str, Records]:
-        """Take in some of the current step. Return each shadow's sightings, by its policy."""
-        feed = self._feeder.feed(events)
-        sightings = {name: shadow.follow(feed) for name, shadow in self._shadows.items()}
-        features.add_up(events.records, sightings[_LRU.name], group_count(self.layout), self._step)
-        hits = np.array([sightings[name]["hit_tokens"] for name in self._names])
-        features.add_hits(hits, self._step[TOTALS:], self._step_products)
+    def follow(self, events: Events) -> Records:
+        """Take in some of the current step. Return the sightings, in the order of `shadow_names`."""
+        sightings = self._no_sightings
+        if len(events.records):
+            sightings = self.shadows.follow(self._feeder.feed(events))
+            features.add_up(events.records, sightings[0], group_count(self.layout), self._step)
+            features.add_hits(sightings, self._shadow_of, self._step, self._step_products)
         for index, ((name, _), feature) in enumerate(self._added.items()):
             sums = feature(events.records.copy(), self.capacity * self.block_size)
             if np.shape(sums) != (2,) or not np.isfinite(sums).all():
@@ -101,45 +104,44 @@ class Monitor:
             self._step_added[2 * index : 2 * index + 2] += sums
         return sightings
 
-    def end_step(self, now: float, arm: int | None) -> Totals:
-        """Close a step that `arm` governed, and return its sums."""
+    def end_step(self, now: float, arm: int | None) -> tuple[Totals, list[float]]:
+        """Close a step that `arm` governed. Return its sums, and the hits of each arm's shadow."""
         self.note_arm(arm)
-        self._step[Totals._fields.index("seconds")] = now - self._now
-        totals = Totals(*self._step.tolist()[:TOTALS])
-        kept = 0.5 ** (totals.seconds / self._half_lives)
-        features.fold(self._step, self._sums, kept)
-        features.fold(self._step_products, self._products, kept**2)
+        self._step[_SECONDS] = seconds = float(now - self._now)
+        sums = self._step.tolist()
+        totals = Totals._make(sums[:TOTALS])
+        features.fold(self._step, self._sums, seconds, 1)
+        features.fold(self._step_products, self._products, seconds, 2)
         if self._added:
-            features.fold(self._step_added, self._added_sums, kept)
+            features.fold(self._step_added, self._added_sums, seconds, 1)
         self._written_tokens += features.written_tokens(totals)
         self._now = now
-        return totals
+        return totals, sums[TOTALS:]
 
     def note_arm(self, arm: int | None) -> None:
         if arm != self.arm:
             self.arm, self._arm_since = arm, self._now
 
-    def clear_shadows(self, now: float) -> None:
-        """The live cache was reset."""
-        for shadow in self._shadows.values():
-            shadow.pool.clear(now)
+    def leader(self) -> int:
+        """The arm whose shadow has the most hits in the slow window."""
+        return int(self._sums[_WINDOWS["slow"], TOTALS:].argmax())
 
     def evidence(self, window: str) -> Evidence:
         """As of the last step's end. `window` is `fast` or `slow`."""
-        index = list(HALF_LIVES).index(window)
+        if window not in _WINDOWS:
+            raise unknown("window", window, _WINDOWS)
+        index = _WINDOWS[window]
         sums = self._sums[index].copy()
         products = self._products[index].copy().reshape(len(self.arms), -1)
         return Evidence(sums[_PROMPT_TOKENS], sums[TOTALS:], products)
 
     def observation(self) -> Float32s:
         """As of the last step's end, in the order of `feature_names`."""
-        windows = np.empty((len(HALF_LIVES), len(features.Traffic._fields) + len(self.arms)))
-        features.describe_windows(self._sums, self.capacity, self.block_size, windows)
-        values: list[float] = []
-        turnovers = self._written_tokens / (self.capacity * self.block_size)
-        values.append(math.log1p(turnovers) / math.log1p(16))
-        values.append(math.log1p((self._now - self._arm_since) / 60) / math.log1p(30))
-        values += [index == self.arm for index in range(len(self.arms))]
-        values += [features.ratio(*sums) for sums in self._added_sums.reshape(-1, 2).tolist()]
-        observation = np.concatenate([windows.ravel(), values], dtype=np.float32)
-        return np.minimum(np.maximum(observation, -1), 1)
+        out, sizes = np.empty(len(self.feature_names), np.float32), (self.capacity, self.block_size)
+        arm = NONE if self.arm is None else self.arm
+        arm_seconds = float(self._now - self._arm_since)
+        features.describe(self._sums, *sizes, self._written_tokens, arm, arm_seconds, out)
+        if self._added:
+            ratios = [features.ratio(*sums) for sums in self._added_sums.reshape(-1, 2).tolist()]
+            out[-len(ratios) :] = np.clip(ratios, -1, 1)
+        return out

@@ -5,7 +5,7 @@ costs a k-th of the work. A shadow holds a prompt's blocks for as long as the li
 It adds the reply's blocks when the request lets go, and it never delays or preempts a request.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from wakman.cache.layout import group_count, passed_blocks
 from wakman.cache.pool import Pool
 from wakman.cache.table import BlockTable
 from wakman.errors import WakmanError
-from wakman.jit import kernel
+from wakman.jit import brief, kernel
 from wakman.jit.structs import Struct
 from wakman.policies.base import Policy, Request
 from wakman.selection.feed import CARRIED, EVENTS, HOLDINGS, Feed
@@ -36,46 +36,53 @@ SIGHTING = np.dtype(
 
 
 class _Memory(NamedTuple):
-    """What a shadow holds for each of a feed's holdings."""
+    """What each shadow holds for each of a feed's holdings."""
 
     blocks: Int32s
-    """By group, from the holding's base on."""
+    """By shadow and group, from the holding's base on."""
     counts: Int64s
     passed: Int64s
 
 
-class Shadow:
-    """It must follow every feed of one `Feeder`, in order."""
+class Shadows:
+    """Pools of one layout. They must follow every feed of one `Feeder`, in order."""
 
-    def __init__(self, pool: Pool) -> None:
-        self.pool, self._followed = pool, 0
+    def __init__(self, *pools: Pool) -> None:
+        self.pools, self._followed = pools, 0
         self._memory, self._spare = self._new_memory(0, 0), self._new_memory(0, 0)
 
-    def follow(self, feed: Struct) -> Records:
-        """Apply the events, and return a `SIGHTING` for each."""
+    def follow(self, feed: Any) -> Records:
+        """Apply a feed's events, and return a `SIGHTING` for each shadow and event."""
         number, events, holdings, _ = feed.source.counts.tolist()
         if number != self._followed + 1:
             raise WakmanError("a step was cut short, so the shadows missed its events; reset first")
         length, (blocks, counts, _) = feed.source.bases[holdings], self._spare.source
-        if length > blocks.shape[1] or holdings > len(counts):
+        if length > blocks.shape[2] or holdings > counts.shape[1]:
             self._spare = self._new_memory(length * 3 // 2, holdings * 3 // 2)
-        earlier, self._memory, self._spare = self._memory, self._spare, self._memory
-        sightings = np.zeros(events, SIGHTING)
-        self.pool.run(_follow, feed, earlier, self._memory, sightings)
+        self._memory, self._spare = self._spare, self._memory
+        _carry_over(feed, self._spare, self._memory)
+        sightings = np.zeros((len(self.pools), events), SIGHTING)
+        for shadow, pool in enumerate(self.pools):
+            pool.run(_follow, feed, self._memory, shadow, sightings[shadow])
         self._followed = number
         return sightings
 
-    def _new_memory(self, blocks: int, holdings: int) -> Struct:
-        held = np.empty((group_count(self.pool.table.layout), blocks), np.int32)
-        return Struct(_Memory(held, *np.zeros((2, holdings), np.int64)))
+    def clear(self, now: float) -> None:
+        for pool in self.pools:
+            pool.clear(now)
+
+    def _new_memory(self, blocks: int, holdings: int) -> Any:
+        """A `Struct`, which compiled code takes for a `_Memory`."""
+        shadows, groups = len(self.pools), group_count(self.pools[0].table.layout)
+        held = np.empty((shadows, groups, blocks), np.int32)
+        return Struct(_Memory(held, *np.zeros((2, shadows, holdings), np.int64)))
 
 
 def _follow(
-    table: BlockTable, policy: Policy, feed: Feed, earlier: _Memory, memory: _Memory, out: Records
+    table: BlockTable, policy: Policy, feed: Feed, memory: _Memory, shadow: int, out: Records
 ) -> None:
-    _carry_over(feed, earlier, memory)
     layout, size = table.layout, table.block_size
-    held, counts, passed = memory.blocks, memory.counts, memory.passed
+    held, counts, passed = memory.blocks[shadow], memory.counts[shadow], memory.passed[shadow]
     for index in range(feed.counts[EVENTS]):
         event, own = feed.records[index], feed.holding[index]
         chain, base = feed.hashes[feed.offsets[index] : feed.offsets[index + 1]], feed.bases[own]
@@ -104,18 +111,20 @@ def _follow(
             holding.release(table, policy, held, base, start, stop, is_done == 0, request)
 
 
-@kernel
+@brief
 def _carry_over(feed: Feed, earlier: _Memory, memory: _Memory) -> None:
-    for own in range(feed.counts[HOLDINGS]):
-        memory.counts[own] = memory.passed[own] = 0
-    for own in range(feed.counts[CARRIED]):
-        former = feed.former[own]
-        memory.counts[own], memory.passed[own] = earlier.counts[former], earlier.passed[former]
-        for group in range(len(memory.blocks)):
-            source = earlier.blocks[group][feed.former_bases[own] :]
-            target = memory.blocks[group][feed.bases[own] :]
-            for place in range(memory.counts[own]):
-                target[place] = source[place]
+    for shadow in range(len(memory.blocks)):
+        held, counts, passed = memory.blocks[shadow], memory.counts[shadow], memory.passed[shadow]
+        for own in range(feed.counts[HOLDINGS]):
+            counts[own] = passed[own] = 0
+        for own in range(feed.counts[CARRIED]):
+            counts[own] = earlier.counts[shadow][feed.former[own]]
+            passed[own] = earlier.passed[shadow][feed.former[own]]
+            for group in range(len(held)):
+                source = earlier.blocks[shadow][group][feed.former_bases[own] :]
+                target = held[group][feed.bases[own] :]
+                for place in range(counts[own]):
+                    target[place] = source[place]
 
 
 @kernel

@@ -120,8 +120,8 @@ class Advisor:
             moves = [sample for sample in group if sample.moves_blocks]
             if resets != self._resets:
                 self._resets = resets
-                self._monitor.clear_shadows(self._now)
-                self._ledger.shadow.pool.clear(self._now)
+                self._monitor.shadows.clear(self._now)
+                self._ledger.shadow.clear(self._now)
             if not moves:
                 continue
             events = to_events(moves)
@@ -130,7 +130,8 @@ class Advisor:
             sure = self._now >= self._unsure_until
             comparable = np.array([sure and sample.visit.may_hit for sample in moves])
             self._orders.selector.observe(events)
-            leads, prompts = self._ledger.enter(events, self._monitor.follow(events), comparable)
+            seen = dict(zip(self._monitor.shadow_names, self._monitor.follow(events), strict=True))
+            leads, prompts = self._ledger.enter(events, seen, comparable)
             if not sure or self._orders.pinned or self.advice.arm == LRU:
                 self._guard.stand_by(self._now)
             else:

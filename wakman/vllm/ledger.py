@@ -12,14 +12,14 @@ from wakman.cache.pool import Pool
 from wakman.cache.size import Shape
 from wakman.policies.lru import Lru
 from wakman.selection.feed import Feeder
-from wakman.selection.shadow import Shadow
+from wakman.selection.shadow import Shadows
 
 
 class Ledger:
     """Its LRU shadow keeps every hash. A thinned one rounds hits down, which would flatter us."""
 
     def __init__(self, shape: Shape) -> None:
-        self.shadow = Shadow(Pool(shape.capacity, shape.block_size, Lru, 0, shape.layout))
+        self.shadow = Shadows(Pool(shape.capacity, shape.block_size, Lru, 0, shape.layout))
         self._feeder = Feeder()
         self._prompt_tokens = self._hit_tokens = self._lru_hit_tokens = 0
         self._by_arm: dict[str, Counter[str]] = {}
@@ -29,7 +29,7 @@ class Ledger:
     ) -> tuple[Floats, int]:
         """Count the `comparable` admissions. Return their leads on LRU, and their prompt tokens."""
         counted = comparable & (events.records["kind"] == ADMIT)
-        lru_hits = self.shadow.follow(self._feeder.feed(events))["hit_tokens"][counted]
+        lru_hits = self.shadow.follow(self._feeder.feed(events))["hit_tokens"][0, counted]
         hits = events.records["hit_tokens"][counted]
         prompt_tokens = int(events.records["prompt_tokens"] @ counted)
         self._prompt_tokens += prompt_tokens

@@ -5,11 +5,10 @@ handed to numba costs more than the work itself. So ids go through one buffer, a
 by one address, and numba's dispatch is skipped.
 """
 
-from collections.abc import Callable, Sequence
-from functools import cache, partial
+from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
-import numba
 import numpy as np
 
 from wakman.arrays import NONE, Int32s, Int64s
@@ -41,10 +40,12 @@ class Mirror:
         )
         self._struct = Struct(link) if blocks.handle else None
 
-        operations = [partial(operation, link) for operation, *_ in _OPERATIONS]
-        if self._struct is not None:
-            entries = _entry_points(numba.typeof(self._struct))
-            operations = [partial(entry, self._struct.address) for entry in entries]
+        operations = [
+            partial(operation, link)
+            if self._struct is None
+            else partial(entry_point(operation, self._struct, *examples), self._struct.address)
+            for operation, *examples in _OPERATIONS
+        ]
         self._claim, self._store, self._release, self.allocate = operations
         """The last takes a count, the time and vLLM's count of free blocks, and gives an id."""
 
@@ -111,8 +112,3 @@ _OPERATIONS: tuple[Any, ...] = (  # With examples of their other arguments.
     (_release, 0, _REQUEST),
     (_allocate, 0, 0.0, 0),
 )
-
-
-@cache
-def _entry_points(link: Any) -> list[Callable[..., Any]]:
-    return [entry_point(operation, link, *examples) for operation, *examples in _OPERATIONS]
