@@ -39,5 +39,5 @@ def _play(env: PolicySwitchEnv) -> int:
 def _simulate(env: PolicySwitchEnv, capacity: int, stride: int, feed: Struct, until: float) -> None:
     served = env.engine.served
     simulator_of("lru", served, capacity, "paced").advance(until)
-    for arm in env.arms:
-        Shadows(Pool(capacity // stride, served.block_size * stride, arm)).follow(feed)
+    pools = (Pool(capacity // stride, served.block_size * stride, arm) for arm in env.arms)
+    Shadows(*pools).follow(feed)

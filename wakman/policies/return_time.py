@@ -20,6 +20,7 @@ from wakman.cache.queues import Queues
 from wakman.cache.table import BlockTable, uses
 from wakman.errors import unknown
 from wakman.jit import portable, subroutine
+from wakman.jit.pointers import prefetch
 from wakman.policies import hazard, stays
 from wakman.policies.base import Request
 from wakman.policies.compiled import CompiledPolicy
@@ -55,6 +56,8 @@ class Ranking(NamedTuple):
     """By stay: the serial of the one that was released with it, and lies before it in the chain."""
     sliding: Int64s
     """By request and group: the serial of the stay that a sliding window's next blocks may join."""
+    lessons: Int64s
+    """Working space: a stay, and how many of its features to heed."""
     counters: Int64s
     watched_until: Floats
     sees_replies: Bools
@@ -79,6 +82,7 @@ class ReturnTime(CompiledPolicy):
             worth=np.empty((slots, BINS), np.float32),
             parent=np.zeros(slots, np.int64),
             sliding=np.zeros((_SLIDING, table.layout.window_groups), np.int64),
+            lessons=np.zeros((_LESSONS, 2), np.int64),
             counters=np.ones(2, np.int64),
             watched_until=np.zeros(1),
             sees_replies=np.array([without != "replies"]),
@@ -245,13 +249,19 @@ def _random(ranking: Ranking) -> float:
 @subroutine
 def _study(log: Stays, model: Hazards, ranking: Ranking, table: BlockTable, now: float) -> None:
     span = min(log.serials[0] - 1, len(log.records), _REMEMBERED_STAYS * group_count(table.layout))
-    for _ in range(_LESSONS):
+    for lesson in range(_LESSONS):  # All are drawn first, so that memory fetches them at once.
         slot = (log.serials[0] - 1 - int(span * _random(ranking))) % len(log.records)
+        # Now and then it must do with what it will know of blocks that it takes over.
+        count = stays.TABLE_FEATURES if _random(ranking) < _SPARSE_LESSONS else stays.FEATURES
+        ranking.lessons[lesson, 0], ranking.lessons[lesson, 1] = slot, count
+        prefetch(log.records, slot)
+        prefetch(log.records, slot + 1)
+        prefetch(log.features[slot], 0)
+    for lesson in range(_LESSONS):
+        slot, count = ranking.lessons[lesson, 0], ranking.lessons[lesson, 1]
         stay = log.records[slot]
         watched_bins = int(place_of(min(now, stay["watched_until"]) - stay["released"]))
         return_bin = int(stay["return_place"] / stay["returned"]) if stay["returned"] else BINS
-        # Now and then it must do with what it will know of blocks that it takes over.
-        count = stays.TABLE_FEATURES if _random(ranking) < _SPARSE_LESSONS else stays.FEATURES
         if watched_bins:
             share = stay["returned"] / stay["blocks"]
             hazard.learn(model, log.features[slot, :count], watched_bins, return_bin, share)

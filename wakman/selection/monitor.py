@@ -91,7 +91,7 @@ class Monitor:
         self._written_tokens = 0.0
 
     def follow(self, events: Events) -> Records:
-        """Take in some of the current step. Return the sightings, in the order of `shadow_names`."""
+        """Take in some of the current step. Return the sightings of each of `shadow_names`."""
         sightings = self._no_sightings
         if len(events.records):
             sightings = self.shadows.follow(self._feeder.feed(events))

@@ -32,7 +32,8 @@ SIGHTING = np.dtype(
         ("idle_seconds", np.float64),  # Since that block was last used.
     ]
 )
-"""What a shadow knew of a prompt at its first admission. All 0 for other events."""
+"""What a shadow knew of a prompt at its first admission, and 0 for other events. All but the first
+of the `Shadows` tell their hits alone."""
 
 
 class _Memory(NamedTuple):
@@ -96,6 +97,8 @@ def _follow(
             hits, reach, passed[own] = holding.find(table, prompt, held, base)
             counts[own], junction = hits, reach if reach > hits else 0
             if is_new:
+                out[index]["hit_tokens"] = hits * size
+            if is_new and shadow == 0:
                 _sight(table, prompt, hits, request.now, out[index : index + 1])
             holding.claim(table, policy, held, base, passed[own], hits, is_new, request)
 
@@ -129,12 +132,13 @@ def _carry_over(feed: Feed, earlier: _Memory, memory: _Memory) -> None:
 
 @kernel
 def _sight(table: BlockTable, chain: Int64s, hits: int, now: float, out: Records) -> None:
-    sighting = out[0]
-    sighting["hit_tokens"] = hits * table.block_size
-    for position in range(max(hits - 1, 0), len(chain)):
+    first, last = max(hits - 1, 0), NONE
+    history.fetch(table.history, chain[first:], _GROUP)
+    for position in range(first, len(chain)):
         content = history.find(table.history, history.key_of(chain[position], _GROUP))
         if content == NONE:
             break
-        sighting["known_tokens"] = (position + 1) * table.block_size
-        sighting["uses"] = table.history.uses[content]
-        sighting["idle_seconds"] = now - table.history.used_at[content]
+        out[0]["known_tokens"], last = (position + 1) * table.block_size, content
+    if last != NONE:
+        out[0]["uses"] = table.history.uses[last]
+        out[0]["idle_seconds"] = now - table.history.used_at[last]
