@@ -14,7 +14,7 @@ from wakman.arrays import Int32s, Int64s
 from wakman.cache import table as tables
 from wakman.cache.layout import FULL, Layout
 from wakman.cache.table import GHOST_POOLS, BlockTable
-from wakman.jit import brief, kernel, portable
+from wakman.jit import brief, entry_point, kernel, portable
 from wakman.jit.structs import Struct
 from wakman.policies.base import Policy, Request
 from wakman.policies.compiled import compile_policy, is_compiled
@@ -36,6 +36,7 @@ class Pool:
         self.table = tables.create(capacity, block_size, ghost_pools, layout)
         self.struct = Struct(self.table)
         self._resting: dict[PolicyFactory, tuple[Policy, Struct | None]] = {}
+        self._entries: dict[Callable[..., Any], Callable[..., Any]] = {}
         self.switch(policy, now=0.0)
 
     def switch(self, policy: PolicyFactory, now: float, warm: bool = True) -> None:
@@ -59,9 +60,17 @@ class Pool:
     def run(
         self, operation: Callable[..., Result], *arguments: Any, hold_gil: bool = False
     ) -> Result:
-        """Call a `portable` function of (table, policy, *arguments), compiled if the policy is."""
+        """Call a `portable` function of (table, policy, *arguments), compiled if the policy is.
+
+        A pool must always give one operation arguments of the same types.
+        """
         if self.handle is not None:
-            return (brief if hold_gil else kernel)(operation)(self.struct, self.handle, *arguments)
+            if operation not in self._entries:
+                compiled = (brief if hold_gil else kernel)(operation)
+                self._entries[operation] = entry_point(
+                    compiled, self.struct, self.handle, *arguments
+                )
+            return self._entries[operation](self.struct.address, self.handle.address, *arguments)
         plain = (each.source if isinstance(each, Struct) else each for each in arguments)
         return operation(self.table, self.policy, *plain)
 

@@ -94,24 +94,26 @@ class Simulator:
             np.zeros(1, _CURSOR),
             np.empty(2 * len(trace) + _SPARE_EVENTS, EVENT),
         )
-        self._state = Struct(state)
+        self._state, self._logged = Struct(state), 0
 
     def advance(self, until: float) -> Records:
         """Run everything that happens before `until`, and return its events."""
-        logs = []
-        while True:
-            state = self._state.source
-            first = state.cursor["logged"][0]
-            reached = self._pool.run(_advance, self._state, float(until))
-            logs.append(state.log[first : state.cursor["logged"][0]])
-            if reached:
-                return logs[0] if len(logs) == 1 else np.concatenate(logs)
-            state.cursor["logged"] = 0  # Preemptions have filled the log.
-            self._state = Struct(state._replace(log=np.empty_like(state.log)))
+        log, first = self._state.source.log, self._logged
+        self._logged = self._pool.run(_advance, self._state, float(until))
+        if self._logged < len(log):
+            return log[first : self._logged]
+        logs = [log[first:]]
+        while self._logged == len(log):  # Preemptions have filled it.
+            log = np.empty_like(log)
+            self._state = Struct(self._state.source._replace(log=log))
+            self._state.source.cursor["logged"] = 0
+            self._logged = self._pool.run(_advance, self._state, float(until))
+            logs.append(log[: self._logged])
+        return np.concatenate(logs)
 
 
-def _advance(table: BlockTable, policy: Policy, state: _State, until: float) -> bool:
-    """Return False if the log filled up first."""
+def _advance(table: BlockTable, policy: Policy, state: _State, until: float) -> int:
+    """Return how many events the log has. If it fills up, the rest must wait for another."""
     cursor = state.cursor[0]
     while cursor["logged"] < len(state.log):
         admission = math.inf
@@ -122,13 +124,13 @@ def _advance(table: BlockTable, policy: Policy, state: _State, until: float) -> 
             admission = max(state.arrival[waiting], cursor["now"])
         decode = state.running.priorities[0] if state.running.size[0] else math.inf
         if min(admission, decode) >= until:
-            return True
+            break
         cursor["now"] = min(admission, decode)
         if decode <= admission:
             _decode(table, policy, state, state.running.items[0])
         else:
             _admit(table, policy, state, waiting)
-    return False
+    return cursor["logged"]
 
 
 @portable

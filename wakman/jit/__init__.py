@@ -29,10 +29,9 @@ def brief(function: Function) -> Function:
     return _dispatcher(function, nogil=False)
 
 
-def entry_point(function: Callable[..., Any], *examples: Any) -> Callable[..., Any]:
-    """A `brief` kernel without numba's dispatch. Its arguments must be of the examples' types,
-    but a `Struct` may be given by its address."""
-    dispatcher: Any = brief(function)
+def entry_point(dispatcher: Any, *examples: Any) -> Callable[..., Any]:
+    """A kernel without numba's dispatch. Nothing checks that its arguments are of the examples'
+    types. A `Struct` may be given by its address."""
     kinds = tuple(map(numba.typeof, examples))
     if kinds not in dispatcher.overloads:  # `compile` would wait for any other thread's compiling.
         dispatcher.compile(kinds)

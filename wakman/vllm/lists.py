@@ -90,6 +90,7 @@ def _enter(directory: _Directory, addresses: Int64s, ids: Int32s) -> None:
         directory.addresses[slot], directory.ids[slot] = addresses[index], ids[index]
 
 
+@brief
 def _look_up(directory: _Directory, items: int, length: int, backward: bool) -> int:
     for index in range(length):
         prefetch(directory.addresses, _home(directory, _item_address(items, index)))
@@ -103,6 +104,7 @@ def _look_up(directory: _Directory, items: int, length: int, backward: bool) -> 
     return count
 
 
+@brief
 def _read_keys(items: int, out: Int64s) -> None:
     for index in range(len(out)):
         prefetch_address(_item_address(items, index))

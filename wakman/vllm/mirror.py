@@ -15,7 +15,7 @@ from wakman.arrays import NONE, Int32s, Int64s
 from wakman.cache import pool
 from wakman.cache.pool import Pool
 from wakman.cache.table import BlockTable, fetch, free_count
-from wakman.jit import entry_point
+from wakman.jit import brief, entry_point
 from wakman.jit.structs import Struct
 from wakman.policies.base import Policy, Request
 from wakman.vllm.lists import RESERVED_BLOCKS, BlockIds, OutOfStepError
@@ -43,7 +43,9 @@ class Mirror:
         operations = [
             partial(operation, link)
             if self._struct is None
-            else partial(entry_point(operation, self._struct, *examples), self._struct.address)
+            else partial(
+                entry_point(brief(operation), self._struct, *examples), self._struct.address
+            )
             for operation, *examples in _OPERATIONS
         ]
         self._claim, self._store, self._release, self.allocate = operations
