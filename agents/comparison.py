@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +19,7 @@ from wakman.extensions import load_extensions, registrations
 from wakman.policies.registry import Arm
 from wakman.report.results import Result, Row
 from wakman.report.timeline import timeline_rows
+from wakman.selection.features import ADDED_FEATURES
 from wakman.selection.learned import LearnedSelector
 from wakman.selection.monitor import Monitor
 from wakman.traffic.generator import generate_with_kinds
@@ -79,26 +81,27 @@ class Comparison:
 
     def run(self, jobs: Sequence[Job], workers: int = 1) -> Iterator[Outcome]:
         """Yield the outcomes in order. Only the simulator uses more than one worker."""
-        if self.engine.name == "sim" and min(workers, len(jobs)) > 1 and self._can_be_shared():
+        files = self._needed_files()
+        if self.engine.name == "sim" and min(workers, len(jobs)) > 1 and None not in files:
             parallel = Parallel(
                 min(workers, len(jobs)),
                 return_as="generator",
                 max_nbytes=None,  # Or large traces would arrive read-only and be compiled for anew.
                 initializer=load_extensions,
-                initargs=(tuple(self.extensions),),
+                initargs=((*self.extensions, *files),),
             )
             yield from parallel(delayed(self._run)(job, make_engine()) for job in jobs)
         else:
             with closing(make_engine(self.engine)) as engine:
                 yield from (self._run(job, engine) for job in jobs)
 
-    def _can_be_shared(self) -> bool:
-        """A worker can load an extension's file, but not what this process alone has registered."""
+    def _needed_files(self) -> list[Path | None]:
+        """For workers to load. None stands for what this process alone has registered."""
         arms = [arm for agent in self.agents.values() for arm in getattr(agent, "arms", [agent])]
         used = {arm.policy for arm in arms if isinstance(arm, Arm)}
         used |= {each.traffic.name for each in self.scenarios if isinstance(each.traffic, Workload)}
-        needed = [each for each in registrations if each.name in used or each.kind == "feature"]
-        return all(each.file for each in needed)
+        used |= {name for name, _ in ADDED_FEATURES}
+        return [each.file for each in registrations if each.name in used]
 
     def _run(self, job: Job, engine: Engine) -> Outcome:
         scenario, agent = job.scenario, self.agents[job.agent]

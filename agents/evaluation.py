@@ -68,6 +68,11 @@ def replay(
     return engine.hit_tokens
 
 
+def check_layout(agent: Agent, layout: Layout) -> None:
+    if agent is Bound.BELADY and layout.window_groups:
+        raise WakmanError("belady cannot tell which blocks of a sliding window a hit will need")
+
+
 def evaluate(
     agent: Agent,
     engine: Engine,
@@ -80,8 +85,7 @@ def evaluate(
     """Serve the whole trace, and return how often the policy changed. The engine has the hits."""
     if agent is Bound.INFINITE:
         cache_tokens = trace.ample_blocks * trace.block_size
-    if agent is Bound.BELADY and layout.window_groups:
-        raise WakmanError("belady cannot tell which blocks of a sliding window a hit will need")
+    check_layout(agent, layout)
     engine.reset(trace, cache_tokens, timing, layout)
     if isinstance(agent, Selector):
         return _follow(agent, engine, cache_tokens, on_choice)

@@ -31,7 +31,7 @@ from pathlib import Path
 from joblib import cpu_count
 
 from wakman.agents.comparison import Comparison
-from wakman.agents.evaluation import Agent, make_agent
+from wakman.agents.evaluation import Agent, check_layout, make_agent
 from wakman.conf.schema import Compare
 from wakman.policies.registry import Arm
 from wakman.report.tracking import tracking
@@ -48,7 +48,10 @@ _POOL_FACTORS = [0.5, 2.0]
 def plan(invocation: Invocation) -> tuple[dict[str, Agent], tuple[Arm, ...]]:
     settings: Compare = invocation.settings
     arms = make_arms(settings.arms, settings.parameters, settings.agents)
-    return {name: make_agent(name, arms, settings.parameters) for name in settings.agents}, arms
+    agents = {name: make_agent(name, arms, settings.parameters) for name in settings.agents}
+    for agent in agents.values():
+        check_layout(agent, settings.cache.layout())
+    return agents, arms
 
 
 def run(invocation: Invocation) -> Path:

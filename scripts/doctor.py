@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from wakman import __version__
-from wakman.errors import WakmanError
+from wakman.errors import WakmanError, one_line
+from wakman.files import expand_home
 from wakman.scripts.launch import load_vllm, read_arguments
 from wakman.traffic.recording import check_destination
 from wakman.traffic.rekey import Rekeyer
@@ -23,7 +24,7 @@ from wakman.vllm.settings import (
     given_settings,
     parse_settings,
 )
-from wakman.vllm.support import SUPPORTED, check_internals, config_obstacle
+from wakman.vllm.support import SUPPORTED, check_internals, expected_obstacle
 
 
 def run(arguments: Sequence[str]) -> None:
@@ -47,7 +48,7 @@ def run(arguments: Sequence[str]) -> None:
         return
     if config is None:
         _say("eviction", "name a model, and any options of vllm serve, to learn this")
-    elif obstacle := config_obstacle(config):
+    elif obstacle := expected_obstacle(config):
         watched = "; the shadows still run" if obstacle.can_observe else ""
         _say("eviction", f"stock, because {obstacle.reason}{watched}")
     else:
@@ -63,7 +64,7 @@ def _describe(settings: Settings, repertoire: Repertoire) -> None:
     _say("/v1/wakman", "on" if has_token else f"off, since {ADMIN_TOKEN_VARIABLE} is not set")
     if settings.record:
         Rekeyer(os.environ.get(RECORD_KEY_VARIABLE) or None)
-        check_destination(Path(settings.record).expanduser())
+        check_destination(Path(expand_home(settings.record)))
         _say("recording", f"to {settings.record}, up to {settings.record_mib:g} MiB")
 
 
@@ -79,7 +80,7 @@ def _vllm_config() -> Any:
         options.model = options.model_tag or options.model
         return AsyncEngineArgs.from_cli_args(options).create_engine_config()
     except Exception as error:  # vLLM, pydantic and the hub each raise kinds of their own.
-        cause = " ".join(str(error).split())[:300]
+        cause = one_line(error)
         raise WakmanError(f"vLLM would refuse to start: {cause}") from error
 
 

@@ -19,7 +19,7 @@ def split_traffic(invocation: Invocation) -> tuple[Trace | Workload, list[Scenar
         if invocation.gave("hold_out"):
             raise WakmanError("hold_out applies to a trace, and judge_seeds to a workload")
         return traffic, scenarios_of(traffic)
-    if not settings.hold_out:
+    if not (settings.hold_out and settings.judge_seeds):  # Nothing will be judged.
         return in_sequence(traffic.replicas), []
 
     # One moment parts all replicas, so that no training request is later than one that is judged.

@@ -10,11 +10,13 @@ from hydra import compose, initialize_config_module
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Quote, QuotedString
 from omegaconf import DictConfig, ListConfig, OmegaConf, open_dict
 
 from wakman.conf import schema
-from wakman.errors import WakmanError, require_extra, unknown
+from wakman.errors import WakmanError, one_line, require_extra, unknown
 from wakman.extensions import load_extensions
+from wakman.files import expand_home
 from wakman.policies.registry import ARM_SETS
 from wakman.scripts.hydra_errors import plain_errors
 from wakman.scripts.provenance import fingerprint, outer_key
@@ -44,15 +46,17 @@ class Invocation:
         given, search_path = _split(arguments)
         self._given = set(given)
         paths = {key: given.pop(key) for key in PATHS if key in given}
-        if "trace" in paths and any(outer_key(key) == "workload" for key in given):
-            raise WakmanError("give either trace or workload, not both")
+        has_workload = any(outer_key(key) == "workload" for key in given)
         schema.register(verb)
         with plain_errors(), initialize_config_module("wakman.conf", version_base="1.3"):
             self._plain = compose(verb, search_path, return_hydra_config=True)
             groups = _choose_groups(self._plain, given, search_path)
             config = _compose(verb, groups, given, list(paths))
-            for key, path in paths.items():
-                OmegaConf.update(config, key, _literal_path(path))
+            if "workload" in self._given and "trace" in config:
+                config.trace = None  # An experiment's gives way.
+            _set_paths(config, paths)
+            if has_workload and config.get("trace"):
+                raise WakmanError("give either trace or workload, not both")
             with open_dict(config):
                 hydra = config.pop("hydra")
             self.launcher: DictConfig = hydra.launcher
@@ -135,10 +139,10 @@ def _split(arguments: Sequence[str]) -> tuple[dict[str, str], list[str]]:
     for word in words:
         key, equals, value = word.partition("=")
         if key in ("--config-dir", "-cd"):
-            folder = Path(value if equals else next(words, "")).expanduser().resolve()
+            folder = Path(expand_home(value if equals else next(words, ""))).resolve()
             if not folder.is_dir():
                 raise WakmanError(f"--config-dir: there is no folder at {folder}")
-            search_path = [f"hydra.searchpath=['file://{folder}']"]
+            search_path = [f"hydra.searchpath=[{quoted_for_hydra(f'file://{folder}')}]"]
         elif key in MULTIRUN:
             raise WakmanError("--multirun works with compare and train, and without --cfg")
         elif key.startswith("-"):
@@ -186,11 +190,11 @@ def _options(group: str, plain: DictConfig, search_path: list[str]) -> list[str]
 
 def _read_yaml(path: Path) -> DictConfig:
     try:
-        content = yaml.safe_load(path.expanduser().read_bytes())
+        content = yaml.safe_load(Path(expand_home(path)).read_bytes())
     except OSError as error:
         raise WakmanError(f"cannot read {path}: {error.strerror}") from error
     except yaml.YAMLError as error:
-        raise WakmanError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
+        raise WakmanError(f"{path} is not valid YAML: {one_line(error)}") from error
     if not isinstance(content, dict):
         raise WakmanError(f"{path} must hold keys with their values")
     return OmegaConf.create(content)
@@ -223,9 +227,23 @@ def _override(defaults: DictConfig, key: str, value: str) -> str:
     return f"{key}={value}"
 
 
-def _literal_path(path: str) -> str | None:
-    if path == "null":
-        return None
-    if len(path) > 2 and path[0] == path[-1] and path[0] in "'\"":  # Quoted for Hydra's sake.
-        path = path[1:-1]
-    return (str(Path(path).expanduser()) if path[0] == "~" else path).replace("${", r"\${")
+def _set_paths(config: DictConfig, typed: dict[str, str]) -> None:
+    """No shell expands a `~` after an equals sign or in a YAML file, so we do."""
+    for key in PATHS:
+        path = _unquoted(typed[key]) if key in typed else OmegaConf.select(config, key)
+        if key in typed or str(path).startswith("~"):
+            OmegaConf.update(config, key, path and _uninterpolated(expand_home(path)))
+
+
+def _unquoted(path: str) -> str | None:
+    if len(path) > 2 and path[0] == path[-1] and path[0] in "'\"":  # For Hydra's sake.
+        return path[1:-1]
+    return None if path == "null" else path
+
+
+def _uninterpolated(text: str) -> str:
+    return text.replace("${", r"\${")
+
+
+def quoted_for_hydra(text: str) -> str:
+    return QuotedString(_uninterpolated(text), Quote.single).with_quotes()

@@ -17,16 +17,15 @@ from typing import Any, NamedTuple
 from hydra import compose, initialize_config_module
 from hydra._internal.callbacks import Callbacks
 from hydra.core.global_hydra import GlobalHydra
-from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.core.plugins import Plugins
 from hydra.types import HydraContext
 from joblib import cpu_count
 from omegaconf import open_dict
 from tqdm import tqdm
 
-from wakman.errors import WakmanError
+from wakman.errors import WakmanError, one_line
 from wakman.report.plain_text import printable
-from wakman.scripts.invocation import Invocation
+from wakman.scripts.invocation import Invocation, quoted_for_hydra
 from wakman.scripts.run_folder import locked, record_in
 
 LOG = "log.txt"
@@ -52,9 +51,9 @@ def launch(
     """Return each job's exit status. The launcher is the one that `invocation` chose."""
     if not tasks:
         return []
-    scratch = QuotedString(str(folder / ".launcher").replace("${", r"\${"), Quote.single)
+    scratch = quoted_for_hydra(str(folder / ".launcher"))
     with initialize_config_module("wakman.conf", version_base="1.3"):
-        overrides = [*_QUIET, f"hydra.sweep.dir={scratch.with_quotes()}"]
+        overrides = [*_QUIET, f"hydra.sweep.dir={scratch}"]
         config = compose(None, overrides, return_hydra_config=True)
         with open_dict(config):
             config.hydra.launcher = invocation.launcher
@@ -74,7 +73,7 @@ def launch(
                 returns = launcher.launch([[f"+task={index}"] for index in range(len(tasks))], 0)
                 return [job.return_value for job in returns]
             except Exception as error:  # joblib and submitit each raise kinds of their own.
-                cause = " ".join(str(error).split())[:300] or type(error).__name__
+                cause = one_line(error)
                 raise WakmanError(
                     f"the launcher failed; finished jobs are kept: {cause}"
                 ) from error

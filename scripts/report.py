@@ -2,7 +2,7 @@
 
 runs=DIR          what `compare` or `train` wrote
 out=DIR           for report.html, figures/ and tables/ (that same folder)
-overwrite=true    replace a report in another folder
+overwrite=true    replace files that this verb did not write for these runs
 wandb=MODE        offline also builds and validates a W&B report, and online saves it
 """
 
@@ -13,13 +13,14 @@ from wakman.conf.schema import Reporting
 from wakman.errors import WakmanError
 from wakman.files import write_atomically
 from wakman.report.page import Report
-from wakman.report.study import Study, read_study
+from wakman.report.study import RECORD, Study, read_study
 from wakman.report.wandb_report import WandbReport
 from wakman.scripts.invocation import Invocation
 from wakman.scripts.run_folder import make_folder
 from wakman.scripts.tabulation import publish
 
 _WANDB_FILE = "wandb-report.json"
+_SIGNATURE = b'<meta name="generator" content="wakman">'
 
 
 def run(invocation: Invocation) -> Path:
@@ -29,7 +30,7 @@ def run(invocation: Invocation) -> Path:
     study = read_study(Path(settings.runs))
     report, out = Report(study), make_folder(settings.out or settings.runs, "report")
     taken = sorted(name for name in report.possible_files() if (out / name).exists())
-    if taken and not (settings.overwrite or out.samefile(settings.runs)):
+    if taken and not (settings.overwrite or (out.samefile(settings.runs) and _is_ours(out))):
         raise WakmanError(
             f"{out} already holds {taken[0]}; choose another out, or add overwrite=true"
         )
@@ -37,6 +38,12 @@ def run(invocation: Invocation) -> Path:
     if settings.wandb.mode != "disabled":
         _share(invocation, study, report, out)
     return out
+
+
+def _is_ours(folder: Path) -> bool:
+    """A run's or a sweep's, or one that we have reported on. Any other may hold a user's files."""
+    page = folder / "report.html"
+    return (folder / RECORD).exists() or (page.is_file() and _SIGNATURE in page.read_bytes())
 
 
 def _share(invocation: Invocation, study: Study, report: Report, out: Path) -> None:

@@ -1,6 +1,7 @@
 """Turns --multirun, or an experiment that sweeps, into a job for each combination of settings."""
 
 import hashlib
+import os
 import re
 import sys
 from collections.abc import Iterator, Sequence
@@ -24,6 +25,7 @@ from wakman.scripts.run_folder import (
     CHECKPOINT,
     CONFIG,
     EPISODES,
+    find_checkpoint,
     hint_to_resume,
     locked,
     make_folder,
@@ -82,8 +84,8 @@ def _choices(word: str) -> list[str]:
     key, _, value = word.partition("=")
     if not value or key.startswith("-") or outer_key(key) in _SWEEPS_OWN:
         return [word]
-    if key in PATHS:
-        values = [value] if Path(value).exists() else value.split(",")
+    if key in PATHS:  # pathlib would raise for a list that is too long to be a name.
+        values = [value] if os.path.exists(value) else value.split(",")  # noqa: PTH110
     else:
         try:
             override = OverridesParser.create().parse_override(word)
@@ -115,7 +117,9 @@ def _sweep(verb: str, arguments: Sequence[str], jobs: Sequence[Job], folder: Pat
 
     first, tasks = jobs[0].invocation, [_task(job, folder) for job in jobs]
     if first.settings.overwrite:  # At once, so that a resumed sweep takes no old job for its own.
-        for place in (folder, *(task.folder for task in tasks if task.folder.is_dir())):
+        places = [folder, *(task.folder for task in tasks if task.folder.is_dir())]
+        _refuse_to_lose_init(jobs, places)
+        for place in places:
             remove_files(place, [RECORD, CHECKPOINT, EPISODES, CONFIG, *OUTPUTS])
     else:
         _refuse_other_runs(folder, fingerprints)
@@ -135,6 +139,13 @@ def _sweep(verb: str, arguments: Sequence[str], jobs: Sequence[Job], folder: Pat
             f"{len(failed)} of {len(jobs)} jobs failed; "
             f"out={folder} and no overwrite=true runs just those again"
         )
+
+
+def _refuse_to_lose_init(jobs: Sequence[Job], places: Sequence[Path]) -> None:
+    doomed = {(place / CHECKPOINT).resolve() for place in places}
+    for init in filter(None, (getattr(job.invocation.settings, "init", None) for job in jobs)):
+        if find_checkpoint(init).resolve() in doomed:
+            raise WakmanError(f"overwrite=true would delete init={init}; choose another out")
 
 
 def _refuse_other_runs(folder: Path, jobs: dict[str, str]) -> None:

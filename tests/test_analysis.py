@@ -179,6 +179,7 @@ def test_a_config_gives_the_bytes_of_a_token(config, dtype, token_bytes, layout)
         ("model=gone.json", "cannot read gone.json"),
         ("model=log", "log is not valid JSON"),
         ("model=mamba.json", "mamba.json: .* has linear_attention"),
+        ("model=mistral.json", "every layer has a sliding window"),
         ("prefill_rate=0", "prefill_rate must be above 0"),
         ("time_unit=days", "unknown time_unit 'days'; choose from: s, ms"),
         ("turns=new", "needs session_id"),
@@ -189,6 +190,7 @@ def test_a_config_gives_the_bytes_of_a_token(config, dtype, token_bytes, layout)
 def test_bad_settings_get_one_line(arguments, words, capsys):
     save(Path("log"), lines(ROWS))
     save(Path("mamba.json"), json.dumps(LLAMA_8B | {"layer_types": ["linear_attention"]}))
+    save(Path("mistral.json"), json.dumps(LLAMA_8B | {"sliding_window": 4096}))
     assert main(["analyze", "trace=log", *arguments.split()]) == 2
     assert re.fullmatch(f"wakman: .*{words}.*\n", capsys.readouterr().err)
     assert not Path("runs").exists()

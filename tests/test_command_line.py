@@ -152,6 +152,16 @@ def test_a_missing_extra_gets_its_install_line(
     assert capsys.readouterr().err.endswith(f"; run: pip install 'wakman[{extra}]'\n")
 
 
+def test_paths_in_an_experiment_mean_what_they_would_in_a_shell(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    Path("o'brien/experiment").mkdir(parents=True)
+    Path("o'brien/experiment/mine.yaml").write_text("# @package _global_\nout: ~/x\ntrace: ~/log")
+    words = ["--config-dir", "o'brien", "experiment=mine"]
+    settings = Invocation("compare", words).settings
+    assert (settings.out, settings.trace) == (f"{tmp_path}/x", f"{tmp_path}/log")
+    assert Invocation("compare", [*words, "workload=small"]).settings.trace is None
+
+
 def test_help_imports_no_library():
     code = "import sys; from wakman.scripts.main import VERBS, main; main(['--help']);"
     code += "[main([verb, '--help']) for verb in VERBS];"
@@ -195,7 +205,11 @@ def test_help_imports_no_library():
         ("compare trace=gone.jsonl", "cannot read gone.jsonl"),
         ("compare trace=typo.yaml", "line 1: expected one JSON object"),
         ("compare trace=typo.yaml workload=drift", "either trace or workload"),
-        ("compare extensions=[broken.py.yaml]", "broken.py.yaml, line 1: NameError"),
+        ("compare experiment=trace-agents workload.rate=2", "either trace or workload"),
+        ("compare extensions=[broken.py]", "broken.py, line 1: NameError"),
+        ("compare extensions=[broken.py.yaml]", "must end in .py"),
+        ("compare agents=[belady] cache=paper", "belady cannot tell"),
+        ("compare trace=~nobody-at-all/log", "cannot read ~nobody-at-all/log"),
         ("compare out=typo.yaml", "cannot make a folder"),
         ("compare lru", "expected KEY=VALUE"),
         ("compare --fast", "unknown option '--fast'"),
@@ -230,6 +244,7 @@ def test_help_imports_no_library():
 def test_bad_input_gets_one_line_that_names_the_cause(command, words, capsys):
     Path("typo.yaml").write_text("rat: 2\n")
     Path("broken.py.yaml").write_text("oops\n")
+    Path("broken.py").write_text("oops\n")
     assert main(command.split()) == 2
     message = capsys.readouterr().err
     assert re.fullmatch(f"wakman: .*{words}.*\n", message), message

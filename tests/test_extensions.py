@@ -123,3 +123,18 @@ def test_no_built_in_agent_can_be_replaced():
     for name in [*POLICIES, *SELECTORS, *(bound.value for bound in Bound)]:
         with pytest.raises(WakmanError, match="already a policy or selector"):
             register_policy(name)(Policy)
+
+
+def test_workers_get_a_workload_that_an_earlier_call_loaded():
+    load_extensions([EXAMPLES / "documents.py"])
+    traffic = ["workload=documents", "workload.parameters.blocks=20", "workload.seconds=60"]
+    assert main(["compare", *traffic, "agents=[lru]", *QUICK, "workers=2", "out=run"]) == 0
+    assert {row["prompt_tokens"] for row in read_csv(Path("run/results.csv"))} == {str(90 * 321)}
+
+
+def test_an_edited_extension_is_not_taken_for_the_one_that_was_loaded():
+    Path("mine.py").write_text("SHARE = 1")
+    load_extensions(["mine.py", "mine.py"])
+    Path("mine.py").write_text("SHARE = 2")
+    with pytest.raises(WakmanError, match="has changed since it was loaded"):
+        load_extensions(["mine.py"])

@@ -29,7 +29,7 @@ class Audited(Policy):
 
     def __init__(self, table, arm):
         self.inner, self.evictable = arm(table), set()
-        self.resumes = self.inner.resumes or self.inner.is_reusable
+        self.resumes = self.inner.resumes or getattr(self.inner, "is_reusable", False)
         self.on_hit, self.on_store = self.inner.on_hit, self.inner.on_store
 
     def start(self, table, evictable, now):

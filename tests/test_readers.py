@@ -109,6 +109,7 @@ SPELLINGS = {
     ),
     "seconds": lines(changed(timestamp=lambda ms: ms / 1000)),
     "epoch s": lines(changed(timestamp=lambda ms: EPOCH + ms / 1000)),
+    "ms since a boot": lines(changed(timestamp=lambda ms: 20 * 86_400_000 + ms)),
     "epoch ms": lines(changed(timestamp=lambda ms: 1000 * EPOCH + ms)),
     "epoch ns": lines(changed(timestamp=lambda ms: (1000 * EPOCH + ms) * 10**6)),
     "iso": lines(dated(datetime.isoformat, timezone(timedelta(hours=-7)))),

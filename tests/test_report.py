@@ -163,6 +163,25 @@ def test_runs_of_one_command_are_kept_apart(run, tmp_path):
     assert len(workloads) == 6 and workloads[-1] == "30-30-40 run=second"
 
 
+def test_a_learner_that_was_trained_here_is_not_the_shipped_one(run, tmp_path):
+    shutil.copytree(run, tmp_path / "shipped")
+    path = shutil.copytree(run, tmp_path / "trained") / "run.json"
+    record = json.loads(path.read_text())
+    command = record["command"] + " workers=1"
+    path.write_text(json.dumps(record | {"learner": "ppo", "seed": 0, "command": command}))
+    report = Report(read_study(tmp_path))
+    assert {"ppo", "ppo (trained here)"} <= set(report.summary.agents)
+
+
+def test_a_report_on_a_plain_folder_spares_the_users_files(run, tmp_path, capsys):
+    shutil.copytree(run, tmp_path / "run")
+    (tmp_path / "report.html").write_text("mine")
+    assert main(["report", f"runs={tmp_path}"]) == 2
+    assert "already holds report.html" in capsys.readouterr().err
+    shutil.copy(run / "report.html", tmp_path)
+    assert main(["report", f"runs={tmp_path}"]) == 0
+
+
 def test_a_workloads_name_stays_text(tmp_path, open_page):
     names = [r"<script>alert(1)</script>|$\bad{$", "=1+1"]
     for index, name in enumerate(names):

@@ -36,6 +36,7 @@ def test_arms_can_be_written_as_people_would(arms):
         (["serve", "m", "--selector", "no/such.file"], "no selector file"),
         (["serve", "m", "--arms", "lru,fifo"], "unknown policy 'fifo'"),
         (["serve", "m", "--record-mib", "lots"], "record_mib must be a number"),
+        (["serve", "m", "--record", "false"], "record must be a path"),
         (["serve", "m", "--on-error", "shrug"], "refuse, stock"),
         (["serve", "m", "--weightless"], "needs no model"),
         (["doctor", "--record"], "expected one argument"),

@@ -133,3 +133,11 @@ def test_a_users_own_figures_are_not_replaced_unasked(capsys):
     for flags in ([], ["--multirun"]):
         assert main(["compare", *flags, *SMALL, "out=mine"]) == 2
         assert "curves.svg" in capsys.readouterr().err
+
+
+def test_a_sweep_does_not_overwrite_the_checkpoint_that_it_starts_from(capsys):
+    Path("run").mkdir()
+    Path("run/checkpoint.safetensors").write_text("hours of work")
+    assert main(["train", "-m", "seed=0,1", "init=run", "out=run", "overwrite=true"]) == 2
+    assert "would delete init=run" in capsys.readouterr().err
+    assert Path("run/checkpoint.safetensors").exists()

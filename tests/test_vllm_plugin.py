@@ -28,7 +28,7 @@ from support import POLICIES
 
 from wakman.policies import Arm, Policy, register_policy
 from wakman.selection import Auto
-from wakman.selection.shadow import Shadow
+from wakman.selection.shadow import Shadows
 from wakman.traffic.recording_reader import read_recording
 from wakman.vllm import worker
 from wakman.vllm.in_process import InProcessVllm
@@ -84,7 +84,7 @@ def break_it(monkeypatch, part):
     owner, name = {
         "policy": (NewestFirst, "evict"),
         "selector": (Auto, "choose"),
-        "shadow": (Shadow, "follow"),
+        "shadow": (Shadows, "follow"),
     }[part]
     monkeypatch.setattr(owner, name, fail)
 

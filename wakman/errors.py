@@ -18,6 +18,11 @@ def unknown(what: str, name: object, choices: Iterable[str]) -> WakmanError:
     return WakmanError(f"unknown {what} {name!r}; choose from: {', '.join(choices)}")
 
 
+def one_line(error: BaseException) -> str:
+    """Another library's message, made fit to end one of ours."""
+    return " ".join(str(error).split())[:300] or type(error).__name__
+
+
 def require_positive(name: str, value: float, *, or_zero: bool = False) -> None:
     if not math.isfinite(value) or value < 0 or (value == 0 and not or_zero):
         raise WakmanError(f"{name} must be {'0 or more' if or_zero else 'above 0'}, not {value}")

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from wakman.errors import WakmanError
 
 # Listed here because a policy may be registered before the selectors and bounds are imported.
-_BUILT_IN_AGENTS = {
+BUILT_IN_AGENTS = {
     *("lru", "s3fifo", "s3fifo_drain", "arc", "lfu", "sieve", "lirs", "slru", "return_time"),
     *("auto", "wakman", "wakman_tuned", "linucb", "thompson", "ppo", "dqn"),
     *("belady", "infinite", "stock"),
@@ -30,13 +30,14 @@ class Registration(NamedTuple):
 registrations: list[Registration] = []
 _loading: list[Path] = []
 _files: set[str] = set()
+_sources: dict[str, bytes] = {}
 
 
-def claim_name(kind: str, name: str, built_in: Container[str] = _BUILT_IN_AGENTS) -> None:
+def claim_name(kind: str, name: str, built_in: Container[str] = BUILT_IN_AGENTS) -> None:
     """Policies and selectors share their names, since either can be an agent."""
     if not (isinstance(name, str) and re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII)):
         raise WakmanError(f"a {kind}'s name must be a letter, then letters, digits or _: {name!r}")
-    rivals = ("policy", "selector") if built_in is _BUILT_IN_AGENTS else (kind,)
+    rivals = ("policy", "selector") if built_in is BUILT_IN_AGENTS else (kind,)
     if name in built_in or any(name == old.name and old.kind in rivals for old in registrations):
         raise WakmanError(f"there is already a {' or '.join(rivals)} named {name!r}")
     registrations.append(Registration(kind, name, _loading[-1] if _loading else None))
@@ -47,9 +48,15 @@ def load_extensions(paths: Iterable[str | Path]) -> None:
     for path in map(Path, paths):
         name = "_extension_" + hashlib.sha256(bytes(path.resolve())).hexdigest()[:12]
         if name in sys.modules:
+            if path.is_file() and path.read_bytes() != _sources[name]:
+                raise WakmanError(f"{path} has changed since it was loaded; restart Python")
             continue
-        if not path.is_file():
-            raise WakmanError(f"there is no Python file at {path}")
+        if path.suffix != ".py" or not path.is_file():
+            raise WakmanError(f"there is no Python file at {path}; its name must end in .py")
+        try:
+            _sources[name] = path.read_bytes()
+        except OSError as error:
+            raise WakmanError(f"cannot read {path}: {error.strerror}") from None
         loader = SourceFileLoader(name, str(path))
         spec = spec_from_loader(name, loader)
         assert spec is not None

@@ -17,3 +17,8 @@ def write_atomically(path: Path, content: str | bytes) -> None:
             partial.unlink(missing_ok=True)
     except OSError as error:
         raise WakmanError(f"cannot write {path}: {error.strerror}") from error
+
+
+def expand_home(path: str | Path) -> str:
+    """As a shell does, it leaves `~name` alone if there is no such user. pathlib would raise."""
+    return os.path.expanduser(path)  # noqa: PTH111

@@ -77,13 +77,16 @@ def _layers(config: dict[str, Any]) -> tuple[int, Layout]:
     elif config.get("model_type") == "gemma2":
         kinds = Counter({_FULL: count // 2, _SLIDING: count - count // 2})
     else:
-        kinds = Counter({_FULL: count})
+        slides = config.get("sliding_window") and config.get("use_sliding_window", True)
+        kinds = Counter({_SLIDING if slides else _FULL: count})
     others = [*(set(kinds) - {_FULL, _SLIDING}), *filter(config.get, _RECURRENT_KEYS)]
     if others or config.get("attention_chunk_size"):
         raise WakmanError(
             f"wakman manages full and sliding-window attention alone, and this model has "
             f"{min(others, default='attention_chunk_size')[:40]}"
         )
+    if kinds[_SLIDING] and not kinds[_FULL]:
+        raise WakmanError("every layer has a sliding window, and wakman leaves such a model stock")
     size = min(kinds[_FULL], kinds[_SLIDING])
     if not size:
         return count, FULL

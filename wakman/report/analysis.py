@@ -95,8 +95,8 @@ class Analysis:
     def rate_among(self, agent: str, requests: Bools) -> float:
         return float(self.outcome(agent).hits[requests].sum() / self.prompt_tokens[requests].sum())
 
-    def gain(self, scale: float = 1.0, replies: str | None = None) -> float:
-        return self.rate(self.contender, scale, replies) - self.rate("lru", scale, replies)
+    def gain(self, replies: str | None = None) -> float:
+        return self.rate(self.contender, replies=replies) - self.rate("lru", replies=replies)
 
     def saved_tokens(self) -> int:
         return self.outcome(self.contender).hit_tokens - self.outcome("lru").hit_tokens

@@ -182,7 +182,7 @@ class Report:
         swept = [record for record in records if "jobs" in record]
 
         def listed(values: list[object]) -> str:
-            return "; ".join(dict.fromkeys(str(value) for value in values if value))
+            return "; ".join(dict.fromkeys(printable(str(value)) for value in values if value))
 
         facts = {
             "Command": listed([record.get("command") for record in swept or records]),

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from wakman.errors import WakmanError
+from wakman.extensions import BUILT_IN_AGENTS
 from wakman.report.results import TABLES, Row, read_table
 
 FORMAT = "wakman-run"
@@ -90,6 +91,8 @@ def read_study(folder: Path) -> Study:
         if commands[frozenset(run.given.items())] > 1:
             run.given["run"] = run.folder.relative_to(folder).as_posix()
     workloads, agents = _namer(runs, "workload", _of_traffic), _namer(runs, "agent", _of_agent)
+    compared = [run for run in runs if "learner" not in run.record]
+    shipped = {row["agent"] for run in compared for row in run.tables["results"]}
     tables: dict[str, list[Row]] = {name: [] for name in TABLES}
     for run in runs:
         for table, rows in run.tables.items():
@@ -98,6 +101,8 @@ def read_study(folder: Path) -> Study:
                 names = {"agent": agents(run, row["agent"]), "name": row["agent"], "trained": None}
                 if learned:
                     names["trained"] = run.record.get("seed")
+                    if row["agent"] in shipped:
+                        names["agent"] += " (trained here)"
                 if "workload" in row:
                     names |= {"workload": workloads(run, row["workload"]), "mix": row["workload"]}
                 tables[table].append(row | names)
@@ -146,7 +151,9 @@ def _of_agent(key: str, name: str, run: Run) -> bool:
         return inner[:1] == [name] or (name in selectors and not policies.isdisjoint(inner[:1]))
     if name == run.record.get("learner"):
         return outer in _AGENT_KEYS
-    return name in selectors and outer in ("arms", "extensions")
+    if outer == "extensions":
+        return name in selectors or name.split("(")[0] not in BUILT_IN_AGENTS
+    return name in selectors and outer == "arms"
 
 
 def _namer(

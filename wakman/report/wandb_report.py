@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from wakman.errors import WakmanError, require_extra
+from wakman.errors import WakmanError, one_line, require_extra
 from wakman.report import tables
 from wakman.report.summary import Summary
 from wakman.report.tracking import (
@@ -68,6 +68,4 @@ class WandbReport:
             self._report.entity = self._report.entity or default_entity
             return self._report.save().url
         except Exception as error:  # W&B and its HTTP libraries each raise kinds of their own.
-            raise WakmanError(
-                f"the W&B report was not saved: {' '.join(str(error).split())}"
-            ) from error
+            raise WakmanError(f"the W&B report was not saved: {one_line(error)}") from error

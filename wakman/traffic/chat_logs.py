@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from wakman.errors import WakmanError, require_extra
+from wakman.errors import WakmanError, one_line, require_extra
 from wakman.traffic import limits
 from wakman.traffic.fields import (
     TIME_UNITS,
@@ -48,7 +48,7 @@ def load_tokenizer(model: str) -> Any:
     try:
         return AutoTokenizer.from_pretrained(model, trust_remote_code=False)
     except Exception as error:  # Each library below it has errors of its own.
-        cause = " ".join(str(error).split())[:200]
+        cause = one_line(error)
         raise WakmanError(f"cannot load the tokenizer of {model}: {cause}") from None
 
 

@@ -61,11 +61,15 @@ def first_part(prompts: Prompts, order: Int64s, block_size: int) -> Int64s:
 def infer_time_unit(log: Log, prompts: Prompts, rows: Int64s, block_size: int) -> tuple[str, str]:
     if "time_unit" in log.agreed:
         return log.agreed["time_unit"], "as stated"
-    if unit := epoch_unit(float(np.median(log.times))):
-        return unit, "since the epoch"
     format, times = log.agreed["format"], log.times[rows] - log.times[rows[0]]
     has_fractions = bool(np.any(log.times % 1))
     unit, source = "ms" if format == "mooncake" else "s", f"as {format} has them"
+    if since_epoch := epoch_unit(float(np.median(log.times))):
+        # Milliseconds since a boot some weeks ago look like seconds since the epoch.
+        could_be_uptime = (unit, since_epoch) == ("ms", "s") and not has_fractions
+        unit, source = since_epoch, "since the epoch"
+        if not could_be_uptime:
+            return unit, source
     is_of_our_days = _SPREADSHEET_DAYS[0] < log.times.min() < _SPREADSHEET_DAYS[1]
     if has_fractions and is_of_our_days and np.ptp(log.times) < 10:
         raise WakmanError(

@@ -16,6 +16,7 @@ import numpy as np
 from wakman.cache.events import Events
 from wakman.cache.size import Shape
 from wakman.errors import WakmanError
+from wakman.files import expand_home
 from wakman.traffic.rekey import Rekeyer
 
 FORMAT = "wakman-recording"
@@ -64,7 +65,7 @@ class Recorder:
     ) -> None:
         self._rekey, self._origin, self._most_bytes = Rekeyer(secret), now, most_bytes
         self._rekey(np.zeros(1, np.int64))  # Compiles it.
-        self.path, self._file = _create(path.expanduser(), engine)
+        self.path, self._file = _create(Path(expand_home(path)), engine)
         self.stopped = ""
         """Why, once it has."""
         self._bytes = self._requests = 0

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from wakman.cache.layout import FULL, Layout, group_count
-from wakman.errors import WakmanError
+from wakman.errors import WakmanError, one_line
 from wakman.vllm.plugins import CPU_PLATFORM_VARIABLE, WEIGHTLESS_EXECUTOR
 
 WEIGHTLESS_MODEL = Path(__file__).parent / "weightless_model"
@@ -57,7 +57,7 @@ class InProcessVllm:
         except WakmanError:
             raise
         except Exception as error:  # vLLM, pydantic and the hub each raise kinds of their own.
-            cause = " ".join(str(error).split())[:300] or type(error).__name__
+            cause = one_line(error)
             raise WakmanError(f"vLLM could not start {model or 'weightless'}: {cause}") from error
         self._engine = self.llm.llm_engine
         self._core = self._engine.engine_core.engine_core

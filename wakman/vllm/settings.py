@@ -37,6 +37,8 @@ class Settings:
     def __post_init__(self) -> None:
         if self.on_error not in ON_ERROR:
             raise unknown("on_error", self.on_error, ON_ERROR)
+        if self.record.lower() in _BOOLEANS:
+            raise WakmanError(f"record must be a path, or unset, not {self.record!r}")
         require_positive("record_mib", self.record_mib)
         require_positive("guard_seconds", self.guard_seconds, or_zero=True)
 

@@ -28,6 +28,9 @@ class Obstacle(NamedTuple):
     can_observe: bool = False
 
 
+_RETENTION = Obstacle("prefix_cache_retention_interval is neither 0 nor None")
+
+
 def check_internals() -> None:
     import vllm
 
@@ -61,6 +64,16 @@ def config_obstacle(config: Any) -> Obstacle | None:
     return None
 
 
+def expected_obstacle(config: Any) -> Obstacle | None:
+    """With those of `layout_obstacle` that a `VllmConfig` foretells."""
+    obstacle, cache = config_obstacle(config), config.cache_config
+    if obstacle and not obstacle.can_observe:
+        return obstacle
+    if cache.sliding_window:
+        return Obstacle("every layer of the model has a sliding window")
+    return _RETENTION if cache.prefix_cache_retention_interval else obstacle
+
+
 def layout_obstacle(manager: Any) -> Obstacle | None:
     """What the running engine's `KVCacheManager` shows."""
     groups = manager.coordinator.single_type_managers
@@ -74,7 +87,7 @@ def layout_obstacle(manager: Any) -> Obstacle | None:
     if len({_window(group) for group in groups} - {None}) > 1:
         return Obstacle("the model's sliding windows differ in length")
     if _WINDOW in kinds and manager.coordinator.retention_interval:
-        return Obstacle("prefix_cache_retention_interval is neither 0 nor None")
+        return _RETENTION
     return None
 
 
