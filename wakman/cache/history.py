@@ -113,9 +113,6 @@ def bury(history: History, contents: Int32s) -> None:
     slot = history.evictions[0] % len(ghosts)
     for content in contents:
         prefetch(history.key, ghosts[min(slot + _LOOK_AHEAD, len(ghosts) - 1)])
-        if len(history.key) > CACHED_ROWS:
-            sooner = ghosts[min(slot + _LOOK_AHEAD // 2, len(ghosts) - 1)]
-            prefetch(history.buckets, _bucket(history, history.key[max(sooner, 0)]))
         if ghosts[slot] != NONE:
             unused = _forget(history, ghosts[slot], unused)
         ghosts[slot], history.ghost_slot[content] = content, slot
