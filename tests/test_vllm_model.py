@@ -15,6 +15,7 @@ from wakman.policies import Arm
 from wakman.scripts.main import main
 from wakman.selection import load_selector
 from wakman.traffic.tokens import TokenScript
+from wakman.vllm.plugins import CPU_PLATFORM_VARIABLE
 
 pytestmark = pytest.mark.vllm
 
@@ -157,3 +158,11 @@ def test_an_engine_that_cannot_start_gets_one_line(setting, cause, tmp_path, cap
     engine = ["engine=vllm", f"engine.model={MODEL}", setting]
     assert main(["compare", "workload=small", *engine, f"out={tmp_path}"]) == 2
     assert cause in capsys.readouterr().err.splitlines()[-1]
+
+
+def test_a_model_on_an_older_vllm_is_refused_by_version(tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv(CPU_PLATFORM_VARIABLE, "1")  # This test may be the first to import vLLM.
+    monkeypatch.setattr("vllm.__version_tuple__", (0, 34, 0))
+    engine = ["engine=vllm", f"engine.model={MODEL}"]
+    assert main(["compare", "workload=small", *engine, f"out={tmp_path}"]) == 2
+    assert "needs vLLM 0.35" in capsys.readouterr().err.splitlines()[-1]

@@ -130,11 +130,11 @@ def _prepare_environment(weightless: bool) -> bool:
     if "vllm" not in sys.modules and (weightless or not torch.cuda.is_available()):
         os.environ.setdefault(CPU_PLATFORM_VARIABLE, "1")
 
-    from vllm import SamplingParams, __version__
+    from vllm import __version__, __version_tuple__
     from vllm.platforms import current_platform
 
-    if not weightless and "trace_decode_token_ids" not in SamplingParams.__struct_fields__:
-        raise WakmanError(f"vLLM {__version__} cannot replay scripted replies; install 0.35")
+    if not weightless and __version_tuple__[:2] < (0, 35):
+        raise WakmanError(f"engine.model needs vLLM 0.35, not {__version__}; install that")
     if current_platform.is_unspecified():
         raise WakmanError(
             f"vLLM found no device; set {CPU_PLATFORM_VARIABLE}=1 before it is imported, "
