@@ -8,6 +8,7 @@ import numpy as np
 from wakman.agents.recommendation import choose_contender, is_worthwhile, recommend, worst_regrets
 from wakman.agents.replays import ReplayInput, Replays
 from wakman.cache.layout import Layout
+from wakman.cache.size import replayed_block_size
 from wakman.policies.registry import BUILT_IN_POLICIES
 from wakman.runs.analysis import Analysis, Case
 from wakman.selection.auto import Auto
@@ -89,7 +90,7 @@ def analyze(
         scales,
         _matching_scale(replays, Case(contender, 1.0, quoted)),
         replays.median_wait(),
-        replicas[0].trace.block_size,
+        replayed_block_size(layout, replicas[0].trace.block_size),
         stride,
         long_step,
         len(replicas),

@@ -10,7 +10,7 @@ from wakman.arrays import Int64s
 from wakman.cache.layout import FULL, Layout
 from wakman.cache.size import DEFAULT_CACHE_TOKENS
 from wakman.control.controller import Controller, Orders
-from wakman.envs.engine import Engine, check_admission
+from wakman.envs.engine import Engine, ample_tokens, check_admission
 from wakman.envs.sim_engine import SimEngine
 from wakman.errors import WakmanError, check_patience, unknown, whole_number
 from wakman.names import DEFAULT_ARMS, MAX_HOLD
@@ -101,7 +101,9 @@ def check_agent(agent: Agent, layout: Layout, timing: Timing) -> None:
     if _is_gated(agent):
         check_admission(timing, MAX_HOLD)
     if agent is Bound.BELADY and layout.window_groups:
-        raise WakmanError("belady cannot tell which blocks of a sliding window a hit will need")
+        raise WakmanError(
+            "belady cannot tell which blocks of a sliding window, or which states, a hit will need"
+        )
     if agent is Bound.BELADY and timing.batched:
         raise WakmanError(
             "belady needs the order of all requests, which in batched timing its own choices move"
@@ -125,7 +127,7 @@ def evaluate(
     """Serve the whole trace, and return how often the policy changed. The engine has the hits."""
     check_agent(agent, layout, timing)
     if agent is Bound.INFINITE:
-        cache_tokens = _ample_tokens(trace.snapshot(), timing, load, seed)
+        cache_tokens = _ample_tokens(trace.snapshot(), timing, layout, load, seed)
     start = (
         trace,
         cache_tokens,
@@ -145,7 +147,7 @@ def evaluate(
             engine.shape,
             Orders(agent),
             guard_seconds if agent.guarded and engine.can_evict else 0.0,
-            ample_blocks=engine.served.ample_blocks,
+            ample_blocks=engine.ample_blocks,
             model=engine.model,
         )
         on_choice(0.0, controller.decision.arm, controller.monitor)
@@ -161,9 +163,11 @@ def evaluate(
     return 0
 
 
-def _ample_tokens(trace: Trace, timing: Timing, load: Load | None, seed: int) -> int:
+def _ample_tokens(
+    trace: Trace, timing: Timing, layout: Layout, load: Load | None, seed: int
+) -> int:
     if load and load.users:  # They go through the trace many times, under new hashes.
         probe = SimEngine()
-        probe.reset(trace, trace.ample_blocks * trace.block_size, timing, FULL, load, seed)
+        probe.reset(trace, ample_tokens(trace, FULL), timing, FULL, load, seed)
         trace = probe.trace
-    return trace.ample_blocks * trace.block_size
+    return ample_tokens(trace, layout)

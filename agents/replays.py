@@ -11,6 +11,8 @@ from tqdm import tqdm
 from wakman.agents.evaluation import evaluate, make_agent
 from wakman.cache.events import ADMIT
 from wakman.cache.layout import Layout
+from wakman.cache.size import replayed_block_size
+from wakman.envs.engine import ample_tokens
 from wakman.envs.sim_engine import SimEngine
 from wakman.predictor.file import predictor_bytes
 from wakman.predictor.predictor import Predictor
@@ -59,14 +61,17 @@ class Replays:
 
     def is_ample(self, scale: float) -> bool:
         """Tell whether pools that many times as large hold every block."""
-        return all(scale * pool.cache_tokens >= _ample_tokens(pool.trace) for pool in self._pools)
+        return all(
+            scale * pool.cache_tokens >= ample_tokens(pool.trace, self._layout)
+            for pool in self._pools
+        )
 
     def median_wait(self) -> float:
         """Return the median of the seconds that a request waits for blocks under LRU."""
         waits = []
         for trace, tokens, _ in self._pools:
-            engine = SimEngine()
-            engine.reset(trace, min(tokens, _ample_tokens(trace)), self._timing, self._layout)
+            engine, tokens = SimEngine(), min(tokens, ample_tokens(trace, self._layout))
+            engine.reset(trace, tokens, self._timing, self._layout)
             records = engine.advance(math.inf).records
             if engine.waiting:
                 progress = engine.waiting.progress[engine.waiting.fits]
@@ -87,9 +92,9 @@ def _replay(pools: Sequence[ReplayInput], case: Case, timing: Timing, layout: La
         )
         if case.replies == "rewritten":
             trace = trace.with_replies_rewritten()
-        tokens = max(round(case.scale * tokens), trace.block_size)
+        tokens = max(round(case.scale * tokens), replayed_block_size(layout, trace.block_size))
         switches += evaluate(
-            agent, engine, trace, min(tokens, _ample_tokens(trace)), timing, layout
+            agent, engine, trace, min(tokens, ample_tokens(trace, layout)), timing, layout
         )
         hits.append(engine.hit_tokens)
         for predictor in engine.pool.listeners if case[:2] == ("return_time", 1) else ():
@@ -104,7 +109,3 @@ def _replay(pools: Sequence[ReplayInput], case: Case, timing: Timing, layout: La
     learned = Learned(summarize(np.sum(scores, axis=0)), busiest[1]) if scores else None
     hit_tokens = int(by_request.sum())
     return CaseResult(cache_tokens, hit_tokens, switches, rejected, kept, prefill, learned)
-
-
-def _ample_tokens(trace: Trace) -> int:
-    return trace.ample_blocks * trace.block_size

@@ -1,6 +1,7 @@
 """The settings that name traffic and a pool, which several verbs share."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from wakman.cache.layout import Layout, make_layout
 from wakman.cache.size import DEFAULT_CACHE_TOKENS
@@ -11,21 +12,39 @@ from wakman.traffic.reading.fields import check_time_unit
 from wakman.traffic.reading.reader import ReadOptions
 from wakman.traffic.timing import Timing
 
+SIZE_KEYS = ("tokens", "gib", "gib_per_gpu", "blocks")
+"""A pool's size is given by one of these."""
+
 
 @dataclass
 class Cache:
     tokens: int = DEFAULT_CACHE_TOKENS
     """Each cache group has a pool of this size."""
+    gib: float | None = None
+    """This is the sum over a replica's GPUs."""
+    gib_per_gpu: float | None = None
+    blocks: int | None = None
+    """These are the usable blocks, of all groups together."""
+    dtype: str | None = None
+    """This is the type of the keys and values, where it is not the model's own."""
+    tensor_parallel_size: int | None = None
+    pipeline_parallel_size: int | None = None
     full_groups: int = 1
     window_groups: int = 0
     window_tokens: int = 1024
     dense: bool = False
+    groups: Any = None
+    """A model's own groups take the place of those counts."""
 
     def __post_init__(self) -> None:
+        for name in (*SIZE_KEYS[1:], "tensor_parallel_size", "pipeline_parallel_size"):
+            if (value := getattr(self, name)) is not None:
+                require_positive(f"cache.{name}", value)
         self.layout()
 
     def layout(self) -> Layout:
-        return make_layout(self.full_groups, self.window_groups, self.window_tokens, self.dense)
+        counts = self.full_groups, self.window_groups, self.window_tokens
+        return make_layout(*counts, self.dense, self.groups)
 
 
 @dataclass
@@ -43,18 +62,12 @@ class TraceSettings(ReadOptions, Output):
 class TrafficSettings(TraceSettings):
     workload: Workload = field(default_factory=Workload)
     cache: Cache = field(default_factory=Cache)
-
-
-@dataclass
-class SizedCache(Cache):
-    gib: float | None = None
-    dtype: str | None = None
-    """This is the type of the keys and values, where it is not the model's own."""
+    model: str | None = None
 
 
 @dataclass
 class Analyze(TraceSettings):
-    cache: SizedCache = field(default_factory=SizedCache)
+    cache: Cache = field(default_factory=Cache)
     model: str | None = None
     prefill_rate: float | None = None
     timing: Timing = field(default_factory=Timing)
@@ -62,8 +75,7 @@ class Analyze(TraceSettings):
     workers: int | None = None
 
     def __post_init__(self) -> None:
-        optional = {"prefill_rate": self.prefill_rate, "workers": self.workers}
-        for name, value in {**optional, "cache.gib": self.cache.gib}.items():
+        for name, value in {"prefill_rate": self.prefill_rate, "workers": self.workers}.items():
             if value is not None:
                 require_positive(name, value)
 
@@ -97,6 +109,7 @@ class Calibrate(Output):
     experts: bool | None = None
     timing: Timing = field(default_factory=Timing)
     cache: Cache = field(default_factory=Cache)
+    model: str | None = None
     block_size: int | None = None
     time_unit: str | None = None
 

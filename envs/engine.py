@@ -10,9 +10,9 @@ from wakman.admission.gate import Gate
 from wakman.admission.tallies import Tallies
 from wakman.arrays import NONE, Floats, Int64s, Records
 from wakman.cache.events import ADMIT, Events
-from wakman.cache.layout import FULL, Layout, group_count, make_layout
+from wakman.cache.layout import FULL, Layout, checked_layout
 from wakman.cache.pool import PolicyFactory
-from wakman.cache.size import Shape, pool_blocks
+from wakman.cache.size import Shape, ample_blocks, replayed_block_size, shape_of
 from wakman.errors import WakmanError, require_positive
 from wakman.jit import gil_kernel
 from wakman.policies.registry import Arm
@@ -73,16 +73,17 @@ class Engine(ABC):
         self.max_hold, self.gate = max_hold, None
         self.model = None if max_hold is None else EngineModel(replace(timing), max_hold)
         self._arm: PolicyFactory | None = None
-        self.layout, timing, trace = make_layout(*layout), replace(timing), trace.snapshot()
+        self.layout, timing, trace = checked_layout(layout), replace(timing), trace.snapshot()
         load = replace(load or Load())
         load.check(timing)
         if len(trace) and trace.arrival[0] > _MAX_LEAD_IN_SECONDS:
             trace = replace(trace, arrival=trace.arrival - trace.arrival[0])
-        capacity = pool_blocks(cache_tokens, trace.block_size)
-        max_tokens = self._prepare(capacity, trace.block_size, timing)
-        if layout.window_groups:  # vLLM wants a block to spare in those.
-            max_tokens = min(max_tokens, (capacity - 1) * trace.block_size)
-        self.shape = Shape(capacity * group_count(self.layout), trace.block_size, self.layout)
+        if (size := replayed_block_size(self.layout, trace.block_size)) != trace.block_size:
+            # Conversations show better in the small blocks.
+            trace = (with_turns(trace) if timing.batched else trace).in_blocks_of(size)
+        self.shape = shape_of(cache_tokens, size, self.layout)
+        longest = self.shape.longest_request(timing.max_num_batched_tokens)
+        max_tokens = min(longest, self._prepare(self.shape, timing) or longest)
         self.trace, self.sources = trace, np.arange(len(trace))
         self.waiting, self.end = None, math.inf
         if timing.batched:
@@ -98,7 +99,7 @@ class Engine(ABC):
         self._last_arrival = float(trace.arrival.max(initial=-math.inf))
         self._ids = np.arange(len(self.served) * (self.waiting.retries + 1 if self.waiting else 1))
         """The place in `served` of the request that each number in an event stands for."""
-        self._load(capacity, timing)
+        self._load(timing)
 
     def advance(self, until: float) -> Events:
         """Serve until that time, in seconds from the trace's start, or until `done`."""
@@ -148,9 +149,15 @@ class Engine(ABC):
         return np.where(is_known, progress["sent"], math.inf)
 
     @property
+    def ample_blocks(self) -> int:
+        """A pool with this many for each group never evicts."""
+        served = self.served
+        return ample_blocks(self.layout, served.block_size, served.ample_blocks, len(served))
+
+    @property
     def can_evict(self) -> bool:
         """Whether the pool is too small to hold the whole trace."""
-        return self.shape.cache_tokens < self.served.ample_blocks * self.shape.block_size
+        return self.shape.cache_tokens < self.ample_blocks * self.shape.block_size
 
     def notes(self) -> None:
         """Tell the controller that the events are all there is to know."""
@@ -223,12 +230,12 @@ class Engine(ABC):
         """Return costs that this engine never beats."""
         return load_costs(timing.costs)
 
-    def _prepare(self, capacity: int, block_size: int, timing: Timing) -> int:
-        """Get ready for such a pool. Return the most tokens that a request may have."""
-        return capacity * block_size
+    def _prepare(self, shape: Shape, timing: Timing) -> int | None:
+        """Get ready for such a pool. Return the model's limit on a request's tokens, if any."""
+        return None
 
     @abstractmethod
-    def _load(self, capacity: int, timing: Timing) -> None:
+    def _load(self, timing: Timing) -> None:
         """Empty the pool, and line up `served`."""
 
     @abstractmethod
@@ -236,6 +243,14 @@ class Engine(ABC):
 
     @abstractmethod
     def _next_event(self) -> float: ...
+
+
+def ample_tokens(trace: Trace, layout: Layout) -> int:
+    """Return the `cache_tokens` of a pool that can hold the whole trace."""
+    size = replayed_block_size(layout, trace.block_size)
+    positions = len(trace.hashes) * trace.block_size // size + len(trace) + 1
+    positions += len(trace) * (size != trace.block_size)
+    return ample_blocks(layout, size, positions, len(trace)) * size
 
 
 def check_admission(timing: Timing, max_hold: float) -> None:

@@ -179,7 +179,7 @@ class PolicySwitchEnv(gymnasium.Env[Float32s, np.int64]):
             Orders(self._agent),
             self.guard_seconds if self.engine.can_evict else 0.0,
             every_step=True,
-            ample_blocks=self.engine.served.ample_blocks,
+            ample_blocks=self.engine.ample_blocks,
         )
         if not self.engine.waiting:
             # NumPy takes longer to look up one number than a quiet step takes in all.

@@ -11,8 +11,9 @@ import numpy as np
 from wakman.admission.tallies import Tallies
 from wakman.arrays import NONE, Floats
 from wakman.cache.events import ADMIT, EVENT, FINISH, Events
-from wakman.cache.layout import Layout, group_count
+from wakman.cache.layout import Layout, group_count, is_alike, make_layout
 from wakman.cache.pool import PolicyFactory
+from wakman.cache.size import Shape, shape_of
 from wakman.envs.engine import WALL_CLOCK_COSTS, Engine
 from wakman.envs.server_client import BusyServerError, Completion, ServerClient
 from wakman.errors import WakmanError
@@ -51,7 +52,8 @@ class ServerEngine(Engine):
         if len(status["engines"]) > 1:
             raise WakmanError("engine=server needs one pool, and that server is data-parallel")
         self._found = self._found or status
-        return status["cache_tokens"], status["block_size"], Layout(**status["layout"])
+        layout = make_layout(**status["layout"], groups=status.get("groups"))
+        return status["cache_tokens"], status["block_size"], layout
 
     @property
     def done(self) -> bool:
@@ -114,27 +116,28 @@ class ServerEngine(Engine):
     def _fastest(self, timing: Timing) -> Costs:
         return WALL_CLOCK_COSTS.scaled(self._time_scale)
 
-    def _prepare(self, capacity: int, block_size: int, timing: Timing) -> int:
+    def _prepare(self, shape: Shape, timing: Timing) -> int:
+        block_size = shape.block_size
         for name in ("costs", *STEP_LIMITS):
             if getattr(timing, name) != getattr(Timing, name):
                 raise WakmanError(f"a server keeps its own time, so leave timing.{name} unset")
         tokens, live_block_size, layout = self.pool()
-        if layout != self.layout:
+        if not is_alike(layout, self.layout, block_size):
             raise WakmanError(f"the server has {layout}; leave cache unset")
         if block_size % live_block_size:
             raise WakmanError(
                 f"the server's blocks have {live_block_size} tokens, which do not divide the "
                 f"traffic's {block_size}; set block_size"
             )
-        if capacity != tokens // block_size:
+        if shape != shape_of(tokens, block_size, self.layout):
             raise WakmanError(
-                f"the server's pool has {tokens:,} tokens, not {capacity * block_size:,}; "
+                f"the server's pool has {tokens:,} tokens, not {shape.cache_tokens:,}; "
                 "leave cache.tokens unset, and run the infinite bound on another engine"
             )
         self._model = self._client.model()
-        return min(capacity * block_size, self._model["max_model_len"])
+        return self._model["max_model_len"]
 
-    def _load(self, capacity: int, timing: Timing) -> None:
+    def _load(self, timing: Timing) -> None:
         if self.waiting and self.waiting.timeout < math.inf:
             raise WakmanError("load.timeout needs engine=sim or engine=vllm")
         if self.max_hold is not None:
@@ -143,11 +146,7 @@ class ServerEngine(Engine):
         # The server takes a step or two to abort the requests on which a run hung up.
         self._empty_cache(_ABORT_SECONDS if self._ends_abruptly or timing.batched else 0)
         self._ends_abruptly = timing.batched
-        self._capacity, self._serial, self._script = (
-            capacity,
-            timing.serial,
-            TokenScript(self.served),
-        )
+        self._serial, self._script = timing.serial, TokenScript(self.served)
         self._sender = self.waiting or RecordedLoad(self.served.arrival)
         self._now, self._sent = 0.0, 0
         self._first_token_seconds = np.full(len(self.served), np.nan)
@@ -211,5 +210,5 @@ class ServerEngine(Engine):
         busy_blocks = prompts[1:].sum() // self.served.block_size
         computed_tokens = prompts[0] + max(generated_tokens - 1, 0)
         counts = (prompts[0], generated_tokens, computed_tokens, hit_tokens)
-        busy_blocks = min(busy_blocks, self._capacity) * group_count(self.layout)
+        busy_blocks = min(busy_blocks * group_count(self.layout), self.shape.capacity)
         self._records.append((self._now, kind, number, *counts, busy_blocks))

@@ -33,14 +33,12 @@ class SimEngine(Engine):
         """Return the large things that no step changes, which a snapshot need not copy."""
         return [self.trace, self.served, self.served.hashes]
 
-    def _load(self, capacity: int, timing: Timing) -> None:
+    def _load(self, timing: Timing) -> None:
         # A pool that can hold the whole trace evicts nothing, so it needs no more room or ghosts.
         # A gate weighs what is needed against the pool's true size, up to one that is never short.
-        ample = self.served.ample_blocks
-        ghost_pools = 0 if capacity >= ample else GHOST_POOLS
-        blocks = min(capacity, ample if self.max_hold is None else 4 * ample) * group_count(
-            self.layout
-        )
+        ample = self.ample_blocks * group_count(self.layout)
+        ghost_pools = 0 if self.shape.capacity >= ample else GHOST_POOLS
+        blocks = min(self.shape.capacity, ample if self.max_hold is None else 4 * ample)
         self.pool = Pool(blocks, self.served.block_size, Lru, ghost_pools, self.layout)
         if self.max_hold is not None:
             self.gate = Gate(self.pool.compiled, len(self.served), self.max_hold)

@@ -7,7 +7,9 @@ from typing import Any
 
 from wakman.arrays import NONE, Records
 from wakman.cache.events import ADMIT, Events
+from wakman.cache.layout import PlannedLayout, group_count, is_alike
 from wakman.cache.pool import PolicyFactory
+from wakman.cache.size import Shape
 from wakman.control.samples import Sample, Visit, to_events
 from wakman.envs.engine import WALL_CLOCK_COSTS, Engine
 from wakman.errors import WakmanError, require_extra
@@ -18,9 +20,10 @@ from wakman.traffic.converting.tokens import TokenScript
 from wakman.traffic.costs import Costs, load_costs
 from wakman.traffic.timing import STEP_LIMITS, Timing
 from wakman.vllm.admission_hooks import AdmissionHooks
+from wakman.vllm.layouts import layout_of
 from wakman.vllm.pool_hooks import PoolHooks
 from wakman.vllm.request_hooks import RequestHooks
-from wakman.vllm.support import layout_obstacle, layout_of
+from wakman.vllm.support import layout_obstacle
 
 
 class VllmEngine(Engine):
@@ -84,7 +87,8 @@ class VllmEngine(Engine):
             WALL_CLOCK_COSTS.scaled(self._time_scale) if self._model else load_costs(timing.costs)
         )
 
-    def _prepare(self, capacity: int, block_size: int, timing: Timing) -> int:
+    def _prepare(self, shape: Shape, timing: Timing) -> int:
+        capacity, block_size = shape.capacity / group_count(self.layout), shape.block_size
         limits = {name: getattr(timing, name) for name in STEP_LIMITS if timing.batched}
         for name in limits.keys() & self._options.keys():
             raise WakmanError(f"in batched timing, give timing.{name} in place of that option")
@@ -95,12 +99,14 @@ class VllmEngine(Engine):
             self._vllm = InProcessVllm(self._model, capacity, block_size, options, self.layout)
         if obstacle := layout_obstacle(self._vllm.cache_manager):
             raise WakmanError(f"cannot switch this model's policy: {obstacle.reason}")
-        if (layout := layout_of(self._vllm.cache_manager)[0]) != self.layout:
+        layout = layout_of(self._vllm.cache_manager)[0]
+        if not is_alike(layout, self.layout, block_size):
             settings = " ".join(f"cache.{name}={value}" for name, value in layout._asdict().items())
-            raise WakmanError(f"this model's cache has another layout; add {settings}")
+            remedy = f"model={self._model}" if isinstance(layout, PlannedLayout) else settings
+            raise WakmanError(f"this model's cache has another layout; add {remedy}")
         return self._vllm.max_tokens
 
-    def _load(self, capacity: int, timing: Timing) -> None:
+    def _load(self, timing: Timing) -> None:
         self.detach()
         self.vllm.clear()
         self._timing, self._script = timing, TokenScript(self.served)

@@ -24,12 +24,12 @@ from collections.abc import Sequence
 from io import TextIOWrapper
 
 from wakman import __version__
-from wakman.errors import WakmanError, unknown
+from wakman.errors import FailedCheckError, WakmanError, unknown
 from wakman.report.plain_text import printable
 from wakman.scripts.dispatch import VERBS, help_of, run_verb
 
 _HELP = {"-h", "--help"}
-_BAD_INPUT, _INTERRUPTED = 2, 130
+_FAILED_CHECK, _BAD_INPUT, _INTERRUPTED = 1, 2, 130
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -39,7 +39,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         _run(*(sys.argv[1:] if arguments is None else arguments))
     except WakmanError as error:
         print(f"wakman: {printable(str(error))}", file=sys.stderr)
-        return _BAD_INPUT
+        return _FAILED_CHECK if isinstance(error, FailedCheckError) else _BAD_INPUT
     except MemoryError:
         print("wakman: out of memory; use less traffic or a smaller pool", file=sys.stderr)
         return _BAD_INPUT

@@ -23,6 +23,15 @@ def gpu_runs():
     return Path(folder)
 
 
+@pytest.fixture(scope="session")
+def public_models():
+    """The folder of models' configs that docs/models.md describes."""
+    folder = os.environ.get("WAKMAN_MODELS")
+    if not folder:
+        pytest.skip("WAKMAN_MODELS does not name the folder of models' configs")
+    return Path(folder)
+
+
 @pytest.fixture
 def own_environment(monkeypatch):
     """`serve` and `doctor` set variables and arguments for vLLM."""

@@ -9,7 +9,7 @@ import numpy as np
 
 from wakman.agents.evaluation import evaluate, make_agent
 from wakman.arrays import NONE, offsets_of
-from wakman.cache.layout import FULL, Layout
+from wakman.cache.layout import FULL, Group, Layout, plan_layout
 from wakman.envs.engines import make_engine
 from wakman.extensions import load_extensions
 from wakman.policies.registry import BUILT_IN_POLICIES, parse_arms
@@ -36,6 +36,26 @@ PAPER = parse_arms("paper")
 SERIAL, PACED = Timing("serial"), Timing("paced")
 
 HYBRIDS = [Layout(1, 5, 64, dense=True), Layout(1, 5, 64), Layout(2, 1, 41)]
+_FULL, _STATE, _SAVING = Group("full", 16), Group("state", 16), Group("state", 16, checkpoints=True)
+PLANNED = {
+    "states": plan_layout([_SAVING, _SAVING, _FULL]),
+    "states that end chunks": plan_layout([_FULL, _STATE, _STATE]),
+    "dense states": plan_layout([_SAVING, _FULL], dense=True),
+    "states and a window": plan_layout([_SAVING, _FULL, Group("window", 16, 40)]),
+    "states alone": plan_layout([_SAVING]),
+    "smaller windows": plan_layout([*[Group("window", 8, 40)] * 2, _FULL]),
+    "three windows": plan_layout(
+        [Group("window", 8, 12), _FULL, Group("window", 2, 4), Group("window", 4, 40)]
+    ),
+    "dense small windows": plan_layout([Group("window", 4, 6), _FULL], dense=True),
+    "a larger window": plan_layout([_FULL, Group("window", 32, 40)]),
+    "two sizes of full": plan_layout([Group("full", 8), Group("window", 16, 20), _FULL]),
+    "a window alone": plan_layout([Group("window", 16, 50)]),
+    "chunks": plan_layout([*[Group("chunked", 16, 64)] * 2, _FULL]),
+    "a drafter": plan_layout([_FULL, Group("draft_window", 16, 40)]),
+}
+"""Every kind of layout that a model may have, in blocks as small as those of `tangled_trace`."""
+PRESETS = ("qwen3.5", "nemotron3", "kimi-k3", "gemma4", "gpt-oss", "deepseek-v4", "llama4")
 
 SHORT = Workload(seconds=600, length_scale=0.1)
 SHORT_POOL = 32_768
@@ -150,3 +170,7 @@ def outputs_of(engine, monkeypatch):
 
     monkeypatch.setattr(engine.vllm, "step", collecting_step)
     return outputs
+
+
+def preset(name):
+    return invocation_of("compare", [f"cache={name}"]).settings.cache.layout()

@@ -14,9 +14,8 @@ from wakman.agents import analysis
 from wakman.agents.evaluation import make_agent
 from wakman.agents.hold_out import hold_out
 from wakman.agents.recommendation import worst_regrets
-from wakman.cache.layout import FULL, Layout
+from wakman.cache.layout import FULL
 from wakman.envs import PolicySwitchEnv
-from wakman.models.config import read_kv_shape
 from wakman.policies.registry import Arm, parse_arms
 from wakman.runs.analysis import Case, CaseResult
 from wakman.scripts.main import main
@@ -154,33 +153,12 @@ def test_a_shared_prompt_makes_no_conversation(gap, kind):
 
 
 @pytest.mark.parametrize(
-    ("config", "dtype", "token_bytes", "layout"),
-    [
-        (LLAMA_8B, None, 2**17, FULL),
-        ({"text_config": LLAMA_8B | {"head_dim": 64}}, "fp8", 2**15, FULL),
-        (LLAMA_8B | {"kv_lora_rank": 512, "qk_rope_head_dim": 64}, None, 32 * 576 * 2, FULL),
-        (
-            LLAMA_8B | {"sliding_window_pattern": 6, "sliding_window": 1024},
-            None,
-            35 * 2**12,
-            Layout(1, 6, 1024),
-        ),
-    ],
-)
-def test_a_config_gives_the_bytes_of_a_token(config, dtype, token_bytes, layout):
-    path = save(Path("config.json"), json.dumps(config))
-    assert read_kv_shape(path, dtype) == (token_bytes, layout)
-
-
-@pytest.mark.parametrize(
     ("arguments", "words"),
     [
         ("cache.gib=4", "need model=PATH"),
         ("cache.gib=4 cache.tokens=99", "not both"),
         ("model=gone.json", "cannot read gone.json"),
         ("model=log", "log is not valid JSON"),
-        ("model=mamba.json", "mamba.json: .* has linear_attention"),
-        ("model=mistral.json", "every layer has a sliding window"),
         ("prefill_rate=0", "prefill_rate must be above 0"),
         ("time_unit=days", "unknown time_unit 'days'; choose from: s, ms"),
         ("turns=new", "needs session_id"),
@@ -190,8 +168,6 @@ def test_a_config_gives_the_bytes_of_a_token(config, dtype, token_bytes, layout)
 )
 def test_bad_settings_get_one_line(arguments, words, capsys):
     save(Path("log"), lines(ROWS))
-    save(Path("mamba.json"), json.dumps(LLAMA_8B | {"layer_types": ["linear_attention"]}))
-    save(Path("mistral.json"), json.dumps(LLAMA_8B | {"sliding_window": 4096}))
     assert main(["analyze", "trace=log", *arguments.split()]) == 2
     assert re.fullmatch(f"wakman: .*{words}.*\n", capsys.readouterr().err)
     assert not Path("runs").exists()

@@ -1,5 +1,6 @@
 """The environment and the selectors, where the arms name admission and users wait."""
 
+import math
 import random
 from collections import OrderedDict, deque
 from dataclasses import dataclass, replace
@@ -194,7 +195,10 @@ def test_the_paired_reward_is_the_lead_on_the_baselines_run():
     place = [arm.name for arm in SERVING].index(BASELINE)
     assert {reward for _, reward, _ in play(env, lambda *_: place)} == {0}
     lead = service("lru")["good_turns"] / baseline["good_turns"] - 1
-    assert sum(reward for _, reward, _ in play(env, lambda *_: 0)) == pytest.approx(lead)
+    steps = list(play(env, lambda *_: 0))
+    assert steps[-1][2]["lead_turns"] / steps[-1][2]["baseline_turns"] == pytest.approx(lead)
+    weight = math.sqrt(baseline["good_turns"] * len(steps) / 30) / 60
+    assert sum(reward for _, reward, _ in steps) == pytest.approx(lead * weight)
     assert lead < -0.1
 
 

@@ -203,7 +203,6 @@ def test_a_selector_gets_in_the_plugin_what_it_gets_in_compare(selector):
             ],
             "relies on the free list's order; the shadows still run",
         ),
-        (["--hf-overrides", '{"sliding_window": 64}'], "every layer of the model has a sliding"),
         (["--selector", "nothing", "--on-error", "stock"], "cannot start: unknown selector"),
     ],
 )

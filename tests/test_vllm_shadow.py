@@ -5,6 +5,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 from plugged import BLOCK, command, plugged
+from support import PLANNED
 
 from wakman.cache.layout import FULL, make_layout
 from wakman.rig.in_process import InProcessVllm
@@ -16,6 +17,9 @@ ENGINES = {
     "chunks": (0, FULL),
     "hash lookahead": (3, FULL),
     "windows": (0, make_layout(1, 1, 48, False)),
+    "states": (0, PLANNED["states"]),
+    "states with hash lookahead": (3, PLANNED["states"]),
+    "smaller windows": (0, PLANNED["smaller windows"]),
 }
 
 

@@ -10,9 +10,8 @@ from support import COMPILED, RIVALS, SERIAL, trace_of
 
 from wakman.cache import pool as pools
 from wakman.cache import table as tables
-from wakman.cache.groups import groups_of
 from wakman.cache.layout import FULL
-from wakman.cache.pool import CompiledPool, Pool
+from wakman.cache.pool import Pool, compiled_pool
 from wakman.policies import Arm, Policy
 from wakman.simulator.load import RecordedLoad
 from wakman.simulator.paced import PacedReplica
@@ -50,7 +49,7 @@ def last_lines(make_policy, trace, capacity, counted):
     table = tables.create(capacity, trace.block_size)
     policy = make_policy(table)
     policy.start(table, np.empty(0, np.int32), 0.0)
-    pool = CompiledPool(table, groups_of(FULL, trace.block_size), hooks_of(policy, table))
+    pool = compiled_pool(table, FULL, hooks_of(policy, table))
     replica = PacedReplica(pool, requests_of(trace, SERIAL, 1), 4 * len(trace))
     parts = PacedParts(RecordedLoad(trace.arrival), replica)
     with np.errstate(over="ignore"):

@@ -21,6 +21,10 @@ class InterruptedRunError(WakmanError):
         super().__init__("an earlier step was cut short by an error; reset first")
 
 
+class FailedCheckError(WakmanError):
+    """The input was sound, and the answer to what the user asked is no."""
+
+
 def unknown(what: str, name: object, choices: Iterable[str]) -> WakmanError:
     return WakmanError(f"unknown {what} {name!r}; choose from: {', '.join(choices)}")
 

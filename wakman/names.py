@@ -28,3 +28,7 @@ that came after the first release."""
 def with_parameters(name: str, parameters: Mapping[str, Any]) -> str:
     settings = ",".join(f"{key}={value}" for key, value in sorted(parameters.items()))
     return f"{name}({settings})" if settings else name
+
+
+STEP_TOKENS = 8192
+"""The tokens that one step computes at most, as vLLM has it on a large GPU."""

@@ -38,6 +38,7 @@ _OTHER_CHOICES = {"workload": ["a mix such as 70-0-30"], "arms": ["a list such a
 _OPTIONAL_LISTS = ("seeds", "pool_factors", "cases")
 _OWN_TRAFFIC = (
     *("workload", "trace", "experiment", "cache.tokens", "cache_spread", "timing.costs"),
+    *("cache.gib", "cache.blocks"),
     *("load.users", "load.scale", "load.seconds", "load.warm_up_seconds", "engine.model"),
     "engine.url",
 )

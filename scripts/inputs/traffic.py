@@ -1,20 +1,20 @@
 """Loads the traffic that a verb's settings name."""
 
 import math
-import sys
 from dataclasses import fields, replace
 from functools import reduce
 from typing import Any
 
-from wakman.cache.layout import Layout
-from wakman.cache.size import pool_blocks
+from wakman.cache.layout import Layout, PlannedLayout
+from wakman.cache.size import pool_blocks, replayed_block_size
 from wakman.conf.schema import PolicyRunSettings
 from wakman.conf.traffic_schema import TraceSettings, TrafficSettings
 from wakman.envs.server_engine import ServerEngine
 from wakman.errors import WakmanError
 from wakman.names import ARM_SETS
-from wakman.report.plain_text import printable
 from wakman.runs.invocation import Invocation
+from wakman.scripts.inputs.pool import model_plan, settle_pool, take_pool
+from wakman.scripts.inputs.telling import tell
 from wakman.simulator.load import USER_GAP_SECONDS
 from wakman.traffic import Trace, Workload, generate
 from wakman.traffic.load import USERS_SECONDS, Load
@@ -26,6 +26,7 @@ from wakman.traffic.timing import Timing
 _WORKLOAD_OPTIONS = ("block_size", "replies")
 _OF_A_SUITE = (
     *("cache.tokens", "cache_spread", "pool_factors", "timing.costs", "warm_up", "workload."),
+    *("cache.gib", "cache.blocks"),
     *_WORKLOAD_OPTIONS,
 )
 _OF_THE_TASK = (
@@ -36,7 +37,7 @@ _OF_THE_TASK = (
 
 def chosen_traffic(invocation: Invocation[TrafficSettings]) -> LoadedTraffic | Workload:
     """Return the trace or workload. A server or a recording also sets the default pool."""
-    settings = invocation.settings
+    settings, plan = invocation.settings, model_plan(invocation)
     traffic = _workload(settings) if settings.trace is None else chosen_trace(invocation)
     if isinstance(settings, PolicyRunSettings) and settings.engine.url:
         tokens, block_size, layout = ServerEngine(settings.engine.url, 1).pool()
@@ -46,15 +47,15 @@ def chosen_traffic(invocation: Invocation[TrafficSettings]) -> LoadedTraffic | W
         _check_suite(invocation)
     if isinstance(settings, PolicyRunSettings):
         _warn_of_late_users(settings.load, traffic)
-    if isinstance(traffic, Workload):
-        pool_blocks(settings.cache.tokens, traffic.block_size)
-        warn_of_large_blocks(traffic.block_size, settings.cache.layout())
-        return traffic
-    sizes = {replica.cache_tokens for replica in traffic.replicas}
-    if len(sizes) > 1 and settings.cache.tokens in sizes:
-        tell(f"Their pools differ, and all are replayed with {settings.cache.tokens:,} tokens")
-    pool_blocks(settings.cache.tokens, traffic.replicas[0].trace.block_size)
-    warn_of_large_blocks(traffic.replicas[0].trace.block_size, settings.cache.layout())
+    block_size = (
+        traffic if isinstance(traffic, Workload) else traffic.replicas[0].trace
+    ).block_size
+    is_given = settle_pool(invocation, plan, block_size)
+    if isinstance(traffic, LoadedTraffic):
+        sizes = {replica.cache_tokens for replica in traffic.replicas}
+        if len(sizes) > 1 and not is_given:
+            tell(f"Their pools differ, and all are replayed with {settings.cache.tokens:,} tokens")
+    check_pool(settings.cache.tokens, block_size, settings.cache.layout())
     return traffic
 
 
@@ -100,13 +101,6 @@ def chosen_trace(invocation: Invocation[TraceSettings]) -> LoadedTraffic:
     return traffic
 
 
-def take_pool(invocation: Invocation[Any], tokens: int, layout: Layout) -> None:
-    """Make this pool the default of the `cache` keys."""
-    for name, value in {"tokens": tokens, **layout._asdict()}.items():
-        if value:
-            invocation.set_default(f"cache.{name}", value)
-
-
 def take_step_limits(invocation: Invocation[Any], timing: Timing, limits: StepLimits) -> None:
     """Make a server's limits the defaults. `set_default` would yield to a typed timing=batched."""
     for name, limit in limits._asdict().items():
@@ -116,12 +110,21 @@ def take_step_limits(invocation: Invocation[Any], timing: Timing, limits: StepLi
             tell(f"The server had {name}={limit}")
 
 
-def warn_of_large_blocks(block_size: int, layout: Layout) -> None:
-    if layout.window_groups and block_size >= 2 * layout.window_tokens:
+def check_pool(tokens: int, block_size: int, layout: Layout) -> None:
+    """Refuse a pool with no block, and warn where the traffic's blocks do not suit the layout."""
+    replayed = replayed_block_size(layout, block_size)
+    pool_blocks(tokens, replayed)
+    own = layout.block_size if isinstance(layout, PlannedLayout) else block_size
+    if 0 < 2 * layout.window_tokens <= block_size:
         tell(
             f"Warning: the blocks of {block_size:,} tokens are far larger than the window "
             f"of {layout.window_tokens:,}, so windows take more memory here than on a server, and "
             "the policies may rank differently"
+        )
+    elif replayed % block_size or (replayed > own and not layout.window_tokens):
+        tell(
+            f"Warning: the model's blocks of {own:,} tokens are no multiple of the traffic's "
+            f"{block_size:,}, so hits are rounded otherwise than on a server"
         )
 
 
@@ -130,9 +133,10 @@ def _check_suite(invocation: Invocation[Any]) -> None:
     check_suite_run(name, settings.timing, settings.load)
     if settings.engine.keeps_own_time:
         raise WakmanError(f"{name} has costs of its own, which a real model or server cannot take")
-    typed = {word.lstrip("+").partition("=")[0] for word in invocation.arguments}
     # Choosing the suite changes some of the workload's keys, so of those only typed ones count.
-    for key in typed | {key for key in invocation.given if not key.startswith("workload.")}:
+    for key in invocation.typed | {
+        key for key in invocation.given if not key.startswith("workload.")
+    }:
         if key.startswith(_OF_A_SUITE) and key != "workload.suite":
             raise WakmanError(f"{name} has its own traffic, pools and costs; leave out {key}")
 
@@ -144,10 +148,6 @@ def _warn_of_late_users(load: Load, traffic: LoadedTraffic | Workload) -> None:
             f"Warning: users start {USER_GAP_SECONDS:g} s apart, so only {starting:,} of the "
             f"{load.users:,} start within {seconds:,g} s; raise load.seconds"
         )
-
-
-def tell(finding: str) -> None:
-    print(f"{printable(finding)}.", file=sys.stderr)
 
 
 def _given_options(settings: TraceSettings) -> dict[str, Any]:

@@ -6,12 +6,21 @@ import sys
 from argparse import ArgumentParser
 from collections.abc import Sequence
 from dataclasses import fields
+from pathlib import Path
 from typing import NamedTuple, NoReturn
 
 from wakman.cache.size import DEFAULT_CACHE_TOKENS
 from wakman.control.settings import Settings, given_settings, parse_settings, variable_of
 from wakman.errors import WakmanError, require_extra, require_positive
-from wakman.rig.in_process import LOOPBACK, NO_TELEMETRY, WEIGHTLESS_COSTS, WEIGHTLESS_MODEL
+from wakman.models.plan import Plan
+from wakman.names import STEP_TOKENS
+from wakman.rig.in_process import (
+    LOOPBACK,
+    NO_TELEMETRY,
+    WEIGHTLESS_COSTS,
+    WEIGHTLESS_GROUPS,
+    WEIGHTLESS_MODEL,
+)
 from wakman.vllm.entry_points import (
     CPU_PLATFORM_VARIABLE,
     CPU_WORKER,
@@ -43,6 +52,10 @@ _MODEL_ON_CPU = _WITHOUT_KERNELS | {
     "--max-num-batched-tokens": "2048",
     "--max-num-seqs": "64",
 }
+_OF_THE_MODEL = (
+    *(("--tensor-parallel-size", "-tp"), ("--pipeline-parallel-size", "-pp")),
+    *(("--kv-cache-dtype",), ("--dtype",), ("--block-size",), ("--speculative-config", "-sc")),
+)
 
 
 class Launch(NamedTuple):
@@ -51,6 +64,8 @@ class Launch(NamedTuple):
     """These options begin with the model, if one was named."""
     pace: str | None = None
     """This says what gives the steps their time, if costs do."""
+    likeness: Sequence[str] = ()
+    """The model whose cache a weightless engine copies, and the options that shape that cache."""
 
 
 class _Parser(ArgumentParser):
@@ -73,8 +88,9 @@ def read_arguments(arguments: Sequence[str]) -> Launch:
     for field in fields(Settings):
         if (value := getattr(ours, field.name)) is not None:
             os.environ[variable_of(field.name)] = value
+    likeness: list[str] = []
     if ours.weightless and theirs and not theirs[0].startswith("-"):
-        raise WakmanError(f"--weightless needs no model, but {theirs[0]!r} was given")
+        likeness, theirs = _split_likeness(theirs)
     pace = _set_pace(ours.weightless, ours.costs, ours.time_scale)
     given = given_settings({})
     if given.get("on_error") != "stock" and not _gives(theirs, "--additional-config"):
@@ -82,7 +98,34 @@ def read_arguments(arguments: Sequence[str]) -> Launch:
         from wakman.control.registry import Registry
 
         Registry(parse_settings(given))
-    return Launch(ours.weightless, theirs, pace)
+    return Launch(ours.weightless, theirs, pace, likeness)
+
+
+def _split_likeness(options: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Return the model with the options that only its own engine could take, and the others."""
+    if not Path(options[0]).exists():
+        raise WakmanError(f"--weightless takes a model's folder or config, not {options[0]!r}")
+    parser = _Parser(add_help=False, allow_abbrev=False)
+    for names in _OF_THE_MODEL:
+        parser.add_argument(*names, dest=names[0])
+    shaping, others = parser.parse_known_args(options[1:])
+    given = [f"{flag}={value}" for flag, value in vars(shaping).items() if value is not None]
+    return [options[0], *given], others
+
+
+def copy_cache(launch: Launch) -> Plan | None:
+    """Leave the groups of the model's cache where the weightless executor finds them."""
+    os.environ.pop(WEIGHTLESS_GROUPS, None)
+    if not launch.likeness:
+        return None
+    require_extra("vllm", "vllm", "serving")
+    from wakman.rig.ask import plan_served  # It needs numba.
+
+    plan = plan_served(launch.likeness[0], launch.likeness[1:])
+    if not plan.managers:
+        raise WakmanError(f"{launch.likeness[0]} has no cache to copy")
+    os.environ[WEIGHTLESS_GROUPS] = json.dumps(plan.managers)
+    return plan
 
 
 def _set_pace(weightless: bool, source: str | None, time_scale: float | None) -> str | None:
@@ -112,7 +155,7 @@ def _set_pace(weightless: bool, source: str | None, time_scale: float | None) ->
     return f"the time that the costs {source!r} give, divided by {time_scale:g}"
 
 
-def load_vllm(launch: Launch) -> None:
+def load_vllm(launch: Launch, plan: Plan | None = None) -> None:
     """Import vLLM on the right platform, and leave its command in `sys.argv`."""
     require_extra("vllm", "vllm", "serving")
     _set_defaults(NO_TELEMETRY | {CPU_PLATFORM_VARIABLE: "1" if launch.weightless else "auto"})
@@ -126,6 +169,8 @@ def load_vllm(launch: Launch) -> None:
         defaults = _MODEL_ON_CPU
     if launch.weightless:
         options, defaults = [str(WEIGHTLESS_MODEL), *options], _WEIGHTLESS
+    if launch.weightless and plan:
+        defaults = defaults | _pool_like(plan)
     if launch.pace:
         defaults = defaults | _step_limits()
     sys.argv[1:] = ["serve", *options, "--scheduler-cls", SCHEDULER]
@@ -133,6 +178,16 @@ def load_vllm(launch: Launch) -> None:
         if not _gives(options, flag):
             sys.argv += [flag] if value is None else [flag, value]
     add_routes()
+
+
+def _pool_like(plan: Plan) -> dict[str, str]:
+    """Return the options for the default pool in a model's blocks, with a large GPU's steps."""
+    sizes = [manager.block_size for manager in plan.managers]
+    return {
+        "--block-size": str(min(sizes)),
+        "--num-gpu-blocks-override": str(DEFAULT_CACHE_TOKENS * len(sizes) // max(sizes) + 1),
+        "--max-num-batched-tokens": str(STEP_TOKENS),
+    }
 
 
 def _step_limits() -> dict[str, str]:

@@ -1,10 +1,14 @@
 """wakman analyze: say what to run on your traffic, and what it will save.
 
 trace=PATH        a file or folder, plain or gzipped: recordings, or Mooncake, Qwen-Bailian or WEKA
-cache.tokens=N    the pool's usable size; a recording tells its own
-cache.gib=X       or its size in GiB, given a model
-cache.dtype=NAME  fp8 and the like, if the keys and values are not in 16 bits
-model=PATH        the model's folder or its config.json; a name serves for the line to paste alone
+model=PATH        the model's folder, its config.json, or what `wakman doctor --json` printed;
+                  a name serves for the line to paste alone
+cache.gib_per_gpu=X  the KV cache's memory as vLLM logs it, with cache.tensor_parallel_size=N
+                  and cache.pipeline_parallel_size=N; a recording tells its own pool
+cache.gib=X       or that of all the replica's GPUs
+cache.blocks=N    or the pool's usable blocks
+cache.tokens=N    or its usable tokens, for each group
+cache.dtype=NAME  fp8 and the like, if the server has --kv-cache-dtype
 prefill_rate=N    the tokens that one GPU prefills in a second, for GPU-hours
 timing=NAME       paced (the default), serial or batched
 exact=true        replay every block of a long trace, however long that takes
@@ -26,11 +30,14 @@ replicas=HOW      apart (the default), or merged on one pool if the recordings s
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from joblib import cpu_count
 
 from wakman.agents.analysis import analyze
+from wakman.cache.layout import Layout
+from wakman.cache.size import replayed_block_size, shape_of
 from wakman.conf.traffic_schema import Analyze
 from wakman.report.advice import AnalysisText
 from wakman.report.analysis_page import render_analysis
@@ -39,8 +46,8 @@ from wakman.report.plain_text import printable
 from wakman.runs.folder import run_folder
 from wakman.runs.invocation import Invocation
 from wakman.runs.provenance import provenance
-from wakman.scripts.inputs.pool import model_shape, pool_tokens
-from wakman.scripts.inputs.traffic import chosen_trace, take_pool, warn_of_large_blocks
+from wakman.scripts.inputs.pool import model_plan, settle_pool
+from wakman.scripts.inputs.traffic import check_pool, chosen_trace
 from wakman.traffic.reading.reader import LoadedTraffic
 from wakman.traffic.trace import REPLIES
 
@@ -49,28 +56,33 @@ _PREDICTOR = "predictor.safetensors"
 
 def run(invocation: Invocation[Analyze]) -> Path:
     settings = invocation.settings
-    shape = model_shape(invocation)
+    plan = model_plan(invocation)
     traffic = chosen_trace(invocation)
     is_recorded = traffic.replicas[0].cache_tokens is not None
-    if shape and not is_recorded:
-        take_pool(invocation, settings.cache.tokens, shape.layout)
-    is_given = "cache.tokens" in invocation.given or settings.cache.gib is not None
-    pools = pool_tokens(settings, traffic, shape, is_given)
+    block_size = traffic.replicas[0].trace.block_size
+    is_given = settle_pool(invocation, plan, block_size)
+    pools = [
+        settings.cache.tokens if is_given else replica.cache_tokens or settings.cache.tokens
+        for replica in traffic.replicas
+    ]
     replies = _ways_of_replying(settings, is_recorded)
     layout, workers = settings.cache.layout(), settings.workers or cpu_count()
-    warn_of_large_blocks(traffic.replicas[0].trace.block_size, layout)
+    check_pool(min(pools), block_size, layout)
     with run_folder(invocation, ["report.html", "analysis.csv", _PREDICTOR]) as folder:
         found = analyze(traffic, pools, replies, settings.timing, layout, workers, settings.exact)
+        if plan and plan.reason:
+            found = replace(found, recommended="lru")
         costs = {}
         if settings.timing.batched:
-            costs = costs_facts(settings.timing, _longest_tokens(traffic, pools))
+            costs = costs_facts(settings.timing, _longest_tokens(traffic, pools, layout))
         advice = AnalysisText(
             found,
             _served_name(settings.model),
-            shape.token_bytes if shape else None,
+            plan.token_bytes if plan else None,
             settings.prefill_rate,
             pool_is_assumed=not (is_given or is_recorded),
             costs=costs.get("costs"),
+            obstacle=plan.reason if plan else "",
         )
         warn(warnings := extrapolations([costs]))
         print(advice.text())
@@ -92,11 +104,12 @@ def run(invocation: Invocation[Analyze]) -> Path:
     return folder.path
 
 
-def _longest_tokens(traffic: LoadedTraffic, pools: Sequence[int]) -> int:
+def _longest_tokens(traffic: LoadedTraffic, pools: Sequence[int], layout: Layout) -> int:
     """Return the tokens of the longest request that fits its pool, with its reply."""
     lengths = (each.trace.prompt_tokens + each.trace.output_tokens for each in traffic.replicas)
+    size = replayed_block_size(layout, traffic.replicas[0].trace.block_size)
     return max(
-        int(tokens[tokens <= pool].max(initial=0))
+        int(tokens[tokens <= shape_of(pool, size, layout).longest_request()].max(initial=0))
         for tokens, pool in zip(lengths, pools, strict=True)
     )
 

@@ -39,7 +39,8 @@ from wakman.runs.invocation import Invocation
 from wakman.runs.tables import rows_csv
 from wakman.scripts.benchmarks import overload
 from wakman.scripts.benchmarks.cases import CASES, CaseRunner, UsersInput, check_case
-from wakman.scripts.inputs.traffic import first_trace, tell
+from wakman.scripts.inputs.telling import tell
+from wakman.scripts.inputs.traffic import first_trace
 from wakman.traffic import Workload, generate
 
 

@@ -20,6 +20,7 @@ import shlex
 from itertools import chain
 from pathlib import Path
 
+from wakman.cache.layout import fields_of
 from wakman.calibration.benchmark_tables import choose_setup, is_benchmark, read_benchmarks
 from wakman.calibration.columns import read_fields
 from wakman.calibration.hold_out import BenchmarkSplit, RequestSplit
@@ -33,7 +34,9 @@ from wakman.runs.folder import run_folder
 from wakman.runs.invocation import Invocation
 from wakman.runs.tables import rows_csv
 from wakman.scripts.hydra_bridge.grammar import words_of
-from wakman.scripts.inputs.traffic import take_pool, take_step_limits, tell
+from wakman.scripts.inputs.pool import model_plan, settle_pool, take_pool
+from wakman.scripts.inputs.telling import tell
+from wakman.scripts.inputs.traffic import take_step_limits
 from wakman.traffic.costs import costs_json
 from wakman.traffic.reading.recordings import is_recording, read_recording
 from wakman.traffic.timing import STEP_LIMITS, Timing
@@ -65,7 +68,7 @@ def run(invocation: Invocation[Calibrate]) -> Path:
 
 
 def _recording(invocation: Invocation[Calibrate], log: Path, findings: list[str]) -> RequestSplit:
-    settings, recording = invocation.settings, read_recording(log)
+    settings, plan, recording = invocation.settings, model_plan(invocation), read_recording(log)
     told = {"block_size": recording.trace.block_size, "time_unit": "s", "setup": None}
     for name, value in told.items():
         if getattr(settings, name) not in (None, value):
@@ -73,7 +76,7 @@ def _recording(invocation: Invocation[Calibrate], log: Path, findings: list[str]
     requests = requests_of_recording(log, recording)
     take_pool(invocation, recording.cache_tokens, recording.layout)
     take_step_limits(invocation, settings.timing, recording.step_limits)
-    is_given = "cache.tokens" in invocation.given
+    is_given = settle_pool(invocation, plan, recording.trace.block_size)
     pool = settings.cache.tokens if is_given else recording.cache_tokens
     if recording.shed:
         findings.append(f"It lacks {recording.shed:,} requests, so the costs will be too high")
@@ -88,7 +91,11 @@ def _log_or_table(
     invocation: Invocation[Calibrate], log: Path, findings: list[str]
 ) -> tuple[str, RequestSplit | BenchmarkSplit]:
     settings = invocation.settings
-    pool = settings.cache.tokens if "cache.tokens" in invocation.given else None
+    plan = model_plan(invocation)
+    if settings.cache.blocks and not (plan or settings.block_size or settings.cache.groups):
+        raise WakmanError("here cache.blocks needs model=PATH or block_size=N, for a block's size")
+    is_given = settle_pool(invocation, plan, settings.block_size or 0)
+    pool = settings.cache.tokens if is_given else None
     deployment = Deployment(settings.timing, settings.cache.layout(), pool)
     rows = read_fields(log, findings)
     if (first := next(rows, None)) is None:
@@ -113,7 +120,10 @@ def _use(costs: Path, deployment: Deployment, fitted_pool: int | None) -> str:
     timing = {name: limit for name, limit in limits.items() if limit != getattr(Timing, name)}
     cache = {"tokens": deployment.cache_tokens or fitted_pool}
     if deployment.layout.window_groups:
-        cache |= deployment.layout._asdict()
+        fields = fields_of(deployment.layout)
+        cache |= (
+            {name: fields[name] for name in ("groups", "dense")} if "groups" in fields else fields
+        )
     cache = {name: value for name, value in cache.items() if value is not None}
     words = words_of({"timing": {"costs": costs, **timing}, "cache": cache}, {})
     return shlex.join(["wakman", "compare", "timing=batched", *words])

@@ -27,7 +27,7 @@ from wakman.errors import WakmanError
 from wakman.report.plain_text import printable
 from wakman.runs.invocation import Invocation
 from wakman.runs.new_file import already_exists, new_file
-from wakman.scripts.inputs.traffic import tell
+from wakman.scripts.inputs.telling import tell
 from wakman.traffic.converting.chat_logs import Converter, load_tokenizer
 from wakman.traffic.reading.sources import find_files, open_text
 

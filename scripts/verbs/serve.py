@@ -15,8 +15,8 @@
 --on-error stock      if wakman cannot start, serve without it
 --extensions FILES    Python files that register policies, selectors or features of your own
 --scheduler-cls NAME  a scheduler of your own, which wakman then attaches to
---weightless          in place of MODEL: no forward pass, and a token for each byte of text;
-                      with --costs, its steps take the time that those give
+--weightless          no forward pass, and a token for each byte of text; a MODEL, if given,
+                      lends its cache's layout; with --costs, steps take the time that those give
 --time-scale X        or that time divided by X
 
 Every other option goes to vLLM. Set WAKMAN_ADMIN_TOKEN to turn on /v1/wakman.
@@ -25,14 +25,14 @@ Every other option goes to vLLM. Set WAKMAN_ADMIN_TOKEN to turn on /v1/wakman.
 from collections.abc import Sequence
 
 from wakman.errors import WakmanError
-from wakman.scripts.inputs.vllm_command import load_vllm, read_arguments
+from wakman.scripts.inputs.vllm_command import copy_cache, load_vllm, read_arguments
 
 
 def run(arguments: Sequence[str]) -> None:
     launch = read_arguments(arguments)
     if not (launch.weightless or launch.vllm_options):
         raise WakmanError("name a model to serve, or give --weightless")
-    load_vllm(launch)
+    load_vllm(launch, copy_cache(launch))
     from vllm.entrypoints.cli.main import main
 
     main()

@@ -53,7 +53,8 @@ from wakman.runs.folder import CHECKPOINT, EPISODES, find_checkpoint, remove_fil
 from wakman.runs.invocation import Invocation
 from wakman.runs.provenance import provenance
 from wakman.runs.tables import to_csv
-from wakman.scripts.inputs.traffic import chosen_traffic, suite_of, tell
+from wakman.scripts.inputs.telling import tell
+from wakman.scripts.inputs.traffic import chosen_traffic, suite_of
 from wakman.selection import Auto, LearnedSelector, load_selector
 from wakman.selection.registry import make_arms
 from wakman.traffic import Trace, Workload

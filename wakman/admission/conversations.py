@@ -134,7 +134,7 @@ class Lineages:
             self._count(serial, now)
             last = cached_block(table, turn["prefix_key"], 0) if turn["prefix"] else NONE
             if last != NONE and not table.refs[last] and self.stamps[last] != self.stamp:
-                self.stamps[last], shared = self.stamp, turn["prefix"] * pool.groups.full.end
+                self.stamps[last], shared = self.stamp, turn["prefix"] * pool.groups.full_lanes
                 self.returning_blocks += turn["chance"] * shared
                 self.gauge_blocks += turn["gauge_chance"] * shared
 
@@ -188,5 +188,4 @@ def place_of(key: int, places: int) -> int:
 @jitable
 def own_blocks(pool: CompiledPool, tokens: int, prefix: int) -> int:
     """Return the blocks, in all groups, of a chain that shares this many with others."""
-    blocks = (tokens + pool.table.block_size - 1) // pool.table.block_size
-    return pool.groups.blocks_to_admit(0, blocks, 0) - prefix * pool.groups.full.end
+    return pool.groups.most_blocks(0, tokens, 0) - prefix * pool.groups.full_lanes

@@ -8,9 +8,8 @@ ended at its arrival, so the estimate is exact until the pool changes that.
 import numpy as np
 
 from wakman.admission.policy import WAITING
-from wakman.arrays import NONE, Int64s
+from wakman.arrays import Int64s
 from wakman.cache.pool import CompiledPool
-from wakman.cache.table import cached_block
 from wakman.jit import subroutine
 
 _PROBES = 16
@@ -96,10 +95,8 @@ class Line:
         return depth != before
 
     def _is_cached(self, pool: CompiledPool, ticket: int, probe: int) -> bool:
-        for group in range(pool.groups.total if self.probe_blocks[ticket, probe] else 0):
-            if cached_block(pool.table, self.probe_keys[ticket, probe], group) == NONE:
-                return False
-        return True
+        is_empty = not self.probe_blocks[ticket, probe]
+        return is_empty or pool.groups.ends_hit(pool.table, self.probe_keys[ticket, probe])
 
     def _goes_after(self, place: int, priority: int, number: int) -> bool:
         record = self.records[place]

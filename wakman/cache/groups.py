@@ -1,167 +1,189 @@
-"""The rules of each kind of cache group: what a hit needs, and what is cached and released.
+"""All the cache groups of a pool together: what a hit needs, and how a prompt is cut into chunks.
 
-These follow vLLM's `FullAttentionManager` and `SlidingWindowManager`. A spec stands for all the
-groups of its kind, and `chains[group]` is where a request keeps that group's blocks.
+This follows vLLM's `KVCacheCoordinator`. Each kind of group has its own rules in specs.py.
 """
 
-from typing import NamedTuple
+import math
+from typing import Any
+
+import numpy as np
 
 from wakman.arrays import NONE, Int32s, Int64s
-from wakman.cache.layout import Layout, group_count
-from wakman.cache.table import BlockTable, cached_block
+from wakman.cache import specs as rules
+from wakman.cache.layout import Layout, PlannedLayout, groups_in, numbering
+from wakman.cache.policy import Request
+from wakman.cache.specs import CHUNKED, DRAFT_WINDOW, FULL_KIND, NEVER, STATE, blocks_for, specs_of
+from wakman.cache.table import BlockTable, cached_at, cached_block
 from wakman.jit import jitable, subroutine
+from wakman.names import STEP_TOKENS
 
-_NEVER = 2**62
-
-
-class GroupSpec:
-    """The groups from `first` to below `end`. The defaults suit a group that keeps every block."""
-
-    def __init__(self, first: int, end: int, block_size: int) -> None:
-        self.first, self.end, self.block_size = first, end, block_size
-
-    def find_hit(self, table: BlockTable, hashes: Int64s, chains: Int32s, base: int) -> int:
-        """Return the longest hit in these groups, and write the blocks that it needs."""
-        raise NotImplementedError
-
-    def skipped_blocks(self, computed_tokens: int) -> int:
-        """Return how many leading blocks a request no longer needs."""
-        return 0
-
-    def next_slide(self, skipped_blocks: int) -> int:
-        """Return the computed tokens at which a request no longer needs one more block."""
-        return _NEVER
-
-    def blocks_to_admit(self, hit_blocks: int, blocks: int, step_tokens: int) -> int:
-        """Return the free blocks that must be there for a prompt, beside those of its hit."""
-        return (blocks - hit_blocks) * (self.end - self.first)
-
-    def next_cached_run(
-        self, first: int, end: int, junction: int, prompt_tokens: int
-    ) -> tuple[int, int]:
-        """Return the first run of positions in this span that the groups cache."""
-        return first, end
+Holding = Any
 
 
-class FullAttention(GroupSpec):
-    """A hit needs the whole prefix."""
-
-    def find_hit(self, table: BlockTable, hashes: Int64s, chains: Int32s, base: int) -> int:
-        length = len(hashes)
-        for group in range(self.first, self.end):
-            chain = chains[group][base:]
-            for position in range(length):
-                chain[position] = block = cached_block(table, hashes[position], group)
-                if block == NONE:
-                    length = position
-                    break
-        return length
-
-
-class SlidingWindow(GroupSpec):
-    """A hit needs the last window of the prefix, and blocks that leave the window are released."""
-
-    def __init__(self, first: int, end: int, block_size: int, tokens: int, dense: bool) -> None:
-        super().__init__(first, end, block_size)
-        self.tokens, self.dense = tokens, dense
-        self.blocks = window_blocks(tokens, block_size)
-
-    def find_hit(self, table: BlockTable, hashes: Int64s, chains: Int32s, base: int) -> int:
-        position, run = len(hashes), 0
-        while position and run < self.blocks:
-            position -= 1
-            run += 1
-            for group in range(self.first, self.end):
-                chains[group][base + position] = block = cached_block(
-                    table, hashes[position], group
-                )
-                if block == NONE:
-                    run = 0
-                    break
-        return position + run
-
-    def skipped_blocks(self, computed_tokens: int) -> int:
-        return max(computed_tokens - self.tokens + 1, 0) // self.block_size
-
-    def next_slide(self, skipped_blocks: int) -> int:
-        return (skipped_blocks + 1) * self.block_size + self.tokens - 1
-
-    def blocks_to_admit(self, hit_blocks: int, blocks: int, step_tokens: int) -> int:
-        """A request never holds more than a window and a step's tokens."""
-        most = window_blocks(self.tokens + step_tokens, self.block_size) + 1
-        return max(min(blocks, most) - hit_blocks, 0) * (self.end - self.first)
-
-    @subroutine
-    def next_cached_run(
-        self, first: int, end: int, junction: int, prompt_tokens: int
-    ) -> tuple[int, int]:
-        """Unless dense, only the windows that end the prompt or the junction are cached."""
-        if self.dense:
-            return first, end
-        start, size = end, self.block_size
-        for position in range(first, end):
-            ends_prompt = (
-                (prompt_tokens - 1) // size - self.blocks <= position < prompt_tokens // size
-            )
-            if ends_prompt or junction - self.blocks <= position < junction:
-                start = min(start, position)
-            elif start < end:
-                return start, position
-        return start, end
-
-
-class Groups(NamedTuple):
-    """All the groups of a pool. It passes each question to the spec of the group concerned."""
-
-    total: int
-    full: FullAttention
-    window: SlidingWindow
+class Groups:
+    def __init__(self, layout: Layout, block_size: int) -> None:
+        self.specs, self.unit, self.dense = specs_of(layout, block_size), block_size, layout.dense
+        self.order = np.argsort(numbering(groups_in(layout, block_size)))
+        """Our numbers, in the order in which vLLM goes through its groups."""
+        kinds, sizes = self.specs["kind"].tolist(), self.specs["size"].tolist()
+        self.total, self.full = len(kinds), kinds.count(FULL_KIND)
+        leads = self.specs["lead"]
+        first = next((group for group in self.order if group < self.full), self.order[0])
+        self.lookups = np.argsort(leads != leads[first], kind="stable")
+        self.first_count = int(np.sum(leads == leads[first]))
+        """The order of a lookup. It starts with this many, which are like vLLM's first full one."""
+        self.lanes = int(self.specs["parts"].sum())
+        self.full_lanes = int(self.specs["parts"][: self.full].sum())
+        """The blocks at each position: of all groups, and of the full ones."""
+        self.align, self.grain = math.lcm(*sizes), math.gcd(*sizes)
+        """Hits end at multiples of the first, and blocks at multiples of the second."""
+        self.state = kinds.index(STATE) if STATE in kinds else NONE
+        """The first group of states."""
+        self.checkpoints = bool(self.specs["checkpoints"][self.specs["kind"] == STATE].all())
+        self.is_planned = isinstance(layout, PlannedLayout)
+        self.step_tokens = STEP_TOKENS if self.is_planned else NEVER // 2
+        """The longest chunk, where no step's budget sets one."""
 
     def has_windows(self) -> bool:
-        return self.total > self.full.end
+        """Tell whether any group lets go of blocks early, as windows and states do."""
+        return self.total > self.full
+
+    def chain(self, own: Holding, group: int) -> slice:
+        """Return where in the chains a request keeps its blocks of one group."""
+        spec = self.specs[group]
+        first = own["base"] * self.lanes + spec["lane"] * own["room"]
+        return slice(first, first + spec["parts"] * own["room"])
 
     @subroutine
     def find_hit(
-        self, table: BlockTable, hashes: Int64s, chains: Int32s, base: int
+        self, table: BlockTable, hashes: Int64s, tokens: int, chains: Int32s, own: Holding
     ) -> tuple[int, int]:
-        """Return the length of the hit, and the junction: where the full groups alone would have
-        ended it, or 0 if that is no further."""
-        reach = self.full.find_hit(table, hashes, chains, base)
-        if not self.has_windows():
-            return reach, 0
-        hit = self.window.find_hit(table, hashes[:reach], chains, base)
+        """Write the blocks of a prompt's hit. Return its tokens, and the junction: where the full
+        groups alone would have ended it, or 0 if that is no further."""
+        hit = min(tokens - 1, len(hashes) * self.unit) // self.align * self.align
+        reach, others, agreed, turn = hit, self.total - self.full, 0, 0
+        # Full groups are asked once. Any other that cuts the hit short may undo an earlier one.
+        while turn < self.full or agreed < others:
+            place = turn if turn < self.total else self.full + (turn - self.full) % others
+            group = self.lookups[place]
+            found = self._find(table, hashes, tokens, group, hit, chains[self.chain(own, group)])
+            hit, agreed = found, (agreed * (found == hit) + 1) * (group >= self.full)
+            reach, turn = hit if turn < self.first_count else reach, turn + 1
         return hit, reach if reach > hit else 0
 
-    def skipped_blocks(self, computed_tokens: int) -> int:
-        """Return how many leading blocks the groups that release early no longer need."""
-        if self.has_windows():
-            return self.window.skipped_blocks(computed_tokens)
-        return self.full.skipped_blocks(computed_tokens)
+    def _find(
+        self, table: BlockTable, hashes: Int64s, tokens: int, group: int, most: int, chain: Int32s
+    ) -> int:
+        """Return one group's longest hit, of `most` tokens or fewer."""
+        spec = self.specs[group]
+        size = spec["size"]
+        end = index = most // size
+        if spec["kind"] == FULL_KIND and size == self.unit:  # Most of all lookups are these.
+            for index in range(end):
+                chain[index] = block = cached_block(table, hashes[index], group)
+                if block == NONE:
+                    return index * size // self.align * self.align
+            return most
+        unread = rules.unread_blocks(spec, most, tokens)
+        if unread != NONE:
+            for index in range(end):
+                chain[index] = NONE if index < unread else cached_at(table, hashes, group, index)
+                if index >= unread and chain[index] == NONE:
+                    return index * size // self.align * self.align
+            return most
+        while index > max(end - spec["need"], 0):
+            index -= 1
+            chain[index] = cached_at(table, hashes, group, index)
+            if chain[index] == NONE:
+                end = index = index * size // self.align * self.align // size
+        return end * size
 
-    def next_slide(self, skipped_blocks: int) -> int:
-        if self.has_windows():
-            return self.window.next_slide(skipped_blocks)
-        return self.full.next_slide(skipped_blocks)
+    def ends_hit(self, table: BlockTable, block_hash: int) -> bool:
+        """Tell whether every group that must has a cached block that ends with this one."""
+        for group in range(self.total):
+            is_needed = self.specs[group]["kind"] not in (CHUNKED, DRAFT_WINDOW)
+            if is_needed and cached_block(table, block_hash, group) == NONE:
+                return False
+        return True
 
-    def blocks_to_admit(self, hit_blocks: int, blocks: int, step_tokens: int) -> int:
-        needed = self.full.blocks_to_admit(hit_blocks, blocks, step_tokens)
-        return needed + self.window.blocks_to_admit(hit_blocks, blocks, step_tokens)
+    def reply_from(self, request: Request) -> int:
+        """Return the tokens after which a state is cached only when its request ends."""
+        return NEVER if self.dense else request.prompt_tokens
 
-    def next_cached_run(
-        self, group: int, first: int, end: int, junction: int, prompt_tokens: int
-    ) -> tuple[int, int]:
-        if group < self.full.end:
-            return self.full.next_cached_run(first, end, junction, prompt_tokens)
-        return self.window.next_cached_run(first, end, junction, prompt_tokens)
+    def next_slide(self, computed: int) -> int:
+        soonest = NEVER
+        for group in range(self.full, self.total):
+            soonest = min(soonest, rules.next_slide(self.specs[group], computed))
+        return soonest
 
+    def first_new_block(self, group: int, start: int, end: int, request: Request) -> int:
+        may_checkpoint = self.dense or end >= prefill_end(request)
+        return rules.first_new_block(self.specs[group], start, end, may_checkpoint)
 
-def groups_of(layout: Layout, block_size: int) -> Groups:
-    full, total = layout.full_groups, group_count(layout)
-    window = SlidingWindow(full, total, block_size, layout.window_tokens, layout.dense)
-    return Groups(total, FullAttention(0, full, block_size), window)
+    @subroutine
+    def blocks_to_grow(self, start: int, end: int, request: Request) -> int:
+        count = 0
+        for group in range(self.total):
+            first = self.first_new_block(group, start, end, request)
+            count += max(blocks_for(self.specs[group], end) - first, 0)
+        return count
+
+    def blocks_to_admit(self, hit: int, tokens: int, step_tokens: int) -> int:
+        count = 0
+        for spec in self.specs:
+            count += rules.blocks_to_admit(spec, hit, tokens, step_tokens)
+        return count
+
+    @subroutine
+    def most_blocks(self, hit: int, tokens: int, step_tokens: int) -> int:
+        """Return the most blocks that a request holds at once, beside those of its hit."""
+        count = 0
+        for spec in self.specs:
+            new = blocks_for(spec, tokens) - hit // spec["size"]
+            count += min(new, rules.most_blocks(spec, tokens, step_tokens))
+        return count
+
+    def is_retained(self, group: int, index: int, end: int, junction: int, prompt: int) -> bool:
+        """Tell whether a window's block or a state is cached, when a chunk ends at `end` tokens.
+
+        Unless dense, only those are that end the prompt or the junction.
+        """
+        spec, align = self.specs[group], self.align
+        if spec["kind"] == CHUNKED:
+            return True
+        if self.dense:
+            boundary = (index + 1) * spec["size"] + align - 1
+            return spec["kind"] == DRAFT_WINDOW or rules.is_kept_for(spec, index, boundary, align)
+        is_checkpoint = spec["kind"] == STATE and index + 1 < blocks_for(spec, end)
+        return (
+            rules.is_kept_for(spec, index, prompt - 1, align)
+            or (not is_checkpoint and rules.is_kept_for(spec, index, prompt, align))
+            or rules.is_kept_for(spec, index, junction, align)
+        )
+
+    def cut_chunk(self, start: int, chunk: int, junction: int, request: Request, most: int) -> int:
+        """Shorten a chunk, perhaps to nothing, so that it ends where a state must be saved.
+
+        `most` is the budget of a whole step.
+        """
+        if self.state == NONE or start >= prefill_end(request):
+            return chunk
+        return self._chunk_end(start, start + chunk, junction, request, most) - start
+
+    @subroutine
+    def _chunk_end(self, start: int, end: int, junction: int, request: Request, most: int) -> int:
+        size, tokens = self.unit, request.prompt_tokens + request.generated_tokens
+        is_last = end >= prefill_end(request)
+        crosses = start % size == 0 and start + size < prefill_end(request)
+        if not is_last and (end // size * size > start or size <= most):
+            end = end // size * size
+        if not (self.checkpoints and is_last and crosses):
+            for stop in (blocks_for(self.specs[0], start) * size, (tokens - 1) // size * size):
+                end = stop if start < stop < end else end
+        return junction if start < junction < end else end
 
 
 @jitable
-def window_blocks(window_tokens: int, block_size: int) -> int:
-    """Return how many blocks a hit needs in a group with such a window."""
-    return (window_tokens + block_size - 2) // block_size
+def prefill_end(request: Request) -> int:
+    """Return where decoding starts. A request that resumes computes its reply so far again."""
+    return request.prompt_tokens + max(request.generated_tokens - 1, 0)

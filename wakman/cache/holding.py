@@ -1,107 +1,205 @@
 """What one request does to a pool, group by group and in vLLM's order.
 
-A request's *holding* is a record that says which blocks it has. They are in `chains`, an array by
-group that many requests share. The simulator and the shadows both work through these functions.
+A request's *holding* is a record that says which blocks it has. They are in `chains`, an array that
+many requests share. The simulator and the shadows both work through these functions.
 """
-
-from typing import Any
 
 import numpy as np
 
-from wakman.arrays import Int32s, Int64s
+from wakman.arrays import NONE, Int32s, Int64s
+from wakman.cache.groups import Groups, Holding
 from wakman.cache.policy import Request
 from wakman.cache.pool import CompiledPool
+from wakman.cache.specs import FULL_KIND, STATE, blocks_for, skipped_blocks
 from wakman.jit import jitable, subroutine
 
 HOLDING = np.dtype(
     [
-        ("base", np.int64),  # Its block at a position is `chains[group, base + position]`.
-        ("blocks", np.int64),  # The position after its last block.
-        ("stored", np.int64),  # The position after the last that it has cached.
-        ("skipped", np.int64),  # In the window groups it has no block before this position.
-        ("junction", np.int64),  # Where its hit could have ended but for the window groups, or 0.
+        ("base", np.int64),  # It has the chains of the positions from here on,
+        ("room", np.int64),  # and of this many. All the rest count tokens.
+        ("hit", np.int64),
+        ("junction", np.int64),  # Where its hit could have ended but for windows or states, or 0.
+        ("tokens", np.int64),  # It has taken blocks for these.
+        ("limit", np.int64),  # Its blocks would do for these.
+        ("stored", np.int64),
+        ("slid", np.int64),  # It has let go of the blocks that it does not need after these.
+        ("slides_at", np.int64),
+        ("tip", np.int64),  # Where the last state ends that it has cached, or 0.
     ]
 )
-Holding = Any
 
 
 @jitable
-def look_up(pool: CompiledPool, chains: Int32s, own: Holding, hashes: Int64s) -> int:
-    """Make the holding that of a prompt's hit, and return its length. `claim` then takes it."""
-    hits, own["junction"] = pool.groups.find_hit(pool.table, hashes, chains, own["base"])
-    own["blocks"] = own["stored"] = hits
-    own["skipped"] = pool.groups.skipped_blocks(hits * pool.table.block_size)
-    return hits
+def look_up(pool: CompiledPool, chains: Int32s, own: Holding, hashes: Int64s, tokens: int) -> int:
+    """Make the holding that of a prompt's hit, and return its tokens. `claim` then takes it."""
+    hit, junction = pool.groups.find_hit(pool.table, hashes, tokens, chains, own)
+    begin(pool.groups, own, hit, junction)
+    return hit
+
+
+@jitable
+def begin(groups: Groups, own: Holding, hit: int, junction: int) -> None:
+    own["hit"] = own["tokens"] = own["limit"] = own["stored"] = own["slid"] = hit
+    own["junction"], own["slides_at"], own["tip"] = junction, groups.next_slide(hit), 0
 
 
 @subroutine
-def free_among(pool: CompiledPool, chains: Int32s, own: Holding) -> int:
-    """Return how many of a hit's blocks no request holds."""
-    free = 0
+def fits(pool: CompiledPool, chains: Int32s, own: Holding, blocks: int, request: Request) -> bool:
+    """Tell whether this many blocks would still be free once a hit is claimed."""
+    spare = pool.table.free_count() - blocks
+    if spare >= own["hit"] // pool.groups.unit * pool.groups.lanes:
+        return True
     for group in range(pool.groups.total):
-        for block in chains[group][_held(pool, chains, own, group)]:
-            free += int(pool.table.refs[block] == 0)
-    return free
+        for block in chains[_held(pool, own, group, own["tokens"], request)]:
+            spare -= block != NONE and pool.table.refs[block] == 0
+    return spare >= 0
 
 
-@jitable
+@subroutine
 def claim(pool: CompiledPool, chains: Int32s, own: Holding, is_hit: bool, request: Request) -> None:
-    for group in range(pool.groups.total):
-        pool.claim(chains[group][_held(pool, chains, own, group)], is_hit, request)
+    for group in pool.groups.order:
+        pool.claim(chains[_held(pool, own, group, own["tokens"], request)], is_hit, request)
 
 
-@jitable
-def grow(pool: CompiledPool, chains: Int32s, own: Holding, blocks: int, now: float) -> None:
-    """Take new blocks, so that the chain in each group is this long."""
-    for group in range(pool.groups.total):
-        pool.allocate(chains[group][_span(chains, own, own["blocks"], blocks)], now)
-    own["blocks"] = blocks
-
-
-@jitable
-def store(
-    pool: CompiledPool, chains: Int32s, own: Holding, hashes: Int64s, end: int, request: Request
-) -> None:
-    """Cache the blocks that have filled, up to this position."""
-    for group in range(pool.groups.total):
-        first = own["stored"]
-        while first < end:
-            first, stop = pool.groups.next_cached_run(
-                group, first, end, own["junction"], request.prompt_tokens
-            )
-            pool.store(
-                chains[group][_span(chains, own, first, stop)],
-                hashes[first:],
-                group,
-                first,
-                request,
-            )
-            first = stop
-    own["stored"] = end
-
-
-@jitable
-def slide(pool: CompiledPool, chains: Int32s, own: Holding, skipped: int, request: Request) -> None:
-    """Release the window groups' blocks up to this position."""
-    for group in range(pool.groups.window.first, pool.groups.window.end):
-        pool.release(chains[group][_span(chains, own, own["skipped"], skipped)], request)
-    own["skipped"] = skipped
-
-
-@jitable
-def release(pool: CompiledPool, chains: Int32s, own: Holding, request: Request) -> None:
-    for group in range(pool.groups.total):
-        pool.release(chains[group][_held(pool, chains, own, group)], request)
-
-
-@jitable
-def _held(pool: CompiledPool, chains: Int32s, own: Holding, group: int) -> slice:
-    first = own["skipped"] if group >= pool.groups.window.first else 0
-    return _span(chains, own, first, own["blocks"])
-
-
-@jitable
-def _span(chains: Int32s, own: Holding, first: int, end: int) -> slice:
-    if own["base"] + end > chains.shape[1]:  # A slice would be cut short in silence.
+@subroutine
+def grow(pool: CompiledPool, chains: Int32s, own: Holding, tokens: int, request: Request) -> None:
+    """Take the blocks for one chunk, which ends at these tokens."""
+    groups = pool.groups
+    if tokens > own["room"] * groups.unit:  # A slice would be cut short in silence.
         raise IndexError("a request has more blocks than it has room for")
-    return slice(own["base"] + first, own["base"] + end)
+    if tokens > own["limit"]:
+        for group in groups.order:
+            spec, chain = groups.specs[group], chains[groups.chain(own, group)]
+            first = groups.first_new_block(group, own["tokens"], tokens, request)
+            for index in range(blocks_for(spec, own["tokens"]), first):
+                chain[index] = NONE
+            pool.allocate(chain[first : blocks_for(spec, tokens)], request.now)
+        own["limit"] = (tokens + groups.grain - 1) // groups.grain * groups.grain
+    own["tokens"] = tokens
+
+
+@subroutine
+def store(
+    pool: CompiledPool, chains: Int32s, own: Holding, hashes: Int64s, tokens: int, request: Request
+) -> None:
+    """Cache the blocks that these tokens fill, as far as a hit could end there."""
+    groups = pool.groups
+    if tokens < own["stored"] + groups.align:
+        return
+    stored = tokens // groups.align * groups.align
+    for group in groups.order:
+        spec, chain = groups.specs[group], chains[groups.chain(own, group)]
+        first, end = own["stored"] // spec["size"], stored // spec["size"]
+        if spec["kind"] != FULL_KIND:
+            first = max(first, skipped_blocks(spec, own["slid"], groups.reply_from(request)))
+        while first < end:
+            stop = end if spec["kind"] == FULL_KIND else first
+            while stop < end and _is_cached(pool, chain, own, group, stop, tokens, request):
+                stop += 1
+            pool.store(chain[first:stop], hashes, group, first, request)
+            if spec["kind"] == STATE and stop > first:
+                own["tip"] = stop * spec["size"]
+            first = stop + 1
+    own["stored"] = stored
+
+
+@subroutine
+def slide(pool: CompiledPool, chains: Int32s, own: Holding, tokens: int, request: Request) -> None:
+    """Release the blocks that are of no more use, now that these tokens are computed."""
+    groups = pool.groups
+    if tokens < own["slides_at"]:
+        return
+    for group in groups.order:
+        spec = groups.specs[group]
+        end = skipped_blocks(spec, tokens, groups.reply_from(request)) * spec["size"]
+        pool.release(chains[_held(pool, own, group, min(end, own["limit"]), request)], request)
+    own["slid"], own["slides_at"] = tokens, groups.next_slide(tokens)
+
+
+@subroutine
+def compute(
+    pool: CompiledPool, chains: Int32s, own: Holding, hashes: Int64s, tokens: int, request: Request
+) -> bool:
+    """Go through all the chunks up to these tokens at once. Return False if the blocks run out."""
+    groups, has_room = pool.groups, True
+    while has_room and own["tokens"] < tokens:
+        start, most = own["tokens"], groups.step_tokens
+        slide(pool, chains, own, start, request)
+        chunk = min(tokens - start, most)
+        end = start + (groups.cut_chunk(start, chunk, own["junction"], request, most) or chunk)
+        free = pool.table.free_count()
+        has_room = groups.blocks_to_grow(start, end, request) <= free
+        if not has_room:
+            end = max((start // groups.unit + free // groups.lanes) * groups.unit, start)
+        grow(pool, chains, own, end, request)
+        store(pool, chains, own, hashes, end, request)
+    return has_room
+
+
+@subroutine
+def release(
+    pool: CompiledPool,
+    chains: Int32s,
+    own: Holding,
+    hashes: Int64s,
+    computed: int,
+    is_complete: bool,
+    request: Request,
+) -> None:
+    for group in pool.groups.order:
+        if pool.groups.specs[group]["kind"] == STATE:
+            _store_reply_state(pool, chains, own, hashes, computed, group, request)
+            if is_complete:
+                _follow_tip(pool, own, hashes, group)
+        pool.release(chains[_held(pool, own, group, own["tokens"], request)], request)
+
+
+@jitable
+def _store_reply_state(
+    pool: CompiledPool,
+    chains: Int32s,
+    own: Holding,
+    hashes: Int64s,
+    computed: int,
+    group: int,
+    request: Request,
+) -> None:
+    size, chain = pool.groups.unit, chains[pool.groups.chain(own, group)]
+    index = min(computed, own["limit"]) // size - 1
+    is_reply = pool.groups.reply_from(request) // size <= index < len(hashes)
+    if is_reply and chain[index] != NONE and pool.table.content[chain[index]] == NONE:
+        pool.store(chain[index : index + 1], hashes, group, index, request)
+        own["tip"] = (index + 1) * size
+
+
+@jitable
+def _follow_tip(pool: CompiledPool, own: Holding, hashes: Int64s, group: int) -> None:
+    size, hit, tip = pool.groups.unit, own["hit"], own["tip"]
+    if own["junction"]:
+        pool.tips.forget(group, hashes[own["junction"] // size - 1])
+    if tip and tip != own["junction"]:
+        hit_hash = hashes[max(hit // size - 1, 0)]
+        pool.demote(pool.tips.follow(pool.table, group, hashes[tip // size - 1], hit > 0, hit_hash))
+
+
+@jitable
+def _is_cached(
+    pool: CompiledPool,
+    chain: Int32s,
+    own: Holding,
+    group: int,
+    index: int,
+    tokens: int,
+    request: Request,
+) -> bool:
+    return chain[index] != NONE and pool.groups.is_retained(
+        group, index, tokens, own["junction"], request.prompt_tokens
+    )
+
+
+@jitable
+def _held(pool: CompiledPool, own: Holding, group: int, tokens: int, request: Request) -> slice:
+    """Return where in the chains it has a group's blocks for these tokens. Some may be NONE."""
+    spec, start = pool.groups.specs[group], pool.groups.chain(own, group).start
+    first = skipped_blocks(spec, own["slid"], pool.groups.reply_from(request))
+    return slice(start + first, start + blocks_for(spec, tokens))

@@ -50,8 +50,8 @@ class Policy:
         """These blocks, which are in use, were just given their contents. They come head first."""
 
     def on_discard(self, table: BlockTable, blocks: Int32s) -> None:
-        """The engine is about to drop these blocks' contents, which is rare. Those that were
-        evictable have been through `on_claim`."""
+        """The engine is about to drop these blocks' contents, as it does with the states that a
+        conversation has left behind. Those that were evictable have been through `on_claim`."""
 
     def evict(self, table: BlockTable, victims: Int32s, now: float) -> None:
         """Fill `victims` with distinct evictable blocks, and forget them. There are enough."""

@@ -11,11 +11,14 @@ import numpy as np
 
 from wakman.arrays import NONE, Int32s, Int64s
 from wakman.cache import table as tables
-from wakman.cache.groups import Groups, groups_of
+from wakman.cache.groups import Groups
 from wakman.cache.hooks import BoundPolicy, Hooks
 from wakman.cache.layout import FULL, Layout
 from wakman.cache.policy import Policy, Request
+from wakman.cache.queues import Queues
+from wakman.cache.specs import has_gaps
 from wakman.cache.table import GHOST_POOLS, BlockTable
+from wakman.cache.tips import Tips
 from wakman.errors import InterruptedRunError, PolicyError
 from wakman.jit import gil_kernel, subroutine
 from wakman.jit.structs import Struct
@@ -32,9 +35,17 @@ class CompiledPool(NamedTuple):
     table: BlockTable
     groups: Groups
     policy: Hooks
+    demoted: Queues
+    """The evictable blocks that vLLM wants reused first, whichever policy governs."""
+    tips: Tips
+    gathered: Int32s
+    """Working space, where the layout lets a chain have gaps of NONE."""
 
     def claim(self, blocks: Int32s, is_hit: bool, request: Request) -> None:
         """Hold cached blocks. It is no hit when a preempted request takes its own blocks back."""
+        if len(self.gathered):
+            blocks = self.gathered[: self._gather(blocks)]
+            self.forget_demotion(blocks)
         count = tables.claim(self.table, blocks, is_hit, request.now)
         if count:
             self.policy.on_claim(self.table.scratch[:count])
@@ -43,27 +54,70 @@ class CompiledPool(NamedTuple):
 
     @subroutine
     def allocate(self, out: Int32s, now: float) -> None:
-        """Fill `out` with newly held blocks: empty ones first, then the policy's victims."""
+        """Fill `out` with newly held blocks: empty ones, demoted ones, and the policy's victims."""
         victims = out[tables.take_empty(self.table, out) :]
+        if len(victims) and self.demoted.size(0):
+            victims = victims[self._evict_demoted(victims) :]
         if len(victims):
             self.policy.evict(victims, now)
             tables.evict(self.table, victims)
 
     @subroutine
+    def _evict_demoted(self, out: Int32s) -> int:
+        victims = out[: min(len(out), self.demoted.size(0))]
+        self.demoted.pop_into(0, victims)
+        self.policy.on_claim(victims)
+        self.policy.on_discard(victims)
+        tables.evict(self.table, victims)
+        return len(victims)
+
+    def demote(self, block: int) -> None:
+        """Have a block evicted before those that the policy would choose, if it is evictable."""
+        if block != NONE and not self.table.refs[block] and self.table.content[block] != NONE:
+            if self.demoted.queue_of(block) != NONE:
+                self.demoted.remove(block)
+            self.demoted.push(0, block)
+
+    def forget_demotion(self, blocks: Int32s) -> None:
+        for block in blocks[: len(blocks) * (self.demoted.size(0) > 0)]:
+            if self.demoted.queue_of(block) != NONE:
+                self.demoted.remove(block)
+
+    @subroutine
     def store(
-        self, blocks: Int32s, hashes: Int64s, group: int, position: int, request: Request
+        self, blocks: Int32s, hashes: Int64s, group: int, first: int, request: Request
     ) -> None:
-        """Cache held blocks that are now full. The first is at `position` in its chain."""
+        """Cache held blocks that are now full, from the index `first` of a request's chain."""
         if len(blocks):
-            tables.store(self.table, blocks, hashes, group, position, request.now)
+            tables.store(self.table, blocks, hashes, group, first, request.now)
             self.policy.on_store(blocks, request)
 
     @subroutine
     def release(self, blocks: Int32s, request: Request) -> None:
         """Let go of a chain, given head first."""
+        if len(self.gathered):
+            blocks = self.gathered[: self._gather(blocks)]
         count = tables.release(self.table, blocks, request.now)
         if count:
             self.policy.on_release(self.table.scratch[:count], request)
+
+    def _gather(self, blocks: Int32s) -> int:
+        count = 0
+        for block in blocks:
+            self.gathered[count] = block
+            count += block != NONE
+        return count
+
+
+def compiled_pool(table: BlockTable, layout: Layout, policy: Hooks) -> CompiledPool:
+    groups = Groups(layout, table.block_size)
+    has_states = groups.state != NONE
+    demoted, tips = (
+        Queues(table.capacity * has_states),
+        Tips(groups.total * has_states, table.capacity),
+    )
+    gathered = np.empty((table.capacity + 1) * any(map(has_gaps, groups.specs)), np.int32)
+    return CompiledPool(table, groups, policy, demoted, tips, gathered)
 
 
 class Pool:
@@ -79,7 +133,7 @@ class Pool:
     ) -> None:
         self.table = tables.create(capacity, block_size, ghost_pools, layout)
         hooks = Hooks(np.zeros((_MAX_LISTENERS + 2, 3), np.int64), np.array([NONE]))
-        self.compiled = CompiledPool(self.table, groups_of(layout, block_size), hooks)
+        self.compiled = compiled_pool(self.table, layout, hooks)
         self.struct: Any = Struct(self.compiled)
         self._view = tables.view_of(self.table)
         self._kept: dict[PolicyFactory, BoundPolicy] = {}
@@ -122,6 +176,7 @@ class Pool:
         """Drop every content, and start the policy again."""
         blocks = np.arange(self.table.capacity, dtype=np.int32)
         self.run(_discard, self.struct, blocks, blocks, False)
+        self.compiled.tips.clear()
         self.switch(self._factory, now)
 
     def run(self, kernel: Callable[..., Result], *arguments: Any) -> Result:
@@ -155,4 +210,5 @@ def _discard(pool: CompiledPool, blocks: Int32s, evictable: Int32s, tells_policy
         pool.policy.on_claim(evictable)
     if tells_policy and len(blocks):
         pool.policy.on_discard(blocks)
+    pool.forget_demotion(blocks)
     tables.discard(pool.table, blocks)

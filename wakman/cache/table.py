@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from wakman.arrays import NONE, Int32s, Int64s, columns, read_only
+from wakman.arrays import NONE, Int32s, Int64s, Records, columns, read_only
 from wakman.cache import history
 from wakman.cache.history import History
-from wakman.cache.layout import FULL, Layout
+from wakman.cache.layout import FULL, MAX_GROUPS, Layout
+from wakman.cache.specs import WINDOW, specs_of
 from wakman.errors import PolicyError
 from wakman.jit import gil_kernel, jitable
 from wakman.jit.prefetch import prefetch
@@ -29,18 +30,25 @@ class BlockTable(NamedTuple):
     capacity: int
     block_size: int
     layout: Layout
+    """Where no group has full attention, the first counts as one."""
+    specs: Records
+    """Each group's rules."""
+    hits_replies: bool
+    """Whether a hit can end within a reply. It cannot if some group caches no window there."""
     refs: Int32s
     """How many requests hold the block."""
     content: Int32s
     """An index into the arrays of `history`, or NONE."""
     position: Int32s
-    """How many blocks come before it in its chain."""
+    """How many blocks come before it in its chain, counted in blocks of `block_size` tokens."""
     group: Int32s
     release_number: Int64s
     """How many blocks became evictable before it last did. A chain's tail counts first."""
     next_copy: Int32s
     previous_copy: Int32s
     """The blocks that hold one content make a ring, in order of age."""
+    part: Int32s
+    """By block, in a group with smaller blocks: how many follow it at the same position."""
     history: History
     empty_blocks: Int32s
     """A stack."""
@@ -67,10 +75,13 @@ def create(
         capacity, *[np.int32] * 4, np.int64, np.int32, np.int32
     )
     content[:] = NONE
+    specs, full = specs_of(layout, block_size), max(layout.full_groups, 1)
     return BlockTable(
         capacity=capacity,
         block_size=block_size,
-        layout=layout,
+        layout=Layout(full, len(specs) - full, layout.window_tokens, layout.dense),
+        specs=specs,
+        hits_replies=layout.dense or WINDOW not in specs["kind"],
         refs=refs,
         content=content,
         position=position,
@@ -78,6 +89,7 @@ def create(
         release_number=release_number,
         next_copy=next_copy,
         previous_copy=previous_copy,
+        part=np.zeros(capacity if specs["parts"].max() > 1 else 0, np.int32),
         history=history.create(capacity, ghost_pools * capacity),
         empty_blocks=np.arange(capacity - 1, -1, -1, dtype=np.int32),
         counts=np.array([capacity, 0, 0], np.int64),
@@ -118,6 +130,41 @@ def cached_block(table: BlockTable, block_hash: int, group: int) -> int:
     """Return the block that a hit on this hash would get, or NONE."""
     content = history.find(table.history, history.key_of(block_hash, group))
     return NONE if content == NONE else table.history.block[content]
+
+
+@jitable
+def cached_at(table: BlockTable, hashes: Int64s, group: int, index: int) -> int:
+    """Return the cached block at this index of a group's own chain, or NONE."""
+    position, part = _place_of(table, group, index)
+    return cached_block(table, hashes[position], tag_of(group, part))
+
+
+@jitable
+def tag_of(group: int, part: int) -> int:
+    """Return what sets a block's key apart from the others that have the same hash."""
+    return group + MAX_GROUPS * part
+
+
+@jitable
+def part_of(table: BlockTable, block: int) -> int:
+    return table.part[block] if table.specs[table.group[block]]["parts"] > 1 else 0
+
+
+@jitable
+def index_of(table: BlockTable, block: int) -> int:
+    """Return how many of its own group's blocks come before a block in its chain."""
+    end = (table.position[block] + 1) * table.block_size
+    return end // table.specs[table.group[block]]["size"] - 1 - part_of(table, block)
+
+
+@jitable
+def _place_of(table: BlockTable, group: int, index: int) -> tuple[int, int]:
+    """Return the position in which a group's block ends, and its part."""
+    size = table.specs[group]["size"]
+    if size == table.block_size:
+        return index, 0
+    position = ((index + 1) * size - 1) // table.block_size
+    return position, (position + 1) * table.block_size // size - 1 - index
 
 
 @jitable
@@ -211,16 +258,26 @@ def _drop_content(table: BlockTable, block: int, gone: int) -> int:
 
 @jitable
 def store(
-    table: BlockTable, blocks: Int32s, hashes: Int64s, group: int, position: int, now: float
+    table: BlockTable, blocks: Int32s, hashes: Int64s, group: int, first: int, now: float
 ) -> None:
-    """Give held blocks their contents. Like vLLM, keep a second copy of one that is cached."""
-    history.fetch(table.history, hashes[: len(blocks)], group)
+    """Give held blocks their contents, from the index `first` of a chain with these hashes.
+
+    Like vLLM, keep a second copy of one that is cached.
+    """
+    is_plain = table.specs[group]["size"] == table.block_size
+    if is_plain:
+        history.fetch(table.history, hashes[first : first + len(blocks)], group)
     for index in range(len(blocks)):
-        block = blocks[index]
-        content, oldest = history.store(table.history, history.key_of(hashes[index], group), block)
+        block, position, part = blocks[index], first + index, 0
+        if not is_plain:
+            position, part = _place_of(table, group, position)
+            if len(table.part):
+                table.part[block] = part
+        key = history.key_of(hashes[position], tag_of(group, part))
+        content, oldest = history.store(table.history, key, block)
         table.history.used_at[content] = now
         table.content[block] = content
-        table.position[block] = position + index
+        table.position[block] = position
         table.group[block] = group
         table.next_copy[block] = table.previous_copy[block] = block
         if oldest != NONE:

@@ -1,26 +1,35 @@
-"""Reads the size and layout of a model's KV cache from its `config.json`."""
+"""Works out a model's KV cache from its `config.json`, for when vLLM cannot be asked.
+
+It knows only a few families, and a test holds each to what vLLM plans.
+"""
 
 import json
 import math
 from collections import Counter
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from wakman.cache.layout import FULL, Layout, make_layout
+from wakman.cache.layout import Group
 from wakman.errors import WakmanError, unknown
+from wakman.models.plan import Plan
 from wakman.traffic.reading.sources import open_text
 
+FAMILIES = (
+    *("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "deepseek_v3"),
+    *("gpt_oss", "gemma2", "gemma3_text", "nemotron-nas"),
+)
 _DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "fp8": 1, "fp8_e4m3": 1, "fp8_e5m2": 1}
+
+_BLOCK_SIZE = 64
+_FP8 = {"dynamic": False, "num_bits": 8, "type": "float"}
 _FULL, _SLIDING = "full_attention", "sliding_attention"
-_RECURRENT_KEYS = ("hybrid_override_pattern", "attn_layer_period", "mamba_d_state", "state_size")
+_READ_KEYS = {
+    *("num_hidden_layers", "num_attention_heads", "num_key_value_heads", "head_dim", "hidden_size"),
+    *("kv_lora_rank", "qk_rope_head_dim", "layer_types", "sliding_window", "text_config"),
+    *("sliding_window_pattern", "use_sliding_window", "torch_dtype", "dtype"),
+}
 _MAX_CHARACTERS = 2**24
 _MAX_LAYERS = 10_000
-
-
-class KvShape(NamedTuple):
-    token_bytes: int
-    """One token of `cache.tokens` takes this many bytes, over all groups."""
-    layout: Layout
 
 
 def find_config(model: str) -> Path | None:
@@ -34,73 +43,124 @@ def find_config(model: str) -> Path | None:
         raise WakmanError(f"cannot read {path}: {error.strerror}") from None
 
 
-def read_kv_shape(path: Path, dtype: str | None = None) -> KvShape:
-    if dtype not in (None, "auto", *_DTYPE_BYTES):
-        raise unknown("cache.dtype", dtype, ["auto", *_DTYPE_BYTES])
+def read_config(path: Path) -> dict[str, Any]:
     with open_text(path) as text:
         try:
             config = json.loads(text.read(_MAX_CHARACTERS))
         except (ValueError, RecursionError) as error:
             raise WakmanError(f"{path} is not valid JSON: {error}") from None
-    try:
-        if not isinstance(config, dict):
-            raise WakmanError("expected a model's settings, as one JSON object")
-        if isinstance(config.get("text_config"), dict):
-            config |= config["text_config"]
-        layers, layout = _layers(config)
-        # vLLM serves a model that was saved in 32 bits in 16.
-        return KvShape(layers * _layer_values(config) * _DTYPE_BYTES.get(dtype or "", 2), layout)
-    except WakmanError as error:
-        raise WakmanError(f"{path}: {error}") from None
+    if not isinstance(config, dict):
+        raise WakmanError(f"{path}: expected a model's settings, as one JSON object")
+    return config
 
 
-def _layer_values(config: dict[str, Any]) -> int:
-    if config.get("kv_lora_rank"):  # Latent attention keeps one vector for all heads.
-        return _size(config, "kv_lora_rank") + _size(config, "qk_rope_head_dim")
-    heads = _size(config, "num_attention_heads", "n_head")
-    kv_heads = 1 if config.get("multi_query") else heads
-    if config.get("num_key_value_heads"):
-        kv_heads = _size(config, "num_key_value_heads")
-    if config.get("head_dim"):
-        return 2 * kv_heads * _size(config, "head_dim")
-    return 2 * kv_heads * math.ceil(_size(config, "hidden_size", "n_embd") / heads)
-
-
-def _layers(config: dict[str, Any]) -> tuple[int, Layout]:
-    """Return the number of layers, padding included, and their layout in groups.
-
-    vLLM makes groups as large as the rarer kind of layer, and pads the other kind.
-    """
-    count = _size(config, "num_hidden_layers", "n_layer", limit=_MAX_LAYERS)
-    if isinstance(config.get("layer_types"), list):
-        kinds = Counter(map(str, config["layer_types"]))
-    elif isinstance(config.get("sliding_window_pattern"), int):
-        full = count // _size(config, "sliding_window_pattern")
-        kinds = Counter({_FULL: full, _SLIDING: count - full})
-    elif config.get("model_type") == "gemma2":
-        kinds = Counter({_FULL: count // 2, _SLIDING: count - count // 2})
+def work_out(
+    config: dict[str, Any], dtype: str | None = None, tensor_parallel: int = 1, stages: int = 1
+) -> Plan:
+    """A config with no `model_type` is taken at its word, if we read all that it says."""
+    if dtype not in (None, "auto", *_DTYPE_BYTES):
+        raise unknown("cache.dtype", dtype, ["auto", *_DTYPE_BYTES])
+    if isinstance(config.get("text_config"), dict):
+        config = config | config["text_config"]
+    family = config.get("model_type")
+    if family is None and (unread := config.keys() - _READ_KEYS):
+        raise WakmanError(f"it has no model_type to tell what its {min(unread)[:40]} means")
+    if family is not None and family not in FAMILIES:
+        raise _needs_vllm(f"a model of the type {str(family)[:40]}")
+    if stages > 1:
+        raise _needs_vllm("a pipeline of GPUs")
+    if dtype in (None, "auto"):
+        dtype = _checkpoint_dtype(config.get("quantization_config"))
+    # vLLM serves a model that was saved in 32 bits in 16.
+    value_bytes = _DTYPE_BYTES.get(dtype or "", 2)
+    if family == "nemotron-nas":
+        groups, values = _groups(config)[0], _searched_values(config, tensor_parallel)
     else:
-        slides = config.get("sliding_window") and config.get("use_sliding_window", True)
-        kinds = Counter({_SLIDING if slides else _FULL: count})
-    others = [*(set(kinds) - {_FULL, _SLIDING}), *filter(config.get, _RECURRENT_KEYS)]
-    if others or config.get("attention_chunk_size"):
-        raise WakmanError(
-            f"wakman manages full and sliding-window attention alone, and this model has "
-            f"{min(others, default='attention_chunk_size')[:40]}"
-        )
-    if kinds[_SLIDING] and not kinds[_FULL]:
-        raise WakmanError("every layer has a sliding window, and wakman leaves such a model stock")
-    size = min(kinds[_FULL], kinds[_SLIDING])
-    if not size:
-        return count, FULL
-    full, windows = (math.ceil(kinds[kind] / size) for kind in (_FULL, _SLIDING))
-    return size * (full + windows), make_layout(
-        full, windows, _size(config, "sliding_window"), False
+        groups, layers = _groups(config)
+        values = layers * _layer_values(config, tensor_parallel)
+    return Plan(groups, values * value_bytes * _BLOCK_SIZE, tensor_parallel)
+
+
+def _needs_vllm(subject: str) -> WakmanError:
+    return WakmanError(
+        f"only vLLM can tell the cache of {subject}; run: pip install 'wakman[vllm]'. Or give a "
+        "recording as the trace, or as the model what `wakman doctor MODEL --json` prints"
     )
 
 
-def _size(config: dict[str, Any], *names: str, limit: int = 2**24) -> int:
-    value = next((config[name] for name in names if name in config), None)
+def _checkpoint_dtype(quantization: Any) -> str | None:
+    """Return the cache's type, where a quantized checkpoint brings its own."""
+    if not isinstance(quantization, dict):
+        return None
+    said = {key: value for key, value in quantization.items() if "kv_cache" in key and value}
+    if not (said or "quantization" in quantization):
+        return None
+    if said == {"kv_cache_scheme": _FP8} and quantization.get("quant_method") == "modelopt":
+        return "fp8"
+    raise _needs_vllm("a checkpoint with such a quantized cache, unless cache.dtype is given")
+
+
+def _layer_values(config: dict[str, Any], gpus: int, kv_heads: int | None = None) -> int:
+    """Return the numbers that a token takes in one layer on one GPU, which has at least a head."""
+    heads = _size(config, "num_attention_heads")
+    if heads % gpus:
+        raise WakmanError(f"its {heads} attention heads cannot be shared among {gpus} GPUs")
+    if config.get("kv_lora_rank"):  # Latent attention keeps one vector for all heads.
+        return _size(config, "kv_lora_rank") + _size(config, "qk_rope_head_dim")
+    if kv_heads is None:
+        kv_heads = (
+            _size(config, "num_key_value_heads") if config.get("num_key_value_heads") else heads
+        )
+    if config.get("head_dim") or str(config.get("model_type")).startswith(("gemma", "gpt_oss")):
+        return 2 * max(kv_heads // gpus, 1) * _size(config, "head_dim")
+    return 2 * max(kv_heads // gpus, 1) * math.ceil(_size(config, "hidden_size") / heads)
+
+
+def _searched_values(config: dict[str, Any], gpus: int) -> int:
+    """Add up the layers of a model whose architecture was searched for. Some have no attention."""
+    try:
+        layers = [block["attention"] for block in config["block_configs"]]
+        shares = [_size(each, "n_heads_in_group") for each in layers if not each["no_op"]]
+    except (KeyError, TypeError):
+        raise WakmanError("its block_configs must describe the attention of each layer") from None
+    heads = _size(config, "num_attention_heads")
+    return sum(_layer_values(config, gpus, heads // share) for share in shares)
+
+
+def _groups(config: dict[str, Any]) -> tuple[tuple[Group, ...], int]:
+    """Return the groups, and the layers in each.
+
+    vLLM makes them as large as the rarer kind of layer, unless the other is nearly as rare.
+    """
+    count, family = _size(config, "num_hidden_layers", limit=_MAX_LAYERS), config.get("model_type")
+    if isinstance(config.get("layer_types"), list):
+        kinds = Counter(map(str, config["layer_types"]))
+    elif family == "gemma2" or isinstance(config.get("sliding_window_pattern"), int):
+        full = count // (2 if family == "gemma2" else _size(config, "sliding_window_pattern"))
+        kinds = +Counter({_SLIDING: count - full, _FULL: full})
+    elif family in ("gemma3_text", "gpt_oss") or config.get("use_sliding_window"):
+        raise _needs_vllm("a model that does not list its layer_types")
+    else:
+        slides = config.get("sliding_window") and family in (None, "mistral", "mixtral")
+        kinds = Counter(
+            {_SLIDING if slides and "use_sliding_window" not in config else _FULL: count}
+        )
+    if others := kinds.keys() - {_FULL, _SLIDING}:
+        raise _needs_vllm(f"a model with layers of {min(others)[:40]}")
+    if not kinds:
+        raise WakmanError("its layer_types are empty")
+    fewest, most = min(kinds.values()), max(kinds.values())
+    size, groups = most if most < 1.5 * fewest else fewest, list[Group]()
+    for kind, layers in kinds.items():
+        group = Group("full", _BLOCK_SIZE)
+        if kind == _SLIDING:
+            group = Group("window", _BLOCK_SIZE, _size(config, "sliding_window"))
+        groups += [group] * math.ceil(layers / size)
+    return tuple(groups), size
+
+
+def _size(config: dict[str, Any], name: str, limit: int = 2**24) -> int:
+    value = config.get(name)
     if type(value) is not int or not 0 < value <= limit:
-        raise WakmanError(f"{names[0]} must be a whole number from 1 to {limit:,}")
+        raise WakmanError(f"{name} must be a whole number from 1 to {limit:,}")
     return value

@@ -58,7 +58,7 @@ class LruModel:
             if serial:
                 self.add(segments, serial, (first - end) * layout.full_groups)
                 kind = segments.records[segments.place_of(serial)]["kind"]
-                if kind != GENERATED or layout.dense or not layout.window_groups:
+                if kind != GENERATED or table.hits_replies:
                     self.counts[_LEAD] += cached - (end - first) * (serial >= self.counts[_OLDEST])
             first = end
 

@@ -12,6 +12,7 @@ import numpy as np
 from wakman.arrays import NONE, Int32s
 from wakman.cache.layout import group_count
 from wakman.cache.policy import Request
+from wakman.cache.specs import FULL_KIND
 from wakman.cache.table import BlockTable
 from wakman.jit import jitable, subroutine
 
@@ -107,6 +108,8 @@ class Segments:
         if context["number"] != request.number:
             context["number"], context["admitted"] = request.number, request.now
             context["known"] = context["parent"] = context["last_uses"] = context["fork"] = 0
+            if table.specs[0]["kind"] != FULL_KIND and table.uses(blocks[0]) > 1:
+                context["known"] = table.position[blocks[0]]  # Its hit needs none before these.
         serial, slot, octaves = 0, NONE, 0.0
         for block in blocks:
             content = table.content[block]

@@ -29,12 +29,14 @@ _WIDTH = 100
 class AnalysisText:
     analysis: Analysis
     model: str = "MODEL"
-    token_bytes: int | None = None
+    token_bytes: float | None = None
     prefill_rate: float | None = None
     """One GPU prefills this many tokens a second."""
     pool_is_assumed: bool = False
     costs: str | None = None
     """In batched timing, this names the costs that gave the times."""
+    obstacle: str = ""
+    """This says why a server would leave the model stock, if it would."""
 
     def overload(self) -> str:
         """Return what must be said first of a batching engine that cannot keep up, or nothing."""
@@ -48,6 +50,8 @@ class AnalysisText:
     def verdict(self) -> str:
         found = self.analysis
         name, lru, ours = found.contender, found.rate("lru"), found.rate(found.contender)
+        if self.obstacle:
+            return f"wakman leaves this model stock, because {self.obstacle}. LRU hits {lru:.1%}."
         change = f"from {lru:.1%} to {ours:.1%} ({_points(found.gain())} points)"
         if found.recommended != "lru":
             return f"Run {name}. It lifts the hit rate {change}."
@@ -63,6 +67,8 @@ class AnalysisText:
         return selector + shlex.join([*words, "--scheduler-cls", "wakman.vllm.Scheduler"])
 
     def savings(self) -> list[str]:
+        if self.obstacle:
+            return ["The other policies' figures would hold only once that is no longer so."]
         return [*self._tokens_saved(), self._modelled_prefill()]
 
     def _tokens_saved(self) -> list[str]:
@@ -100,7 +106,8 @@ class AnalysisText:
         lines = [f"The pool is {self.size(own.cache_tokens)}{pools}."]
         if self.pool_is_assumed:
             lines[0] += (
-                " That is assumed, and the answer depends on it: give yours as cache.tokens."
+                " That is assumed, and the answer depends on it: give yours as cache.tokens, or "
+                "with a model as cache.gib_per_gpu."
             )
         if all(("lru", 1.0, way) in found.outcomes for way in REPLIES):
             intact, rewritten = (_points(found.gain(replies=way)) for way in REPLIES)

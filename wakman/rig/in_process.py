@@ -1,6 +1,7 @@
 """Starts an unmodified vLLM in this process, with a pool of an exact size, and drives its steps."""
 
 import gc
+import json
 import logging
 import os
 import sys
@@ -8,16 +9,18 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from wakman.cache.layout import FULL, Layout, group_count
+from wakman.cache.layout import FULL, Layout, PlannedLayout, group_count, groups_in
 from wakman.errors import WakmanError, one_line
+from wakman.names import STEP_TOKENS
 from wakman.vllm.entry_points import CPU_PLATFORM_VARIABLE, WEIGHTLESS_EXECUTOR
+from wakman.vllm.layouts import manager_for
 
 WEIGHTLESS_MODEL = Path(__file__).parent / "weightless_model"
-WEIGHTLESS_LAYOUT = "wakman_weightless_layout"
-"""The key of vLLM's additional config under which the weightless executor finds its layout."""
+WEIGHTLESS_GROUPS = "_WAKMAN_WEIGHTLESS_GROUPS"
+"""The variable in which the weightless executor finds a `Manager` for each group, as JSON."""
 WEIGHTLESS_COSTS = "_WAKMAN_WEIGHTLESS_COSTS"
 """The variable in which `serve` gives that executor the costs of a step on the wall clock, as JSON.
-In the additional config, they would be lost to any that the user gives."""
+In the additional config, either would be lost to any that the user gives."""
 
 NO_TELEMETRY = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 LOOPBACK = {
@@ -43,12 +46,12 @@ class InProcessVllm:
     def __init__(
         self,
         model: str | None,
-        capacity: int,
+        capacity: float,
         block_size: int,
         options: Mapping[str, Any],
         layout: Layout = FULL,
     ) -> None:
-        """`capacity` counts usable blocks for each group.
+        """`capacity` counts usable blocks for each group, on average.
 
         Without a model, all but the forward pass is real, and the cache has the layout given.
         """
@@ -62,6 +65,8 @@ class InProcessVllm:
         except Exception as error:  # vLLM, pydantic and the hub each raise kinds of their own.
             cause = one_line(error)
             raise WakmanError(f"vLLM could not start {model or 'weightless'}: {cause}") from error
+        finally:
+            os.environ.pop(WEIGHTLESS_GROUPS, None)
         self._engine = self.llm.llm_engine
         self._core = self._engine.engine_core.engine_core
         self.scheduler = self._core.scheduler
@@ -162,7 +167,7 @@ def _prepare_environment(weightless: bool) -> bool:
 
 def _start(
     model: str | None,
-    capacity: int,
+    capacity: float,
     block_size: int,
     layout: Layout,
     on_cpu: bool,
@@ -170,7 +175,10 @@ def _start(
 ) -> Any:
     from vllm import LLM, EngineArgs
 
-    pool_tokens, spare_tokens = capacity * block_size, block_size * bool(layout.window_groups)
+    from wakman.cache.size import Shape  # It needs numba, which a server can do without.
+
+    shape = Shape(round(capacity * group_count(layout)), block_size, layout)
+    pool_tokens, groups = shape.cache_tokens, groups_in(layout, block_size)
     settings: dict[str, Any] = {
         "model": model or str(WEIGHTLESS_MODEL),
         "skip_tokenizer_init": True,
@@ -178,18 +186,18 @@ def _start(
         "enable_trace_replay": bool(model),
         "async_scheduling": False,
         "use_tqdm_on_load": False,
-        "block_size": block_size,
-        "num_gpu_blocks_override": capacity * group_count(layout) + 1,  # vLLM reserves one.
+        "block_size": min(group.block_size for group in groups),
+        "num_gpu_blocks_override": shape.capacity + 1,  # vLLM reserves one.
     }
     if layout.dense:
         settings["prefix_cache_retention_interval"] = None
-    if layout != FULL and not model:
-        config = {**options.get("additional_config", {}), WEIGHTLESS_LAYOUT: layout._asdict()}
-        options = {**options, "additional_config": config}
+    os.environ[WEIGHTLESS_GROUPS] = json.dumps(list(map(manager_for, groups)))
     if on_cpu or not model:
         settings |= {"enforce_eager": True, "dtype": "float32"}
     described = EngineArgs(**settings | dict(options)).create_model_config()
-    settings["max_model_len"] = min(described.max_model_len, pool_tokens - spare_tokens)
+    steps = 2 if options.get("async_scheduling") else 1  # So many are in flight at once.
+    longest = shape.longest_request(steps * options.get("max_num_batched_tokens", STEP_TOKENS))
+    settings["max_model_len"] = min(described.max_model_len, longest)
     if not model:
         # As in the simulator, the pool alone limits what runs at once.
         settings |= {
@@ -197,6 +205,8 @@ def _start(
             "max_num_seqs": _UNLIMITED_REQUESTS,
             "max_num_batched_tokens": max(pool_tokens, _UNLIMITED_REQUESTS),
         }
+        if isinstance(layout, PlannedLayout):  # There a chunk's length decides what is held.
+            settings |= dict.fromkeys(("max_num_seqs", "max_num_batched_tokens"), STEP_TOKENS)
     elif on_cpu:
         from wakman.rig.cpu_platform import cpu_model_settings
 

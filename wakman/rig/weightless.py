@@ -3,19 +3,22 @@
 import inspect
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import torch
 from vllm.v1 import kv_cache_interface as specs
-from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, SlidingWindowManager
+from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.executor.abstract import Executor
 from vllm.v1.outputs import ModelRunnerOutput
 
-from wakman.cache.layout import Layout
-from wakman.rig.in_process import WEIGHTLESS_COSTS, WEIGHTLESS_LAYOUT, Script
+from wakman.cache.layout import Group
+from wakman.errors import WakmanError
+from wakman.models.plan import Manager
+from wakman.rig.in_process import WEIGHTLESS_COSTS, WEIGHTLESS_GROUPS, Script
+from wakman.vllm.layouts import manager_for
 
 if TYPE_CHECKING:
     from wakman.rig.step_timer import StepTimer
@@ -80,27 +83,33 @@ class WeightlessExecutor(Executor):
         self._clock, self._tick_seconds = clock, tick_seconds
 
     def get_kv_cache_layer_configs(self) -> list[dict[str, Any]]:
-        layer = specs.AttentionSpec(block_size=self.cache_config.block_size, **_LAYER)
-        return self._layers(
-            lambda: FullAttentionManager.layer_config(layer),
-            lambda tokens: SlidingWindowManager.layer_config(layer, sliding_window=tokens),
-        )
+        """Give vLLM a layer for each group, all with one page size, so that it plans those."""
+        found, layers = self._managers(), []
+        largest = max(each.block_size for each in found)
+        page = {
+            "page_size_padded": specs.AttentionSpec(block_size=largest, **_LAYER).page_size_bytes
+        }
+        for name, size, params in found:
+            spec: Any = specs.AttentionSpec(block_size=size, **_LAYER, **page)
+            if name == "MambaManager":
+                spec = specs.MambaSpec(
+                    block_size=size, shapes=((1,),), dtypes=(torch.half,), **page
+                )
+            layers.append(_manager_class(name).layer_config(spec, **params))
+        return _named(layers)
 
     def get_kv_cache_specs(self) -> list[dict[str, Any]]:
         """What earlier versions of vLLM ask for in place of the above."""
-        layer = {"block_size": self.cache_config.block_size, **_LAYER}
-        return self._layers(
-            lambda: specs.FullAttentionSpec(**layer),
-            lambda tokens: specs.SlidingWindowSpec(**layer, sliding_window=tokens),
+        kinds = {"FullAttentionManager": "FullAttention", "SlidingWindowManager": "SlidingWindow"}
+        return _named(
+            getattr(specs, f"{kinds[name]}Spec")(block_size=size, **_LAYER, **params)
+            for name, size, params in self._managers()
         )
 
-    def _layers(
-        self, full: Callable[[], Any], window: Callable[[int], Any]
-    ) -> list[dict[str, Any]]:
-        layout = Layout(**self.vllm_config.additional_config.get(WEIGHTLESS_LAYOUT, {}))
-        layers = [full() for _ in range(layout.full_groups)]
-        layers += [window(layout.window_tokens) for _ in range(layout.window_groups)]
-        return [{f"layers.{index}.attention": layer for index, layer in enumerate(layers)}]
+    def _managers(self) -> list[Manager]:
+        if given := os.environ.get(WEIGHTLESS_GROUPS):
+            return list(map(Manager._make, json.loads(given)))
+        return [manager_for(Group("full", self.cache_config.block_size))]
 
     def compile_or_warm_up_model(self) -> list[Any]:
         return []
@@ -163,6 +172,18 @@ class WeightlessExecutor(Executor):
         reply.sampled += len(tokens)
         reply.uncomputed = len(tokens)
         return tokens
+
+
+def _manager_class(name: str) -> Any:
+    """The name may come from a file, so it must be one of vLLM's managers."""
+    found = getattr(managers, name, None)
+    if not (isinstance(found, type) and issubclass(found, managers.SingleTypeKVCacheManager)):
+        raise WakmanError(f"this vLLM has no cache manager {name!r}")
+    return found
+
+
+def _named(layers: Iterable[Any]) -> list[dict[str, Any]]:
+    return [{f"layers.{index}.attention": layer for index, layer in enumerate(layers)}]
 
 
 def _wall_clock_timer() -> "StepTimer | None":

@@ -15,6 +15,9 @@ NEUTRAL_KEYS = ("out", "overwrite", "workers", "wandb", "report", "hydra", "hydr
 """These keys change no result."""
 
 ADDED_KEYS: dict[str, Any] = {
+    **{f"cache.{key}": None for key in ("gib", "gib_per_gpu", "blocks", "dtype", "groups")},
+    **{f"cache.{kind}_parallel_size": None for kind in ("tensor", "pipeline")},
+    "model": None,
     "guard_seconds": None,
     "timing.costs": "reference",
     "timing.max_num_seqs": 256,

@@ -45,6 +45,11 @@ class Invocation(Generic[Settings_co]):
         """The digest ignores `set_default`, so a sweep knows it before the job has run."""
         return fingerprint(self._first_values)
 
+    @property
+    def typed(self) -> set[str]:
+        """The keys on the command line itself."""
+        return {word.lstrip("+").partition("=")[0] for word in self.arguments}
+
     def set_default(self, key: str, value: Any) -> None:
         """Change a setting, unless the user gave it or chose its group."""
         *outer, name = key.split(".")

@@ -93,7 +93,7 @@ def _fill(
             feed.by_request[slot], lengths[own] = own, 0
         lets_go = event["kind"] == FINISH or event["kind"] == PREEMPT
         feed.request[own] = NONE if lets_go else event["request"]
-        feed.holding[index], lengths[own] = own, max(lengths[own], length)
+        feed.holding[index], lengths[own] = own, max(lengths[own], length + 1)
 
     feed.counts[HOLDINGS], running = count, 0
     for own in range(count):

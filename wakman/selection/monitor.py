@@ -10,7 +10,7 @@ from wakman.arrays import NONE, Float32s, Floats, Records
 from wakman.cache.events import Events
 from wakman.cache.layout import FULL, Layout, group_count
 from wakman.cache.pool import Pool
-from wakman.cache.size import pool_blocks
+from wakman.cache.size import pool_blocks, shape_of
 from wakman.errors import WakmanError, require_positive, unknown
 from wakman.policies.registry import LRU, Arm, evictions_of
 from wakman.selection import features
@@ -83,9 +83,8 @@ class Monitor:
         self.pressure = Pressure()
         stride = shadow_stride(self.capacity, block_size, shadow_tokens)
         # A shadow far larger than the traffic would evict nothing either, and only take memory.
-        blocks = min(self.capacity // stride, 4 * (ample_blocks or self.capacity)) * group_count(
-            layout
-        )
+        most = 4 * (ample_blocks or self.capacity) * group_count(layout)
+        blocks = min(shape_of(cache_tokens, block_size * stride, layout).capacity, most)
         self._feeder = Feeder(stride)
         shadowed = evictions_of([LRU, *arms])
         self.shadow_names = [arm.name for arm in shadowed]

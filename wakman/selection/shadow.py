@@ -13,9 +13,11 @@ import numpy as np
 from wakman.arrays import NONE, Int32s, Int64s, Records
 from wakman.cache import history, holding
 from wakman.cache.events import ADMIT, FINISH, PREEMPT, RESUME
+from wakman.cache.groups import Groups, prefill_end
 from wakman.cache.holding import HOLDING
 from wakman.cache.policy import Request
 from wakman.cache.pool import CompiledPool, Pool
+from wakman.cache.specs import blocks_for
 from wakman.cache.table import BlockTable
 from wakman.errors import InterruptedRunError
 from wakman.jit import jitable, kernel, subroutine
@@ -56,7 +58,10 @@ class Shadows:
         if number != self._followed + 1:
             raise InterruptedRunError
         length, (chains, records) = feed.source.bases[holdings], self._spare.source
-        if length > chains.shape[2] or holdings > records.shape[1]:
+        if (
+            length * self.pools[0].compiled.groups.lanes > chains.shape[1]
+            or holdings > records.shape[1]
+        ):
             self._spare = self._new_memory(length * 3 // 2, holdings * 3 // 2)
         self._memory, self._spare = self._spare, self._memory
         lookups = np.zeros((len(self.pools), events), LOOKUP)
@@ -71,8 +76,8 @@ class Shadows:
 
     def _new_memory(self, blocks: int, holdings: int) -> Any:
         """Return a `Struct`, which compiled code takes for a `_Memory`."""
-        shadows, groups = len(self.pools), self.pools[0].compiled.groups.total
-        chains = np.empty((shadows, groups, blocks), np.int32)
+        shadows, lanes = len(self.pools), self.pools[0].compiled.groups.lanes
+        chains = np.empty((shadows, lanes * blocks), np.int32)
         return Struct(_Memory(chains, np.zeros((shadows, holdings), HOLDING)))
 
 
@@ -81,7 +86,8 @@ def _follow(
     pool: CompiledPool, feed: Feed, earlier: _Memory, memory: _Memory, shadow: int, lookups: Records
 ) -> None:
     chains, holdings, size = memory.chains[shadow], memory.holdings[shadow], pool.table.block_size
-    _carry_over(feed, earlier.chains[shadow], earlier.holdings[shadow], chains, holdings)
+    old_chains, old_holdings = earlier.chains[shadow], earlier.holdings[shadow]
+    _carry_over(pool.groups, feed, old_chains, old_holdings, chains, holdings)
     for index in range(feed.counts[EVENTS]):
         event, own = feed.records[index], holdings[feed.holding[index]]
         hashes = feed.hashes[feed.offsets[index] : feed.offsets[index + 1]]
@@ -91,41 +97,49 @@ def _follow(
         is_new, computed = event["kind"] == ADMIT, event["computed_tokens"]
         if is_new or event["kind"] == RESUME:
             tokens = max(computed, request.prompt_tokens + request.generated_tokens)
-            prompt = hashes[: (tokens - 1) // size]
-            hits = holding.look_up(pool, chains, own, prompt)
+            hit = holding.look_up(pool, chains, own, hashes, tokens)
             if is_new:
-                lookups[shadow, index]["hit_tokens"] = hits * size
+                lookups[shadow, index]["hit_tokens"] = hit
             if is_new and shadow == 0:
-                _find_known(pool.table, prompt, hits, request.now, lookups[shadow, index])
+                prompt = hashes[: (tokens - 1) // size]
+                _find_known(pool.table, prompt, hit // size, request.now, lookups[shadow, index])
             holding.claim(pool, chains, own, is_new, request)
 
-        room = pool.table.free_count() // pool.groups.total
-        end = own["blocks"] + min(max(min(len(hashes), computed // size) - own["blocks"], 0), room)
-        holding.grow(pool, chains, own, end, request.now)
-        holding.store(pool, chains, own, hashes, end, request)
-        skipped = min(pool.groups.skipped_blocks(computed), end)
-        holding.slide(pool, chains, own, max(skipped, own["skipped"]), request)
-        if event["kind"] == FINISH or event["kind"] == PREEMPT:
-            holding.release(pool, chains, own, request)
+        end = min(computed, (len(hashes) + 1) * size - 1)
+        # A partial block is worth its place only where blocks are large, and states come with it.
+        if not pool.groups.is_planned or computed < prefill_end(request):
+            end = end // size * size
+        has_room = holding.compute(pool, chains, own, hashes, end, request)
+        behind = computed if has_room and not pool.groups.is_planned else own["tokens"]
+        behind = min(behind, own["limit"] + size - 1)
+        lets_go = event["kind"] == FINISH or event["kind"] == PREEMPT
+        holding.slide(pool, chains, own, behind, request)
+        if lets_go:
+            holding.release(pool, chains, own, hashes, behind, event["kind"] == FINISH, request)
 
 
 @jitable
 def _carry_over(
-    feed: Feed, old_chains: Int32s, old_holdings: Records, chains: Int32s, holdings: Records
+    groups: Groups,
+    feed: Feed,
+    old_chains: Int32s,
+    old_holdings: Records,
+    chains: Int32s,
+    holdings: Records,
 ) -> None:
     """Lay out this feed's holdings, and copy in those that began in an earlier one."""
     for index in range(feed.counts[HOLDINGS]):
-        own = holdings[index]
-        own["blocks"] = own["stored"] = own["skipped"] = own["junction"] = 0
-        own["base"] = feed.bases[index]
-        if index < feed.counts[CARRIED]:
-            old = old_holdings[feed.former[index]]
-            own["blocks"], own["stored"] = old["blocks"], old["stored"]
-            own["skipped"], own["junction"] = old["skipped"], old["junction"]
-            for group in range(len(chains)):
-                source, target = old_chains[group][old["base"] :], chains[group][own["base"] :]
-                for position in range(own["blocks"]):
-                    target[position] = source[position]
+        own, is_carried = holdings[index], index < feed.counts[CARRIED]
+        if is_carried:
+            holdings[index] = old_holdings[feed.former[index]]
+        else:
+            holding.begin(groups, own, 0, 0)
+        own["base"], own["room"] = feed.bases[index], feed.bases[index + 1] - feed.bases[index]
+        for group in range(groups.total * is_carried):
+            source = old_chains[groups.chain(old_holdings[feed.former[index]], group)]
+            target = chains[groups.chain(own, group)]
+            for place in range(blocks_for(groups.specs[group], own["tokens"])):
+                target[place] = source[place]
 
 
 @subroutine

@@ -10,6 +10,7 @@ from wakman.arrays import Floats, Int64s
 from wakman.cache.events import ADMIT, FINISH, Events
 from wakman.cache.layout import group_count
 from wakman.cache.pool import Pool
+from wakman.cache.size import Shape, ample_blocks
 from wakman.policies.registry import Arm
 from wakman.selection.monitor import Monitor
 from wakman.simulator.load import WaitingLoad
@@ -80,10 +81,13 @@ def good_shares(trace: Trace, arms: Sequence[Arm], monitor: Monitor, slo_ttft: f
     assert monitor.model and trace.hold_seconds is not None
     (timing, max_hold), shares = monitor.model, np.zeros(len(arms))
     end = float((trace.arrival + trace.hold_seconds).max())
-    fits = trace.prompt_tokens + trace.output_tokens <= (monitor.capacity - 1) * trace.block_size
-    blocks = min(monitor.capacity, 4 * trace.ample_blocks) * group_count(monitor.layout)
+    layout, size = monitor.layout, trace.block_size
+    ample = ample_blocks(layout, size, trace.ample_blocks, len(trace))
+    blocks = min(monitor.capacity, 4 * ample) * group_count(layout)
+    longest = Shape(blocks, size, layout).longest_request(timing.max_num_batched_tokens)
+    fits = trace.prompt_tokens + trace.output_tokens <= longest - size * (not layout.window_groups)
     for index, arm in enumerate(arms):
-        pool = Pool(blocks, trace.block_size, arm.eviction, layout=monitor.layout)
+        pool = Pool(blocks, size, arm.eviction, layout=layout)
         gate = Gate(pool.compiled, len(trace), max_hold)
         gate.switch(arm.admission)
         load = WaitingLoad(trace, fits, 0, load_costs(timing.costs).latency)

@@ -39,13 +39,12 @@ class PacedReplica(Replica):
             self._admit(self.queues.front(WAITING))
 
     def _admit(self, id_: int) -> None:
-        pool, chains, size = self.pool, self.requests.chains, self.pool.table.block_size
+        pool, chains, groups = self.pool, self.requests.chains, self.pool.groups
         record, own = self.requests.records[id_], self.requests.holdings[id_]
-        tokens, hashes = record["tokens"], self.requests.hashes[record["first_hash"] :]
-        hits = holding.look_up(pool, chains, own, hashes[: (tokens - 1) // size])
-        blocks = (tokens + size - 1) // size
-        spare = pool.table.free_count() - (blocks - hits) * pool.groups.total
-        if spare < hits * pool.groups.total and spare < holding.free_among(pool, chains, own):
+        tokens, hashes = record["tokens"], self.requests.hashes[self._chain(id_)]
+        hit = holding.look_up(pool, chains, own, hashes, tokens)
+        blocks = groups.most_blocks(hit, tokens, groups.step_tokens)
+        if not holding.fits(pool, chains, own, blocks, self._view(id_, tokens)):
             self.is_blocked = True
             return
 
@@ -53,35 +52,38 @@ class PacedReplica(Replica):
         record["computed_tokens"] = tokens
         record["decoding_since"] = self.now + self.requests.prefill_seconds
         request = self._view(id_, tokens)
-        self._log(ADMIT if is_new else RESUME, request, tokens, hits * size if is_new else 0)
+        self._log(ADMIT if is_new else RESUME, request, tokens, hit if is_new else 0)
         holding.claim(pool, chains, own, is_new, request)
-        holding.grow(pool, chains, own, blocks, self.now)
-        holding.store(pool, chains, own, hashes, tokens // size, request)
+        holding.compute(pool, chains, own, hashes, tokens, request)
+        # Small blocks fill so much of the pool in a chunk that they cannot wait for the next stop.
+        if groups.is_planned and request.generated_tokens + 1 < record["output_tokens"]:
+            holding.slide(pool, chains, own, tokens, request)
         self.queues.remove(id_)
         self.queues.push(RUNNING, id_)
         self.decoding.push(id_, self._time_of(id_, self._next_stop(id_)), record["number"])
 
     def _decode(self, id_: int) -> None:
         """The request has filled its blocks, or its reply is complete."""
-        pool, chains, size = self.pool, self.requests.chains, self.pool.table.block_size
+        pool, chains = self.pool, self.requests.chains
         record, own = self.requests.records[id_], self.requests.holdings[id_]
         record["computed_tokens"] = computed = self._next_stop(id_)
         # The token that was sampled last has no KV yet, and the reply's final token never gets any.
         request = self._view(id_, computed + 1)
-        hashes = self.requests.hashes[record["first_hash"] :]
-        holding.store(pool, chains, own, hashes, computed // size, request)
+        holding.store(pool, chains, own, self.requests.hashes[self._chain(id_)], computed, request)
         is_complete = request.generated_tokens == record["output_tokens"]
         behind = computed - int(is_complete)  # When it last asked for room.
-        if pool.groups.has_windows() and behind >= record["tokens"]:
-            skipped = pool.groups.skipped_blocks(behind)
-            self.is_blocked &= skipped == own["skipped"]
-            holding.slide(pool, chains, own, skipped, request)
+        if behind >= max(record["tokens"], own["slides_at"]):
+            self.is_blocked = False
+            holding.slide(pool, chains, own, behind, request)
+        free = pool.table.free_count()
         if is_complete:
             self._stop(FINISH, id_, request)
-        elif pool.table.free_count() < pool.groups.total:
+        elif free < pool.groups.total and free < pool.groups.blocks_to_grow(
+            computed, computed + 1, request
+        ):
             self._preempt(self.queues.back(RUNNING), id_)
         else:
-            holding.grow(pool, chains, own, own["blocks"] + 1, self.now)
+            holding.grow(pool, chains, own, computed + 1, request)
             due = self._time_of(id_, self._next_stop(id_))
             self.decoding.replace(id_, id_, due, record["number"])
 
@@ -96,16 +98,17 @@ class PacedReplica(Replica):
 
     def _stop(self, kind: int, id_: int, request: Request) -> None:
         self.is_blocked = kind == PREEMPT
-        self._log(kind, request, self.requests.records[id_]["computed_tokens"], 0)
+        computed = self.requests.records[id_]["computed_tokens"]
+        self._log(kind, request, computed, 0)
         self.decoding.remove(id_)
         self.queues.remove(id_)
-        holding.release(self.pool, self.requests.chains, self.requests.holdings[id_], request)
+        self._let_go(id_, computed, kind == FINISH, request)
 
     def _next_stop(self, id_: int) -> int:
         """Return the tokens that it will have computed when it next needs a block, or finishes."""
         record = self.requests.records[id_]
         last = record["prompt_tokens"] + record["output_tokens"] - 1
-        return min(self.requests.holdings[id_]["blocks"] * self.pool.table.block_size, last)
+        return min(self.requests.holdings[id_]["limit"], last)
 
     def _time_of(self, id_: int, computed_tokens: int) -> float:
         """Return when a running request samples the token after these."""

@@ -3,6 +3,7 @@
 import numpy as np
 
 from wakman.arrays import NONE
+from wakman.cache import holding
 from wakman.cache.events import EVENT
 from wakman.cache.policy import Request
 from wakman.cache.pool import CompiledPool
@@ -39,6 +40,23 @@ class Replica:
         record["number"], self.ids[self.admitted] = self.admitted, id_
         self.admitted += 1
         return True
+
+    def _chain(self, id_: int) -> slice:
+        """Return where a request's hashes are."""
+        first = self.requests.records[id_]["first_hash"]
+        return slice(first, first + self.requests.holdings[id_]["room"] - 1)
+
+    def _let_go(self, id_: int, computed: int, is_complete: bool, request: Request) -> None:
+        chains, own = self.requests.chains, self.requests.holdings[id_]
+        holding.release(
+            self.pool,
+            chains,
+            own,
+            self.requests.hashes[self._chain(id_)],
+            computed,
+            is_complete,
+            request,
+        )
 
     def _view(self, id_: int, tokens: int) -> Request:
         record = self.requests.records[id_]

@@ -29,19 +29,20 @@ class Requests(NamedTuple):
     holdings: Records
     hashes: Int64s
     chains: Int32s
-    """The blocks that the holdings refer to, by group."""
+    """The blocks that the holdings refer to."""
     prefill_seconds: float
 
 
-def requests_of(trace: Trace, timing: Timing, groups: int) -> Requests:
+def requests_of(trace: Trace, timing: Timing, lanes: int) -> Requests:
     records, holdings = np.zeros(len(trace), REQUEST), np.zeros(len(trace), HOLDING)
     records["prompt_tokens"] = records["tokens"] = trace.prompt_tokens
     records["output_tokens"], records["first_hash"] = trace.output_tokens, trace.offsets[:-1]
     records["number"] = NONE
     prefill_seconds, records["seconds_per_token"] = timing.pace(trace)
-    width = np.diff(trace.offsets).max(initial=0) + 1
+    holdings["room"] = np.diff(trace.offsets) + 1
+    width = holdings["room"].max(initial=0)
     if not timing.serial:  # Requests overlap, so each needs room of its own.
         holdings["base"] = trace.offsets[:-1] + np.arange(len(trace))
         width = len(trace.hashes) + len(trace)
-    chains = np.empty((groups, width), np.int32)
+    chains = np.empty(lanes * width, np.int32)
     return Requests(records, holdings, trace.hashes, chains, prefill_seconds)

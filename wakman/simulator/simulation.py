@@ -47,7 +47,7 @@ class Simulator:
         load: WaitingLoad | None = None,
         gate: Gate | None = None,
     ) -> None:
-        requests = requests_of(trace, timing, pool.compiled.groups.total)
+        requests = requests_of(trace, timing, pool.compiled.groups.lanes)
         common = pool.compiled, requests, 2 * len(trace) + _SPARE_EVENTS
         parts: PacedParts | BatchedParts
         self._run: Callable[..., tuple[int, float, float]]

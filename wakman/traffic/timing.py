@@ -7,6 +7,7 @@ import numpy as np
 
 from wakman.arrays import Floats
 from wakman.errors import WakmanError, require_positive, unknown, whole_number
+from wakman.names import STEP_TOKENS
 from wakman.traffic.costs import load_costs
 from wakman.traffic.trace import Trace
 
@@ -25,7 +26,7 @@ class Timing:
     costs: Any = "reference"
     """A preset's name, the path of a `costs.json`, or a `Costs`."""
     max_num_seqs: int = 256
-    max_num_batched_tokens: int = 8192
+    max_num_batched_tokens: int = STEP_TOKENS
 
     def __post_init__(self) -> None:
         if self.name not in TIMINGS:

@@ -140,13 +140,20 @@ class Trace:
         return self.with_outputs(np.zeros_like(self.output_tokens)).with_outputs(self.output_tokens)
 
     def coarsened(self, stride: int) -> "Trace":
-        """Make the blocks that many times as large. A chained hash stands for all before it."""
-        if stride == 1:
+        """Make the blocks that many times as large."""
+        return self.in_blocks_of(stride * self.block_size)
+
+    def in_blocks_of(self, size: int) -> "Trace":
+        """Make the blocks this large, which must be no smaller than they are.
+
+        A chained hash stands for all before it, so each gets that of the last that ends within it.
+        """
+        if size == self.block_size:
             return self
-        counts = np.diff(self.offsets) // stride
-        starts = np.repeat(self.offsets[:-1] - stride * offsets_of(counts)[:-1], counts)
-        hashes = self.hashes[starts + stride * np.arange(1, len(starts) + 1) - 1]
-        return replace(self, hashes=hashes, block_size=stride * self.block_size)
+        counts = (self.prompt_tokens + self.output_tokens) // size
+        ends = np.arange(1, counts.sum() + 1) - np.repeat(offsets_of(counts)[:-1], counts)
+        places = np.repeat(self.offsets[:-1], counts) + ends * size // self.block_size - 1
+        return replace(self, hashes=self.hashes[places], block_size=size)
 
     def chains(self, requests: Int64s, counts: Int64s) -> tuple[Int64s, Int64s]:
         """Copy out the offsets and hashes of the first `counts` blocks of each request."""

@@ -7,6 +7,8 @@ import os
 import sys
 
 CPU_PLATFORM_VARIABLE = "WAKMAN_CPU_PLATFORM"
+ABSENT_GPU = "absent-gpu"
+"""The value of that variable in the planner's process."""
 SCHEDULER = "wakman.vllm.Scheduler"
 ROUTES = "wakman.vllm.Routes"
 WEIGHTLESS_EXECUTOR = "wakman.rig.weightless.WeightlessExecutor"
@@ -17,6 +19,8 @@ ENGINE_METHOD = "wakman_control"
 def cpu_platform() -> str | None:
     """Set the variable to 1, or to `auto` for just the machines where vLLM finds no device."""
     wanted = os.environ.get(CPU_PLATFORM_VARIABLE)
+    if wanted == ABSENT_GPU:
+        return "wakman.rig.absent_gpu.AbsentGpuPlatform"
     if wanted == "1" or (wanted == "auto" and not _vllm_finds_a_device()):
         return "wakman.rig.cpu_platform.PlainCpuPlatform"
     return None

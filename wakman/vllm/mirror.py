@@ -15,7 +15,7 @@ import numpy as np
 from wakman.arrays import NONE, Int32s, Int64s
 from wakman.cache.policy import Request
 from wakman.cache.pool import CompiledPool, Pool
-from wakman.cache.table import fetch
+from wakman.cache.table import BlockTable, fetch
 from wakman.jit import gil_kernel, jitable
 from wakman.jit.structs import Struct
 from wakman.vllm.blocks import RESERVED_BLOCKS, OutOfStepError
@@ -41,6 +41,7 @@ class Mirror:
         self.claim([], False, nobody)
         self.store([], np.empty(0, np.int64), 0, 0, nobody)
         self.release([], nobody)
+        self.demote([])
         self.allocate(0, 0.0, int(pool.table.free_count()))
         pool.discard(ids[:0])
 
@@ -53,10 +54,13 @@ class Mirror:
         return _claim(self._link, self._write(blocks), is_hit, *request)
 
     def store(
-        self, blocks: Sequence[Any], keys: Int64s, group: int, position: int, request: Request
+        self, blocks: Sequence[Any], keys: Int64s, group: int, first: int, request: Request
     ) -> None:
-        """`keys` must be contiguous."""
-        _store(self._link, self._write(blocks), keys, group, position, *request)
+        """The blocks are from the index `first` on. `keys` are the request's, and contiguous."""
+        _store(self._link, self._write(blocks), keys, group, first, *request)
+
+    def demote(self, blocks: Sequence[Any]) -> None:
+        _demote(self._link, self._write(blocks))
 
     def release(self, tail_first: Sequence[Any], request: Request) -> None:
         _release(self._link, self._write(tail_first), *request)
@@ -108,19 +112,27 @@ def _store(
     count: int,
     keys: Int64s,
     group: int,
-    position: int,
+    first: int,
     number: int,
     now: float,
     prompt: int,
     reply: int,
 ) -> None:
     table, blocks = link.pool.table, link.ids[: _translate(link, count)]
-    if len(keys) != len(blocks):
+    if len(keys) * table.block_size < (first + count) * table.specs[group]["size"] or (
+        len(blocks) < count
+    ):
         raise OutOfStepError("vLLM cached blocks that have no hashes of their own")
     for block in blocks:
         if not table.refs[block] or table.content[block] != NONE:
             raise OutOfStepError("vLLM cached a block that we hold to be free or cached")
-    link.pool.store(blocks, keys, group, position, Request(number, now, prompt, reply))
+    link.pool.store(blocks, keys, group, first, Request(number, now, prompt, reply))
+
+
+@gil_kernel
+def _demote(link: _Link, count: int) -> None:
+    for block in link.ids[: _translate(link, count)]:
+        link.pool.demote(block)
 
 
 @gil_kernel
@@ -129,7 +141,22 @@ def _release(link: _Link, count: int, number: int, now: float, prompt: int, repl
     for index in range(len(blocks)):
         if link.pool.table.refs[blocks[index]] <= 0:
             raise OutOfStepError("vLLM freed a block that we hold to be free")
-    for index in range(len(blocks) // 2):  # The pool takes a chain head first.
-        other = len(blocks) - 1 - index
-        blocks[index], blocks[other] = blocks[other], blocks[index]
-    link.pool.release(blocks, Request(number, now, prompt, reply))
+    while len(blocks):  # After a delay, vLLM frees the chains of all groups at once.
+        chain = blocks[: _chain_length(link.pool.table, blocks)]
+        for index in range(len(chain) // 2):  # The pool takes a chain head first.
+            other = len(chain) - 1 - index
+            chain[index], chain[other] = chain[other], chain[index]
+        link.pool.release(chain, Request(number, now, prompt, reply))
+        blocks = blocks[len(chain) :]
+
+
+@jitable
+def _chain_length(table: BlockTable, blocks: Int32s) -> int:
+    """Return how many of these come before a second group's. Only cached blocks have a group."""
+    group = NONE
+    for index in range(len(blocks) * (len(table.specs) > 1)):
+        if table.content[blocks[index]] != NONE:
+            if group != NONE and group != table.group[blocks[index]]:
+                return index
+            group = table.group[blocks[index]]
+    return len(blocks)

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from wakman.admission.tallies import Tallies
+from wakman.cache.layout import groups_in
 from wakman.cache.pool import Pool
 from wakman.control.controller import Decision, Orders
 from wakman.control.live import LiveControl
@@ -172,6 +173,7 @@ class Plugin:
             "selectors": list(self._registry.selectors),
             "cache_tokens": hooks.shape.cache_tokens,
             "layout": hooks.layout._asdict(),
+            "groups": [group._asdict() for group in groups_in(hooks.layout, hooks.block_size)],
             "block_size": hooks.block_size,
             "free_blocks": hooks.blocks.get_num_free_blocks(),
             "requests": hooks.requests,

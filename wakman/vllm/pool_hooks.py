@@ -13,6 +13,8 @@ from typing import Any
 
 import numpy as np
 
+from wakman.arrays import NONE
+from wakman.cache.layout import FULL
 from wakman.cache.pool import PolicyFactory, Pool
 from wakman.errors import WakmanError
 from wakman.policies.lru import Lru
@@ -21,7 +23,7 @@ from wakman.vllm.mirror import Mirror
 from wakman.vllm.patches import NewArgumentError, Patches, reraise
 from wakman.vllm.request_hooks import RequestHooks
 
-_ORDER_HINTS = ("deprioritize_blocks", "unpin_blocks")
+_ORDER_HINTS = ("unpin_blocks",)
 _ORDER_USES = ("insert_before_cached", "iter_blocks_after")
 
 
@@ -60,7 +62,7 @@ class PoolHooks:
         on_fault: Callable[[Exception], None] = reraise,
         gathers_replies: bool = True,
     ) -> None:
-        self._gathers_replies = gathers_replies and len(requests.groups) == 1
+        self._gathers_replies = gathers_replies and requests.layout == FULL
         self._requests, self._blocks, self._on_fault = requests, requests.blocks, on_fault
         self._queue = self._blocks.free_block_queue
         self._by_id = self._blocks.blocks
@@ -75,7 +77,15 @@ class PoolHooks:
         self._stock_free = wrap(self._blocks, "free_blocks", self._free_blocks)
         self._stock_evict = wrap(self._blocks, "evict_blocks", self._evict_blocks)
         self._stock_reset = wrap(self._blocks, "reset_prefix_cache", self._reset_prefix_cache)
-        for owner, names in ((self._blocks, _ORDER_HINTS), (self._queue, _ORDER_USES)):
+        self._is_demoting = False
+        if self.pool.compiled.groups.state == NONE:
+            hints: Sequence[str] = (*_ORDER_HINTS, "deprioritize_blocks")
+        else:  # Only with states does vLLM demote blocks, or change the content of one in use.
+            hints = _ORDER_HINTS
+            self._stock_demote = wrap(self._blocks, "deprioritize_blocks", self._deprioritize)
+            self._stock_partial = wrap(self._blocks, "cache_partial_block", self._cache_partial)
+            self._stock_drop = wrap(self._blocks, "_maybe_evict_cached_block", self._drop_content)
+        for owner, names in ((self._blocks, hints), (self._queue, _ORDER_USES)):
             for name in filter(partial(hasattr, owner), names):
                 wrap(owner, name, partial(self._stand_aside, name, getattr(owner, name)))
 
@@ -155,6 +165,26 @@ class PoolHooks:
         self._stock_evict(block_ids)
         self._safely(self._discarded, block_ids)
 
+    def _deprioritize(self, blocks: Iterable[Any], *more: Any, **named: Any) -> Any:
+        if more or named:
+            return self._pass_on("deprioritize_blocks", self._stock_demote, blocks, *more, **named)
+        blocks, self._is_demoting = list(blocks), True
+        self._stock_demote(blocks)
+        self._is_demoting = False
+        self._safely(self._mirror.demote, blocks)
+
+    def _cache_partial(self, *arguments: Any, **keywords: Any) -> Any:
+        key = self._stock_partial(*arguments, **keywords)
+        if key is not None:
+            self._safely(self._keyed_anew, *arguments, **keywords)
+        return key
+
+    def _drop_content(self, block: Any, *more: Any, **named: Any) -> Any:
+        was_cached = self._stock_drop(block, *more, **named)
+        if block.ref_cnt:  # A free one is our own victim, or has come through `evict_blocks`.
+            self._safely(self._discarded, [block.block_id])
+        return was_cached
+
     def _reset_prefix_cache(self, *more: Any, **named: Any) -> bool:
         if more or named:
             return self._pass_on("reset_prefix_cache", self._stock_reset, *more, **named)
@@ -168,7 +198,8 @@ class PoolHooks:
         return stock(*arguments, **keywords)
 
     def _stand_aside(self, name: str, stock: Any, /, *arguments: Any, **keywords: Any) -> Any:
-        self._give_up(OrderNeededError(name))
+        if not self._is_demoting:
+            self._give_up(OrderNeededError(name))
         return stock(*arguments, **keywords)
 
     # Each change, made again in our table.
@@ -207,17 +238,38 @@ class PoolHooks:
         group, view = self._requests.groups[kv_cache_group_id], self._requests.view(request)
         spans = [(first, end)]
         if group >= self._requests.layout.full_groups:  # vLLM may have cached only some of them.
-            runs = groupby(range(*spans[0]), lambda place: blocks[place].block_hash is not None)
+            runs = groupby(range(*spans[0]), lambda place: self._is_news(blocks[place]))
             spans = [(run[0], run[-1] + 1) for run in (list(run) for kept, run in runs if kept)]
         for first, end in spans:
-            keys = self._requests.keys(request, end)[first:end]
+            keys = self._requests.keys(request, -(-end * block_size // self._requests.block_size))
             self._mirror.store(blocks[first:end], keys, group, first, view)
+
+    def _is_news(self, block: Any) -> bool:
+        """Tell whether vLLM has cached a block and we have not. A state may have come early."""
+        if block.block_hash is None:
+            return False
+        return bool(self.pool.table.content[block.block_id - RESERVED_BLOCKS] == NONE)
+
+    def _keyed_anew(
+        self,
+        request: Any,
+        block: Any,
+        num_tokens: int,
+        kv_cache_group_id: int,
+        block_size: int,
+        **_: Any,
+    ) -> None:
+        """vLLM has cached a state out of turn, as it does when a hash comes late."""
+        self._discarded([block.block_id])
+        end, group = -(-num_tokens // block_size), self._requests.groups[kv_cache_group_id]
+        keys = self._requests.keys(request, end)
+        self._mirror.store([block], keys, group, end - 1, self._requests.view(request))
 
     def _store_replies(self, *names: str) -> None:
         for name in names:
             if reply := self._replies.pop(name, None):
                 span, view = slice(reply.first, reply.end), self._requests.view(reply.request)
-                keys = self._requests.keys(reply.request, reply.end)[span]
+                keys = self._requests.keys(reply.request, reply.end)
                 self._mirror.store(reply.blocks[span], keys, 0, reply.first, view)
 
     def _released(self, tail_first: list[Any]) -> None:

@@ -14,8 +14,8 @@ from wakman.cache.size import Shape
 from wakman.control.samples import Sample, Visit
 from wakman.traffic.recording.tenants import TenantKeyer
 from wakman.vllm.blocks import RESERVED_BLOCKS, keys_of
+from wakman.vllm.layouts import layout_of
 from wakman.vllm.patches import NewArgumentError, Patches, reraise
-from wakman.vllm.support import layout_of
 
 FIRST_TOKEN = PROGRESS + 1
 """Only listeners are told of this kind of event."""
@@ -43,10 +43,14 @@ class RequestHooks:
     ) -> None:
         self.blocks = manager.block_pool
         self.capacity: int = self.blocks.num_gpu_blocks - RESERVED_BLOCKS
-        first_group = manager.coordinator.single_type_managers[0]
-        self.block_size: int = first_group.block_size
-        self._cached_blocks: dict[str, int] = first_group.num_cached_block
-        self.layout, self.groups = layout_of(manager)
+        self.layout, numbers = layout_of(manager)
+        self.groups = [number or 0 for number in numbers]
+        """Our number for each of vLLM's."""
+        anchor = manager.coordinator.single_type_managers[numbers.index(0)]
+        self.block_size: int = anchor.block_size
+        self._cached_blocks: dict[str, int] = anchor.num_cached_block
+        self._stride = self.block_size // self.blocks.hash_block_size
+        """vLLM hashes the smallest of its blocks, and we need the hashes that end the anchor's."""
         self.clock, self._sink, self._key_tenant = clock, sink, key_tenant
         self._between_requests, self._on_fault = between_requests, on_fault
         self.requests = self.prompt_tokens = self.hit_tokens = self.resets = 0
@@ -93,15 +97,16 @@ class RequestHooks:
 
     def keys(self, request: Any, count: int) -> Int64s:
         """Return the keys of a request's first `count` blocks or more, as far as it has hashes."""
-        name, hashes = request.request_id, request.block_hashes
+        name, hashes, stride = request.request_id, request.block_hashes, self._stride
         keys, last = self._keys.get(name, _UNREAD)
-        if hashes[len(keys) - 1 : len(keys)] != last:  # A streamed prompt has rewritten its tail.
-            keys = _UNREAD[0]
+        read = len(keys) * stride
+        if hashes[read - 1 : read] != last and read:  # A streamed prompt has rewritten its tail.
+            keys, read = _UNREAD[0], 0
         if len(keys) < count:
-            later = keys_of(hashes[len(keys) :] if len(keys) else hashes)
-            keys = np.concatenate([keys, later]) if len(keys) else later
+            later = keys_of(hashes[read + stride - 1 :: stride] if read or stride > 1 else hashes)
+            keys = np.concatenate([keys, later]) if read else later
             if name in self._visits or request is self.focus:
-                self._keys[name] = keys, hashes[-1:]
+                self._keys[name] = keys, hashes[len(keys) * stride - 1 : len(keys) * stride]
         return keys
 
     @property

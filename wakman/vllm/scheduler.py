@@ -9,7 +9,7 @@ from wakman.control.settings import given_settings, parse_settings
 from wakman.errors import WakmanError, one_line
 from wakman.vllm.entry_points import ENGINE_METHOD, SCHEDULER
 from wakman.vllm.status import base_status
-from wakman.vllm.support import check_internals, config_obstacle, layout_obstacle
+from wakman.vllm.support import check_internals, find_obstacle
 
 
 class Scheduler:
@@ -73,9 +73,7 @@ def _start(engine: int, scheduler: Any, config: Any, given: Mapping[str, Any]) -
     settings = parse_settings(given)
     registry = Registry(settings)
     check_internals()
-    obstacle = config_obstacle(config)
-    if obstacle is None or obstacle.can_observe:
-        obstacle = layout_obstacle(scheduler.kv_cache_manager) or obstacle
+    obstacle = find_obstacle(config, scheduler.kv_cache_manager)
     if obstacle:
         logger.warning("wakman leaves eviction stock, because %s.", obstacle.reason)
     limits = StepLimits._make(getattr(config.scheduler_config, n, None) for n in StepLimits._fields)

@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from importlib import import_module
 from typing import Any, NamedTuple
 
-from wakman.cache.layout import Layout, make_layout
 from wakman.control.log import logger
 from wakman.errors import WakmanError
+from wakman.vllm.layouts import layout_of
 
 SUPPORTED = "0.30 to 0.35"
 _NEWEST = (0, 35)
@@ -34,7 +34,6 @@ _INTERNALS: dict[tuple[str, str], dict[str, tuple[str, ...]]] = {
     ("kv_cache_utils", "FreeKVCacheBlockQueue"): {"popleft_n": ("n",), "remove": ("block",)},
 }
 _NOT_IN_EVERY_VERSION = ("pop_blocks_for_free",)
-_FULL, _WINDOW = "FullAttentionManager", "SlidingWindowManager"
 _ORDERED_CONNECTORS = ("UMBPStoreConnector", "HiSparseConnector")
 
 
@@ -43,9 +42,6 @@ class Obstacle(NamedTuple):
 
     reason: str
     can_observe: bool = False
-
-
-_RETENTION = Obstacle("prefix_cache_retention_interval is neither 0 nor None")
 
 
 def check_internals() -> None:
@@ -93,10 +89,6 @@ def config_obstacle(config: Any) -> Obstacle | None:
         return Obstacle("prefix caching is off")
     if getattr(config, "diffusion_config", None) is not None:
         return Obstacle("the model is a diffusion model")
-    if model.is_attention_free or model.is_hybrid:
-        return Obstacle("the model has Mamba or other recurrent layers")
-    if getattr(model, "attention_chunk_size", None):
-        return Obstacle("the model has chunked local attention")
     if model.is_encoder_decoder:
         return Obstacle("the model has cross-attention")
     transfer = config.kv_transfer_config
@@ -105,47 +97,30 @@ def config_obstacle(config: Any) -> Obstacle | None:
     return None
 
 
-def expected_obstacle(config: Any) -> Obstacle | None:
-    """Return that of `config_obstacle`, or one of `layout_obstacle` that the config foretells."""
-    obstacle, cache = config_obstacle(config), config.cache_config
-    if obstacle and not obstacle.can_observe:
-        return obstacle
-    if cache.sliding_window:
-        return Obstacle("every layer of the model has a sliding window")
-    return _RETENTION if cache.prefix_cache_retention_interval else obstacle
-
-
 def layout_obstacle(manager: Any) -> Obstacle | None:
-    """Return the obstacle that the running engine's `KVCacheManager` shows."""
-    groups = manager.coordinator.single_type_managers
-    kinds = sorted({type(group).__name__ for group in groups})
+    """Return the obstacle that an engine's `KVCacheManager` shows."""
+    coordinator, groups = manager.coordinator, manager.coordinator.single_type_managers
     if not groups:
         return Obstacle("the model keeps no KV cache")
-    if kinds not in ([_FULL], [_FULL, _WINDOW]):
-        return Obstacle(f"the model's cache has a layout that we do not manage: {', '.join(kinds)}")
-    if any(group.block_size != manager.block_pool.hash_block_size for group in groups):
-        return Obstacle("the cache's blocks are larger than those that vLLM hashes")
-    if len({_window(group) for group in groups} - {None}) > 1:
-        return Obstacle("the model's sliding windows differ in length")
-    if _WINDOW in kinds and manager.coordinator.retention_interval:
-        return _RETENTION
+    try:
+        layout, numbers = layout_of(manager)
+    except WakmanError as error:
+        return Obstacle(str(error))
+    if None in numbers:
+        return Obstacle("the model has layers whose blocks vLLM never caches")
+    if getattr(coordinator, "enable_partial_hash_hits", False):
+        return Obstacle("a hit may end within a block, as with --prefix-match-unit")
+    if layout.window_groups and coordinator.retention_interval:
+        return Obstacle("prefix_cache_retention_interval is neither 0 nor None")
     return None
 
 
-def layout_of(manager: Any) -> tuple[Layout, list[int]]:
-    """Return the layout, where there is no obstacle, and our number for each of vLLM's groups."""
-    windows = [_window(group) for group in manager.coordinator.single_type_managers]
-    order = sorted(range(len(windows)), key=lambda group: windows[group] is not None)
-    full_groups, dense = windows.count(None), manager.coordinator.retention_interval is None
-    layout = make_layout(full_groups, len(windows) - full_groups, windows[order[-1]] or 0, dense)
-    return layout, [order.index(group) for group in range(len(windows))]
-
-
-def _window(group: Any) -> int | None:
-    if type(group).__name__ != _WINDOW:
-        return None
-    # Earlier versions of vLLM keep it on the manager itself.
-    return getattr(group, "sliding_window", None) or group.manager_config.params.sliding_window
+def find_obstacle(config: Any, manager: Any) -> Obstacle | None:
+    """Return the worst obstacle that either shows."""
+    obstacle = config_obstacle(config)
+    if obstacle is None or obstacle.can_observe:
+        return layout_obstacle(manager) or obstacle
+    return obstacle
 
 
 def _ordered(connector: str | None, extra: Mapping[str, Any]) -> str | None:

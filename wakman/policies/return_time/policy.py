@@ -88,7 +88,10 @@ class ReturnTime(ListeningPolicy, CompiledPolicy):
                 if order.items[0] == run:
                     break
             run = self._last_of_release(order.items[0])
+            tail = self.ranking.blocks.front(run)
             taken += self.ranking.pop_into(run, victims[taken:])
+            if self.has_groups and table.group[tail] == 0:
+                self._rank_windows(table, tail, now)
             if self.has_groups and run < self.unknown and self.ranking.blocks.size(run):
                 self.is_useless[run] = True
                 self._rank(table, run, now)
@@ -105,7 +108,17 @@ class ReturnTime(ListeningPolicy, CompiledPolicy):
                 run, count = self.windows.run_at(table, self.ranking, rest, request, lineage)
             self.ranking.add(run, rest[:count])
             self._rank(table, run, request.now)
+            if self.has_groups and table.group[rest[0]] == 0:
+                self._rank_windows(table, rest[0], request.now)
             first += count
+
+    @subroutine
+    def _rank_windows(self, table: BlockTable, anchor: int, now: float) -> None:
+        """Rank the windows that end with a block, now that its own worth has changed."""
+        for group in range(table.layout.full_groups, len(table.specs)):
+            twin = twin_of(table, anchor, group) if table.specs[group]["lead"] == group else NONE
+            if twin != NONE and self.ranking.blocks.queue_of(twin) != NONE:
+                self._rank(table, self.ranking.blocks.queue_of(twin), now)
 
     def _segment_at(self, table: BlockTable, blocks: Int32s) -> tuple[int, int]:
         """Return the run that the first of these blocks belongs to, and how many in a row do."""
@@ -124,8 +137,7 @@ class ReturnTime(ListeningPolicy, CompiledPolicy):
             self.ranking.move(slot, self.unknown)
             # Unless the windows are dense, none of a reply's is cached.
             is_reply = self.listener.segments.records[slot]["kind"] == GENERATED
-            is_sparse = table.layout.window_groups > 0 and not table.layout.dense
-            self.is_useless[slot] = is_reply and is_sparse
+            self.is_useless[slot] = is_reply and not table.hits_replies
         return slot, count
 
     def _serial_of(self, table: BlockTable, block: int) -> int:
@@ -184,6 +196,8 @@ class ReturnTime(ListeningPolicy, CompiledPolicy):
     def _window_density(self, table: BlockTable, run: int, anchor: int, now: float) -> float:
         share = self.windows.share(table, self.ranking, run, anchor)
         slot = self.ranking.blocks.queue_of(anchor)
+        if slot == NONE and not table.refs[anchor]:  # It is being evicted.
+            return 0.0
         if slot == NONE:  # The chain is in use, and has no forecast yet.
             return math.inf if share > 1 else share / self.listener.turnover.seconds()
         return share * self._segment_density(slot, now) if slot < self.unknown else 0.0

@@ -13,7 +13,7 @@ import numpy as np
 from wakman.arrays import Bools, Floats, Int64s, offsets_of
 from wakman.cache.layout import Layout, make_layout
 from wakman.cache.ragged import copy_runs
-from wakman.cache.size import Shape
+from wakman.cache.size import Shape, replayed_block_size
 from wakman.errors import WakmanError
 from wakman.traffic.reading import limits
 from wakman.traffic.reading.fields import shown
@@ -23,6 +23,7 @@ from wakman.traffic.recording.schema import (
     CHECKSUM,
     FORMAT,
     FORMAT_VERSION,
+    GROUPS,
     HASHES,
     TYPES,
     RequestSchema,
@@ -142,13 +143,17 @@ def _read_header(path: str | Path, stream: BinaryIO) -> dict[str, Any]:
 
 def _layout(path: str | Path, header: dict[str, Any]) -> Layout:
     try:
-        return make_layout(*(header["layout"][name] for name in Layout._fields))
+        given = header["layout"]
+        layout = make_layout(*(given[name] for name in Layout._fields), given.get(GROUPS))
+        if replayed_block_size(layout, header["block_size"]) != header["block_size"]:
+            raise ValueError
+        return layout
     except (KeyError, TypeError, ValueError, OverflowError):
         raise WakmanError(f"{path}: its header has no layout that makes sense") from None
 
 
 def _schema(path: str | Path, header: dict[str, Any]) -> RequestSchema:
-    if needs := header.get("needs"):
+    if (needs := header.get("needs")) and needs != [GROUPS]:
         raise WakmanError(f"{path} needs a reader that knows {shown(needs)}; upgrade wakman")
     schema = schema_of(header)
     if schema is None:

@@ -13,11 +13,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from wakman.cache.events import Events
+from wakman.cache.layout import PlannedLayout, fields_of
 from wakman.cache.size import Shape
 from wakman.errors import WakmanError
 from wakman.files import expand_home
 from wakman.traffic.recording.rekey import Rekeyer
-from wakman.traffic.recording.schema import CHECKSUM, FIELDS, FORMAT, FORMAT_VERSION, RequestSchema
+from wakman.traffic.recording.schema import (
+    CHECKSUM,
+    FIELDS,
+    FORMAT,
+    FORMAT_VERSION,
+    GROUPS,
+    RequestSchema,
+)
 from wakman.traffic.recording.tenants import NO_TENANT
 
 _SCHEMA = RequestSchema(FIELDS)
@@ -74,7 +82,9 @@ class Recorder:
             "engine": engine,
             "block_size": shape.block_size,
             "pool_blocks": shape.capacity,
-            "layout": shape.layout._asdict(),
+            "layout": fields_of(shape.layout),
+            # An older reader would take the groups for plain windows.
+            **({"needs": [GROUPS]} if isinstance(shape.layout, PlannedLayout) else {}),
             "key_id": self._rekey.key_id,
             **{name: limit for name, limit in step_limits._asdict().items() if limit},
             **_SCHEMA.described(),

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 FORMAT = "wakman-recording"
 FORMAT_VERSION = 2
 CHECKSUM = struct.Struct("<I")
+GROUPS = "groups"
+"""A header `needs` this if its layout lists a model's own groups."""
 
 TYPES = {
     **{"int8": "b", "int16": "h", "int32": "i", "int64": "q", "float32": "f", "float64": "d"},

@@ -1,0 +1,9 @@
+"""Tells the user what was inferred from the inputs."""
+
+import sys
+
+from wakman.report.plain_text import printable
+
+
+def tell(finding: str) -> None:
+    print(f"{printable(finding)}.", file=sys.stderr)

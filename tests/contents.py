@@ -1,0 +1,69 @@
+"""Plays a GPU's memory for a weightless engine, and checks everything that a request reads.
+
+A token's *word* depends on its whole prefix. An attention block has a word for each token, and a
+state's block that of the last token which went into it.
+"""
+
+from collections import Counter
+
+import numpy as np
+
+from wakman.vllm.layouts import group_of
+
+_WEIGHTS = np.random.default_rng(0).integers(1, 2**40, 2**14)
+
+
+class Contents:
+    def __init__(self, vllm):
+        self.groups = list(map(group_of, vllm.cache_manager.coordinator.single_type_managers))
+        size = max(group.block_size for group in self.groups)
+        self.memory = np.zeros((vllm.cache_manager.block_pool.num_gpu_blocks, size), np.int64)
+        self.requests, self.counts = {}, Counter()
+        self._execute = vllm.executor.execute_model
+        vllm.executor.execute_model = self.execute
+
+    def execute(self, step, **options):
+        chunks = list(self._chunks(step))
+        # Within a step, attention sees what others write. A state must be there beforehand.
+        for kinds, action in (
+            (["state"], self._read),
+            (["state", "full", "window"], self._write),
+            (["full", "window"], self._read),
+        ):
+            for words, tables, start, end in chunks:
+                for group, table in zip(self.groups, tables, strict=True):
+                    if group.kind in kinds:
+                        action(group, np.array(table), words, start, end)
+        return self._execute(step, **options)
+
+    def _chunks(self, step):
+        starts, running = {}, step.scheduled_cached_reqs
+        for new in step.scheduled_new_reqs:
+            reply = new.sampling_params.extra_args["wakman"].reply
+            tokens = np.array([*new.prompt_token_ids, *reply, 0, 0])
+            words = np.cumsum((tokens + 1) * _WEIGHTS[: len(tokens)])
+            self.requests[new.req_id] = words, list(map(list, new.block_ids))
+            starts[new.req_id] = new.num_computed_tokens
+            self.counts["hits"] += new.num_computed_tokens > 0
+        rows = zip(running.req_ids, running.new_block_ids, running.num_computed_tokens, strict=True)
+        for name, added, start in rows:
+            for table, blocks in zip(self.requests[name][1], added or (), strict=False):
+                table += blocks
+            starts[name] = start
+        for name, count in step.num_scheduled_tokens.items():
+            yield *self.requests[name], starts[name], starts[name] + count
+
+    def _read(self, group, table, words, start, end):
+        reach = {"full": start, "window": group.window_tokens - 1, "state": 1}[group.kind]
+        places, size = np.arange(max(start - reach, 0), start), group.block_size
+        found = self.memory[table[places // size], places % size * (group.kind != "state")]
+        self.counts["read"] += len(places) > 0
+        self.counts["wrong"] += np.any(found != words[places])
+
+    def _write(self, group, table, words, start, end):
+        places, size = np.arange(start, end), group.block_size
+        if group.kind == "state":  # At the chunk's end, and at each boundary that has a block.
+            places = places[(places % size == size - 1) | (places == end - 1)]
+        blocks = table[places // size]
+        self.memory[blocks, places % size * (group.kind != "state")] = words[places]
+        self.memory[0] = 0

@@ -1,0 +1,143 @@
+"""The rules of one cache group: which blocks a request needs there, and when it lets them go.
+
+These follow vLLM's `SingleTypeKVCacheManager` of each kind.
+
+A group's *spec* is a record. An *index* counts the group's own blocks, and a
+*position* those of the anchor group.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from wakman.arrays import NONE, Records
+from wakman.cache.layout import KINDS, Layout, groups_in, numbering
+from wakman.jit import jitable
+
+FULL_KIND, WINDOW, CHUNKED, DRAFT_WINDOW, STATE = range(len(KINDS))
+NEVER = 2**62
+
+SPEC = np.dtype(
+    [
+        ("kind", np.int64),
+        ("size", np.int64),  # The tokens in a block.
+        ("parts", np.int64),  # Its blocks at each position, or 1 if they are larger.
+        ("lane", np.int64),  # The sum of the earlier groups' parts.
+        ("reach", np.int64),  # How many tokens back the next one looks, at most.
+        ("need", np.int64),  # The blocks that end a hit, unless it needs them all.
+        ("checkpoints", np.int64),
+        ("lead", np.int64),  # The first group with the same rules, which goes just before it.
+    ]
+)
+Spec = Any
+
+
+def specs_of(layout: Layout, block_size: int) -> Records:
+    """Return each group's spec, by our number."""
+    groups = groups_in(layout, block_size)
+    ours = [groups[place] for place in numbering(groups)]
+    specs = np.zeros(len(ours), SPEC)
+    specs["kind"] = [KINDS.index(group.kind) for group in ours]
+    specs["size"] = [group.block_size for group in ours]
+    specs["parts"] = np.maximum(block_size // specs["size"], 1)
+    specs["lane"] = specs["parts"].cumsum() - specs["parts"]
+    specs["reach"] = [max(group.window_tokens - 1, group.kind == "state") for group in ours]
+    specs["need"] = -(-specs["reach"] // specs["size"])
+    specs["checkpoints"] = [group.checkpoints for group in ours]
+    specs["lead"] = [ours.index(group) for group in ours]
+    return specs
+
+
+@jitable
+def blocks_for(spec: Spec, tokens: int) -> int:
+    return (tokens + spec["size"] - 1) // spec["size"]
+
+
+@jitable
+def has_gaps(spec: Spec) -> bool:
+    """Tell whether a request may lack a block between two that it holds."""
+    return spec["kind"] >= DRAFT_WINDOW
+
+
+@jitable
+def skipped_blocks(spec: Spec, computed: int, reply_from: int) -> int:
+    """Return how many leading blocks a request no longer needs.
+
+    Of the states after `reply_from` tokens it keeps the last at a boundary, to cache it at its end.
+    """
+    if spec["kind"] == FULL_KIND:
+        return 0
+    size = spec["size"]
+    if spec["kind"] == STATE and computed // size > reply_from // size:
+        return computed // size - 1
+    if spec["kind"] == CHUNKED:
+        return (computed - computed % (spec["reach"] + 1)) // size
+    return max(computed - spec["reach"], 0) // size
+
+
+@jitable
+def unread_blocks(spec: Spec, most: int, tokens: int) -> int:
+    """Return the leading blocks that a hit of up to `most` tokens, in a prompt of `tokens`, can do
+    without. NONE stands for a group whose hit is looked for from the end."""
+    if spec["kind"] == WINDOW or spec["kind"] == STATE:
+        return NONE
+    # A drafter reads only the window that ends the whole prompt.
+    return skipped_blocks(spec, tokens if spec["kind"] == DRAFT_WINDOW else most, NEVER)
+
+
+@jitable
+def next_slide(spec: Spec, computed: int) -> int:
+    """Return the computed tokens before which a request lets go of no more blocks."""
+    if spec["kind"] == FULL_KIND:
+        return NEVER
+    size = spec["size"]
+    if spec["kind"] == STATE:
+        return computed + 1 if computed % size == 0 else (computed // size + 1) * size
+    if spec["kind"] == CHUNKED:
+        return (computed // (spec["reach"] + 1) + 1) * (spec["reach"] + 1)
+    return (max(computed - spec["reach"], 0) // size + 1) * size + spec["reach"]
+
+
+@jitable
+def first_new_block(spec: Spec, start: int, end: int, may_checkpoint: bool) -> int:
+    """Return the first block that a chunk of tokens takes. It takes all from there to its end."""
+    first = blocks_for(spec, start)
+    if spec["kind"] == STATE:  # It has a state at its end, and perhaps at the boundary before.
+        return max(first, blocks_for(spec, end) - 1 - spec["checkpoints"] * may_checkpoint)
+    if spec["kind"] == DRAFT_WINDOW:
+        return max(first, (end - spec["reach"] - 1) // spec["size"])
+    return first
+
+
+@jitable
+def most_blocks(spec: Spec, tokens: int, step_tokens: int) -> int:
+    """Return the most blocks that a request of this length holds at once."""
+    blocks = blocks_for(spec, tokens)
+    if spec["kind"] == FULL_KIND:
+        return blocks
+    if spec["kind"] == STATE:
+        return 2 + spec["checkpoints"] * (step_tokens > 0)
+    if spec["kind"] == CHUNKED:
+        return min(blocks, blocks_for(spec, spec["reach"] + 1 + step_tokens))
+    most = min(blocks, blocks_for(spec, spec["reach"] + step_tokens) + 1)
+    if spec["kind"] == DRAFT_WINDOW:
+        return min(most, 2 * (blocks_for(spec, spec["reach"] + 1) + 1))
+    return most
+
+
+@jitable
+def blocks_to_admit(spec: Spec, hit: int, tokens: int, step_tokens: int) -> int:
+    """Return the free blocks that vLLM wants for a whole prompt, beside those of its hit."""
+    if spec["kind"] == STATE:
+        return blocks_for(spec, tokens) - first_new_block(spec, hit, tokens, True)
+    most = most_blocks(spec, tokens, step_tokens)
+    return most if spec["kind"] == DRAFT_WINDOW else max(most - hit // spec["size"], 0)
+
+
+@jitable
+def is_kept_for(spec: Spec, index: int, boundary: int, align: int) -> bool:
+    """Tell whether a hit that ends at the last multiple of `align` up to here needs this block."""
+    end = boundary // align * align // spec["size"]
+    if spec["kind"] == DRAFT_WINDOW:
+        return (boundary + 1 - spec["reach"]) // spec["size"] <= index < end
+    return end - spec["need"] <= index < end

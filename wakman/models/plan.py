@@ -1,0 +1,73 @@
+"""A model's KV cache as vLLM plans it, and its form in the JSON of `wakman doctor`."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from wakman.cache.layout import Group, Layout, group_count, numbering, plan_layout
+from wakman.errors import WakmanError
+
+FORMAT, FORMAT_VERSION = "wakman-doctor", 1
+
+
+class Manager(NamedTuple):
+    """What it takes to make one of vLLM's groups again, with no model."""
+
+    name: str
+    block_size: int
+    params: dict[str, Any]
+
+
+class Plan(NamedTuple):
+    groups: tuple[Group, ...]
+    """Those that cache blocks, in vLLM's order. It is empty if we cannot describe them."""
+    block_bytes: int
+    """What a block of the pool takes, on the GPU where that is most."""
+    gpus: int = 1
+    dense: bool = False
+    reason: str = ""
+    """Why wakman would leave eviction stock, if it would."""
+    can_observe: bool = False
+    managers: tuple[Manager, ...] = ()
+    """All of vLLM's groups, if it was asked."""
+
+    @property
+    def layout(self) -> Layout:
+        if not self.groups:
+            raise WakmanError(f"wakman cannot simulate this model, because {self.reason}")
+        return plan_layout(self.groups, self.dense)
+
+    @property
+    def block_size(self) -> int:
+        return self.groups[numbering(self.groups)[0]].block_size
+
+    @property
+    def token_bytes(self) -> float:
+        """What one token of `cache.tokens` takes, over all groups and GPUs."""
+        return self.block_bytes * self.gpus * group_count(self.layout) / self.block_size
+
+    def described(self) -> dict[str, Any]:
+        parts = {
+            name: [each._asdict() for each in getattr(self, name)]
+            for name in ("groups", "managers")
+        }
+        return {"format": FORMAT, "format_version": FORMAT_VERSION, **self._asdict(), **parts}
+
+
+def plan_from(described: Mapping[str, Any]) -> Plan:
+    """Read what `Plan.described` gave."""
+    version = described.get("format_version")
+    if type(version) is int and version > FORMAT_VERSION:
+        raise WakmanError(f"its format has version {version}; upgrade wakman")
+    try:
+        plan = Plan(*(described[name] for name in Plan._fields))
+        groups = tuple(Group(**group) for group in plan.groups)
+        managers = tuple(Manager(**manager) for manager in plan.managers)
+    except (KeyError, TypeError) as error:
+        raise WakmanError(
+            f"it is no whole answer of `wakman doctor MODEL --json`: {error}"
+        ) from None
+    if not all(type(size) is int and size > 0 for size in (plan.block_bytes, plan.gpus)):
+        raise WakmanError("it tells of no cache; give `wakman doctor` a model that has one")
+    if groups:
+        plan_layout(groups)
+    return plan._replace(groups=groups, managers=managers, reason=str(plan.reason or ""))

@@ -1,0 +1,95 @@
+"""Gets the plan of a model's KV cache: from vLLM, from `doctor`'s JSON, or by arithmetic."""
+
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from wakman.errors import WakmanError
+from wakman.models.config import find_config, read_config, work_out
+from wakman.models.plan import FORMAT, Plan, plan_from
+from wakman.rig.in_process import LOOPBACK, NO_TELEMETRY
+from wakman.vllm.entry_points import ABSENT_GPU, CPU_PLATFORM_VARIABLE
+
+_OLDEST_PLANNER = (0, 35)
+
+
+def plan_config(
+    path: Path, dtype: str | None = None, tensor_parallel: int = 1, stages: int = 1
+) -> Plan:
+    """`path` is a model's `config.json`, or what `doctor --json` printed."""
+    config = read_config(path)
+    with _naming(path):
+        if config.get("format") == FORMAT:
+            if dtype or tensor_parallel * stages > 1:
+                raise WakmanError("it has settled the cache's dtype and the parallel sizes")
+            return plan_from(config)
+        is_named = config.get("architectures") or config.get("model_type")
+        if not (can_ask_vllm() and is_named):
+            return work_out(config, dtype, tensor_parallel, stages)
+    options = [f"--tensor-parallel-size={tensor_parallel}", f"--pipeline-parallel-size={stages}"]
+    if dtype:  # vLLM keeps a cache of 16 or 32 bits in the model's own type.
+        options.append(f"--{'dtype' if 'float' in dtype else 'kv-cache-dtype'}={dtype}")
+    try:
+        return plan_served(str(path), options)
+    except WakmanError:  # It may have failed on the weights' format, or on the config's own code.
+        with suppress(WakmanError):
+            return work_out(config, dtype, tensor_parallel, stages)
+        raise
+
+
+def plan_served(model: str, options: Sequence[str]) -> Plan:
+    """Ask vLLM what `vllm serve` would plan on an H100. That takes some seconds."""
+    path = find_config(model)
+    config = read_config(path) if path and (path.exists() or path == Path(model)) else None
+    with TemporaryDirectory() as folder, _naming(model):
+        if config and config.get("format") == FORMAT:
+            return plan_from(config)
+        if not can_ask_vllm():
+            raise WakmanError("wakman needs vLLM 0.35 to plan its cache")
+        if path and config is not None:  # The copy is plain UTF-8, and has no code beside it.
+            model = str(Path(folder, "model"))
+            Path(model).mkdir()
+            Path(model, "config.json").write_text(json.dumps(config))
+            if (weights := path.with_name("hf_quant_config.json")).is_file():
+                Path(model, weights.name).symlink_to(weights.resolve())
+        answer = Path(folder, "answer.json")
+        command = [sys.executable, "-P", "-m", "wakman.rig.planner", str(answer), model, *options]
+        environment = planner_environment(Path(folder))
+        done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+        if not answer.exists():
+            last = [f"its status was {done.returncode}", *done.stderr.strip().splitlines()][-1]
+            raise WakmanError(f"vLLM's planner stopped: {last[:300]}")
+        if error := (described := json.loads(answer.read_text())).get("error"):
+            raise WakmanError(error.replace(str(Path(folder, "model")), "the model"))
+        return plan_from(described)
+
+
+def can_ask_vllm() -> bool:
+    try:
+        return tuple(map(int, version("vllm").split(".")[:2])) >= _OLDEST_PLANNER
+    except PackageNotFoundError:
+        return False
+
+
+def planner_environment(folder: Path) -> dict[str, str]:
+    """With no visible device vLLM keeps Triton, which its models import, and touches no GPU."""
+    environment = os.environ | NO_TELEMETRY | LOOPBACK
+    environment |= {CPU_PLATFORM_VARIABLE: ABSENT_GPU, "CUDA_VISIBLE_DEVICES": ""}
+    environment |= {"VLLM_CACHE_ROOT": str(folder), "VLLM_TARGET_DEVICE": "cuda"}
+    if "VLLM_PLUGINS" in environment:
+        environment["VLLM_PLUGINS"] += ",wakman_cpu"
+    return environment
+
+
+@contextmanager
+def _naming(model: object) -> Iterator[None]:
+    try:
+        yield
+    except WakmanError as error:
+        raise WakmanError(f"{model}: {error}") from None
