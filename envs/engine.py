@@ -10,7 +10,7 @@ from wakman.admission.gate import Gate
 from wakman.admission.tallies import Tallies
 from wakman.arrays import NONE, Floats, Int64s, Records
 from wakman.cache.events import ADMIT, Events
-from wakman.cache.layout import FULL, Layout, checked_layout
+from wakman.cache.layout import FULL, Layout, PlannedLayout, checked_layout
 from wakman.cache.pool import PolicyFactory
 from wakman.cache.size import Shape, ample_blocks, replayed_block_size, shape_of
 from wakman.errors import WakmanError, require_positive
@@ -83,6 +83,10 @@ class Engine(ABC):
             trace = (with_turns(trace) if timing.batched else trace).in_blocks_of(size)
         self.shape = shape_of(cache_tokens, size, self.layout)
         longest = self.shape.longest_request(timing.max_num_batched_tokens)
+        if longest < 2 and isinstance(self.layout, PlannedLayout):
+            raise WakmanError(
+                f"{self.shape.capacity} blocks are too few for a request of this model"
+            )
         max_tokens = min(longest, self._prepare(self.shape, timing) or longest)
         self.trace, self.sources = trace, np.arange(len(trace))
         self.waiting, self.end = None, math.inf

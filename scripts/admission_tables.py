@@ -91,6 +91,16 @@ def by_costs(folder: Path) -> Iterator[str]:
     yield "These are for `auto`, with 24 users. The middle row has the `reference` costs."
 
 
+def by_family(folder: Path) -> Iterator[str]:
+    rows = [
+        [job.removeprefix("cache="), agent, *_cells(each, agent)]
+        for job, each in _jobs(folder).items()
+        for agent in ("lru", "return_time+aimd", "auto")
+    ]
+    yield Table(["cache", "agent", *_HEADERS], rows).markdown()
+    yield "There are 20 users. Every family has the `reference` costs, and not its own."
+
+
 def with_timeouts(folder: Path) -> Iterator[str]:
     rows, seen = [], set[int]()
     for each in _jobs(folder).values():

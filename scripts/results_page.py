@@ -106,6 +106,22 @@ def _pools(folder: Path) -> Iterator[str]:
     yield Table(["cache.tokens", "lru", *(f"gain of {agent}" for agent in agents)], rows).markdown()
 
 
+def _families(folder: Path) -> Iterator[str]:
+    agents, rows = ["arc", "return_time", "auto"], []
+    for job in record_in(folder)["jobs"]:
+        summary = _summary(folder, job)
+        row = [job.removeprefix("cache="), summary.rates["lru"].mean(), *map(summary.gain, agents)]
+        rows.append([*row, _by_mix(summary, "auto")])
+    headers = ["cache", "lru", *(f"gain of {agent}" for agent in agents), "auto's by mix"]
+    yield Table(headers, rows).markdown()
+    yield "Each has three seeds and the same `cache.tokens`, which is not the same memory."
+
+
+def _by_mix(summary: Summary, agent: str) -> str:
+    gains = (summary.rates[agent] - summary.rates["lru"]).mean(1)
+    return f"{gains.min():+.1f} to {gains.max():+.1f}"
+
+
 def _trace(folder: Path) -> Iterator[str]:
     """Set the gains in serial timing beside a paced run, if that one has finished too."""
     agents, rows = ["return_time", "auto", "ppo", "belady"], []
@@ -155,9 +171,8 @@ def _mixes_under_load(folder: Path) -> Iterator[str]:
         summary = _summary(folder, job)
         for agent in _UNDER_LOAD:
             overloaded = f"{summary.mean(agent, 'overloaded'):.0%}"
-            gains = (summary.rates[agent] - summary.rates["lru"]).mean(1)
             row = [summary.mean(agent, "load_scale"), agent, summary.gain(agent)]
-            rows.append([*row, f"{gains.min():+.1f} to {gains.max():+.1f}", overloaded])
+            rows.append([*row, _by_mix(summary, agent), overloaded])
             rows[-1] += _service(summary, agent)
     headers = ["load.scale", "agent", "gain on lru", "by mix", "overloaded runs", *_SERVICE]
     yield Table(headers, rows).markdown()
@@ -222,6 +237,8 @@ _SECTIONS: dict[str, tuple[str, Callable[[Path], Iterator[str]]]] = {
     "trace-admission-costs": ("Admission: other costs", admission_tables.by_costs),
     "trace-admission-timeouts": ("Admission: clients that give up", admission_tables.with_timeouts),
     "admission": ("Admission, on generated coding agents", admission_tables.by_users),
+    "models": ("Models: the 20 mixes", _families),
+    "trace-models": ("Models: admission, on real conversations", admission_tables.by_family),
     "deployment": ("Deployment: the 20 mixes", _ranking),
     "deployment-intact": ("Deployment: replies that return intact", _ranking),
     "deployment-drift": ("Deployment: drift", _ranking),

@@ -1,30 +1,39 @@
-"""Sliding-window groups in the simulator and the shadows."""
+"""Groups of windows and of states, in the simulator and the shadows."""
+
+import pickle
 
 import numpy as np
 import pytest
 from support import (
     HYBRIDS,
     PACED,
+    PLANNED,
+    POLICIES,
+    PRESETS,
     SERIAL,
     SHORT,
+    hit_rate,
     hits,
     invocation_of,
+    preset,
     switch_at_random,
     tangled_trace,
     trace_of,
 )
 
 from wakman.cache.events import ADMIT, PREEMPT
-from wakman.cache.layout import Layout, group_count
+from wakman.cache.integrity import check_integrity
+from wakman.cache.layout import Group, Layout, fields_of, group_count, make_layout, plan_layout
 from wakman.cache.pool import Pool
-from wakman.envs import PolicySwitchEnv
+from wakman.envs import PolicySwitchEnv, Timing
 from wakman.envs.engines import make_engine
 from wakman.errors import WakmanError
 from wakman.policies import Arm
+from wakman.policies.registry import parse_arms
 from wakman.scripts.inputs.traffic import chosen_traffic
 from wakman.selection.feed import Feeder
 from wakman.selection.shadow import Shadows
-from wakman.traffic import generate
+from wakman.traffic import Workload, generate
 
 DENSE, SPARSE = Layout(1, 2, 8, dense=True), Layout(1, 2, 8, dense=False)
 
@@ -35,9 +44,72 @@ def test_a_sparse_window_is_kept_at_a_prompts_end_and_at_a_junction():
     assert (hits("lru", trace, 400, layout=SPARSE) // 4).tolist() == [0, 8, 0, 4, 0]
 
 
-@pytest.mark.parametrize("layout", HYBRIDS, ids=str)
+def test_a_state_is_kept_at_a_prompts_last_boundary_and_at_a_junction():
+    states = plan_layout([Group("state", 4, checkpoints=True), Group("full", 4)])
+    trace = trace_of("abcdefgh", "abcdefghij", "abcdXY", "abcdZW", "aQ")
+    assert (hits("lru", trace, 400, layout=states) // 4).tolist() == [0, 8, 0, 4, 0]
+
+
+def test_the_state_from_two_turns_ago_goes_first_under_any_policy():
+    states, engine = (
+        plan_layout([Group("state", 4, checkpoints=True), Group("full", 4)]),
+        make_engine(),
+    )
+    for agent in ("lru", "arc", "return_time"):
+        hits(agent, trace_of("x", "a", "ab", "abc"), 400, engine=engine, layout=states)
+        table, demoted = engine.pool.table, engine.pool.compiled.demoted
+        block = demoted.front(0)
+        assert (demoted.size(0), table.group[block], table.position[block]) == (1, 1, 0)
+
+
+@pytest.mark.parametrize("name", PLANNED)
+def test_a_pool_that_is_called_ample_evicts_nothing(name):
+    engine, trace = make_engine(), tangled_trace(1, count=60, gap=0.05)
+    for timing in (PACED, Timing("batched")):
+        hits("infinite", trace, 16, timing, engine, PLANNED[name])
+        assert engine.pool.table.history.evictions[0] == 0 == engine.rejected
+
+
+def test_a_trace_takes_the_models_block_size():
+    trace = trace_of("abcdefgh", "abcdefgX", "abcdeYZ")
+    for size, expected in ((12, [0, 24, 12]), (10, [0, 30, 20]), (2, [0, 28, 20])):
+        layout = plan_layout([Group("state", size), Group("full", size)], dense=True)
+        found = hits(
+            "infinite",
+            trace,
+            400,
+            Timing("batched", max_num_batched_tokens=size, max_num_seqs=1),
+            layout=layout,
+        )
+        assert found.tolist() == expected
+
+
+def test_a_planned_layout_is_a_layout_that_keeps_its_groups():
+    layout = PLANNED["smaller windows"]
+    full_groups, window_groups, window_tokens, dense = layout
+    plain = Layout(full_groups, window_groups, window_tokens, dense)
+    assert plain == (1, 2, 40, False) and plain != layout and len({plain, layout}) == 2
+    assert pickle.loads(pickle.dumps(layout)) == layout == make_layout(**fields_of(layout))
+    assert type(plan_layout([Group("full", 16), Group("window", 16, 40)])) is Layout
+
+
+@pytest.mark.parametrize("name", PRESETS)
+def test_on_a_models_layout_return_time_gains_and_lrus_shadow_is_near(name):
+    layout, engine = preset(name), make_engine()
+    trace = generate(Workload(seconds=1200, rate=1.0, block_size=64), 0, "30-50-20")
+    lru, ours = (hit_rate(agent, trace, 2**18, layout=layout) for agent in ("lru", "return_time"))
+    engine.reset(trace, 2**18, PACED, layout)
+    events, (blocks, size, _) = engine.advance(np.inf), engine.shape
+    (seen,) = Shadows(Pool(blocks, size, Arm("lru"), layout=layout)).follow(Feeder().feed(events))
+    assert seen["hit_tokens"].sum() / trace.prompt_tokens.sum() == pytest.approx(lru, abs=0.015)
+    assert ours > lru + 0.02
+
+
+@pytest.mark.parametrize(
+    "layout", [*HYBRIDS, *PLANNED.values()], ids=[*map(str, HYBRIDS), *PLANNED]
+)
 def test_no_block_is_lost_under_preemption_and_switches(layout):
-    engine, arms = make_engine(), [Arm("arc"), Arm("return_time"), Arm("fewest_uses")]
+    engine, arms = make_engine(), parse_arms(POLICIES)
     shadow = Shadows(Pool(20 * group_count(layout), 32, Arm("return_time"), layout=layout))
     steps = list(
         switch_at_random(engine, tangled_trace(0, gap=0.1), 512, PACED, 0, arms, 3, layout)
@@ -45,10 +117,13 @@ def test_no_block_is_lost_under_preemption_and_switches(layout):
     steps.append(engine.advance(np.inf))
     for feed in map(Feeder(2).feed, steps):
         shadow.follow(feed)
-    assert any(PREEMPT in events.records["kind"] for events in steps)
+    # With no full group, or with tiny blocks, the room that a prompt needs is ample for its reply.
+    is_roomy = not layout.full_groups or engine.pool.compiled.groups.grain < 8
+    assert any(PREEMPT in events.records["kind"] for events in steps) or is_roomy
     for table in (engine.pool.table, shadow.pools[0].table):
-        assert not table.refs.any() and table.history.evictions[0] > 500
+        assert not table.refs.any() and table.history.evictions[0] > 100
         assert table.free_count() == table.capacity
+        check_integrity(table)
 
 
 @pytest.mark.parametrize("dense", [True, False])

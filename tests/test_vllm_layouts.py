@@ -15,6 +15,7 @@ from support import (
     hits,
     outputs_of,
     preset,
+    renamed,
     switch_at_random,
     tangled_trace,
 )
@@ -78,7 +79,7 @@ def test_under_load_and_admission_every_event_equals_the_simulators(name):
         engines, arms = (vllm, make_engine()), parse_arms(["lru", "return_time", *ADMITTING])
         tokens = 16 * {"three windows": 45}.get(name, 24)
         kinds = assert_same_events(
-            engines, crowded_trace(1), tokens, TIMING, PLANNED[name], arms, 2.5
+            engines, renamed(crowded_trace(1)), tokens, TIMING, PLANNED[name], arms, 2.5
         )
         assert_same_service(*engines)
         assert PREEMPT in kinds and engines[1].tallies().held

@@ -83,5 +83,11 @@ def test_lru_saves_nothing_on_lru(vllm, traffic):
         plugin.worker.catch_up()
         status = command(plugin)
     assert status["mode"] == "managing"
-    assert status["compared"]["lru_hit_tokens"] == status["hit_tokens"]
+    # A hash that waits for later tokens can cost a reply its last state, and the shadow keeps it.
+    is_late = (
+        getattr(vllm.cache_manager.block_pool, "num_hash_lookahead_tokens", 0)
+        and status["groups"][1:]
+    )
+    slack = 0.05 * status["hit_tokens"] * bool(is_late)
+    assert 0 <= status["compared"]["lru_hit_tokens"] - status["hit_tokens"] <= slack
     assert status["hit_tokens"] > 0 or vllm.geometry[2] != FULL

@@ -40,6 +40,8 @@ class Groups:
         self.state = kinds.index(STATE) if STATE in kinds else NONE
         """The first group of states."""
         self.checkpoints = bool(self.specs["checkpoints"][self.specs["kind"] == STATE].all())
+        self.is_one_chain = self.total == self.full == 1
+        """Most models have just that, so it has short cuts."""
         self.is_planned = isinstance(layout, PlannedLayout)
         self.step_tokens = STEP_TOKENS if self.is_planned else NEVER // 2
         """The longest chunk, where no step's budget sets one."""
@@ -119,6 +121,11 @@ class Groups:
     def first_new_block(self, group: int, start: int, end: int, request: Request) -> int:
         may_checkpoint = self.dense or end >= prefill_end(request)
         return rules.first_new_block(self.specs[group], start, end, may_checkpoint)
+
+    def has_room(self, free: int, start: int, end: int, request: Request) -> bool:
+        """Tell whether this many free blocks do for a chunk. Mostly a rough bound settles that."""
+        is_plenty = free * self.unit >= (end - start + self.unit) * self.lanes
+        return is_plenty or free >= self.blocks_to_grow(start, end, request)
 
     @subroutine
     def blocks_to_grow(self, start: int, end: int, request: Request) -> int:

@@ -61,32 +61,54 @@ def claim(pool: CompiledPool, chains: Int32s, own: Holding, is_hit: bool, reques
         pool.claim(chains[_held(pool, own, group, own["tokens"], request)], is_hit, request)
 
 
-@subroutine
+@jitable
 def grow(pool: CompiledPool, chains: Int32s, own: Holding, tokens: int, request: Request) -> None:
     """Take the blocks for one chunk, which ends at these tokens."""
     groups = pool.groups
     if tokens > own["room"] * groups.unit:  # A slice would be cut short in silence.
         raise IndexError("a request has more blocks than it has room for")
     if tokens > own["limit"]:
-        for group in groups.order:
-            spec, chain = groups.specs[group], chains[groups.chain(own, group)]
-            first = groups.first_new_block(group, own["tokens"], tokens, request)
-            for index in range(blocks_for(spec, own["tokens"]), first):
-                chain[index] = NONE
-            pool.allocate(chain[first : blocks_for(spec, tokens)], request.now)
-        own["limit"] = (tokens + groups.grain - 1) // groups.grain * groups.grain
+        grains = (tokens + groups.grain - 1) // groups.grain
+        if groups.is_one_chain:
+            pool.allocate(chains[own["base"] :][own["limit"] // groups.unit : grains], request.now)
+        else:
+            _grow_each(pool, chains, own, tokens, request)
+        own["limit"] = grains * groups.grain
     own["tokens"] = tokens
 
 
 @subroutine
+def _grow_each(
+    pool: CompiledPool, chains: Int32s, own: Holding, tokens: int, request: Request
+) -> None:
+    groups = pool.groups
+    for group in groups.order:
+        spec, chain = groups.specs[group], chains[groups.chain(own, group)]
+        first = groups.first_new_block(group, own["tokens"], tokens, request)
+        for index in range(blocks_for(spec, own["tokens"]), first):
+            chain[index] = NONE
+        pool.allocate(chain[first : blocks_for(spec, tokens)], request.now)
+
+
+@jitable
 def store(
     pool: CompiledPool, chains: Int32s, own: Holding, hashes: Int64s, tokens: int, request: Request
 ) -> None:
     """Cache the blocks that these tokens fill, as far as a hit could end there."""
-    groups = pool.groups
-    if tokens < own["stored"] + groups.align:
-        return
-    stored = tokens // groups.align * groups.align
+    groups, stored = pool.groups, tokens // pool.groups.align * pool.groups.align
+    if stored > own["stored"] and groups.is_one_chain:
+        first, chain = own["stored"] // groups.unit, chains[own["base"] :]
+        pool.store(chain[first : stored // groups.unit], hashes, 0, first, request)
+    elif stored > own["stored"]:
+        _store_in_each(pool, chains, own, hashes, tokens, request)
+    own["stored"] = max(own["stored"], stored)
+
+
+@subroutine
+def _store_in_each(
+    pool: CompiledPool, chains: Int32s, own: Holding, hashes: Int64s, tokens: int, request: Request
+) -> None:
+    groups, stored = pool.groups, tokens // pool.groups.align * pool.groups.align
     for group in groups.order:
         spec, chain = groups.specs[group], chains[groups.chain(own, group)]
         first, end = own["stored"] // spec["size"], stored // spec["size"]
@@ -100,15 +122,20 @@ def store(
             if spec["kind"] == STATE and stop > first:
                 own["tip"] = stop * spec["size"]
             first = stop + 1
-    own["stored"] = stored
+
+
+@jitable
+def slide(pool: CompiledPool, chains: Int32s, own: Holding, tokens: int, request: Request) -> None:
+    """Release the blocks that are of no more use, now that these tokens are computed."""
+    if tokens >= own["slides_at"]:
+        _slide_each(pool, chains, own, tokens, request)
 
 
 @subroutine
-def slide(pool: CompiledPool, chains: Int32s, own: Holding, tokens: int, request: Request) -> None:
-    """Release the blocks that are of no more use, now that these tokens are computed."""
+def _slide_each(
+    pool: CompiledPool, chains: Int32s, own: Holding, tokens: int, request: Request
+) -> None:
     groups = pool.groups
-    if tokens < own["slides_at"]:
-        return
     for group in groups.order:
         spec = groups.specs[group]
         end = skipped_blocks(spec, tokens, groups.reply_from(request)) * spec["size"]
@@ -128,7 +155,7 @@ def compute(
         chunk = min(tokens - start, most)
         end = start + (groups.cut_chunk(start, chunk, own["junction"], request, most) or chunk)
         free = pool.table.free_count()
-        has_room = groups.blocks_to_grow(start, end, request) <= free
+        has_room = groups.has_room(free, start, end, request)
         if not has_room:
             end = max((start // groups.unit + free // groups.lanes) * groups.unit, start)
         grow(pool, chains, own, end, request)

@@ -4,6 +4,8 @@ import math
 from bisect import bisect_right
 from typing import NamedTuple
 
+import numpy as np
+
 from wakman.cache import specs as rules
 from wakman.cache.layout import FULL, Layout, PlannedLayout, group_count
 from wakman.cache.specs import FULL_KIND, specs_of
@@ -35,12 +37,13 @@ class Shape(NamedTuple):
         if not isinstance(self.layout, PlannedLayout):  # vLLM wants a block to spare in a window.
             return self.cache_tokens - self.block_size * bool(self.layout.window_groups)
         specs = specs_of(self.layout, self.block_size)
-        room = self.capacity - int(specs["need"].sum()) - self.layout.window_groups
 
         def blocks(tokens: int) -> int:
-            return sum(rules.most_blocks(spec, tokens, step_tokens) for spec in specs)
+            """Others may share its hit, which then stays beside all that it holds later."""
+            hit = np.minimum(specs["need"], -(-tokens // specs["size"])).sum()
+            return int(hit) + sum(rules.most_blocks(spec, tokens, step_tokens) for spec in specs)
 
-        return bisect_right(range(1, 2**31), room, key=blocks)
+        return bisect_right(range(1, 2**31), self.capacity - self.layout.window_groups, key=blocks)
 
 
 def shape_of(cache_tokens: int, block_size: int, layout: Layout) -> Shape:

@@ -60,8 +60,8 @@ def plan_from(described: Mapping[str, Any]) -> Plan:
         raise WakmanError(f"its format has version {version}; upgrade wakman")
     try:
         plan = Plan(*(described[name] for name in Plan._fields))
-        groups = tuple(Group(**group) for group in plan.groups)
-        managers = tuple(Manager(**manager) for manager in plan.managers)
+        groups = tuple(Group(**group) for group in described["groups"])
+        managers = tuple(Manager(**manager) for manager in described["managers"])
     except (KeyError, TypeError) as error:
         raise WakmanError(
             f"it is no whole answer of `wakman doctor MODEL --json`: {error}"

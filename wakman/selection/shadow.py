@@ -114,6 +114,9 @@ def _follow(
         behind = min(behind, own["limit"] + size - 1)
         lets_go = event["kind"] == FINISH or event["kind"] == PREEMPT
         holding.slide(pool, chains, own, behind, request)
+        # A reply's first tokens let go of a window's oldest block, and so decide its age in LRU.
+        if pool.groups.is_planned and not lets_go and behind >= prefill_end(request):
+            holding.slide(pool, chains, own, min(own["slides_at"], behind + size), request)
         if lets_go:
             holding.release(pool, chains, own, hashes, behind, event["kind"] == FINISH, request)
 

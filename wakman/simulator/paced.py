@@ -75,12 +75,9 @@ class PacedReplica(Replica):
         if behind >= max(record["tokens"], own["slides_at"]):
             self.is_blocked = False
             holding.slide(pool, chains, own, behind, request)
-        free = pool.table.free_count()
         if is_complete:
             self._stop(FINISH, id_, request)
-        elif free < pool.groups.total and free < pool.groups.blocks_to_grow(
-            computed, computed + 1, request
-        ):
+        elif not pool.groups.has_room(pool.table.free_count(), computed, computed + 1, request):
             self._preempt(self.queues.back(RUNNING), id_)
         else:
             holding.grow(pool, chains, own, computed + 1, request)

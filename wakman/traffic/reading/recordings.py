@@ -144,7 +144,9 @@ def _read_header(path: str | Path, stream: BinaryIO) -> dict[str, Any]:
 def _layout(path: str | Path, header: dict[str, Any]) -> Layout:
     try:
         given = header["layout"]
-        layout = make_layout(*(given[name] for name in Layout._fields), given.get(GROUPS))
+        layout = make_layout(
+            **{name: given[name] for name in Layout._fields}, groups=given.get(GROUPS)
+        )
         if replayed_block_size(layout, header["block_size"]) != header["block_size"]:
             raise ValueError
         return layout
