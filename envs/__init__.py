@@ -2,13 +2,23 @@
 
 import gymnasium
 
-from wakman.cache.layout import Layout
+from wakman.cache.layout import Group, Layout, plan_layout
 from wakman.envs.engines import EngineSettings
 from wakman.envs.policy_switch import PolicySwitchEnv
 from wakman.traffic.costs import Costs
 from wakman.traffic.load import Load, Slo
 from wakman.traffic.timing import Timing
 
-__all__ = ["Costs", "EngineSettings", "Layout", "Load", "PolicySwitchEnv", "Slo", "Timing"]
+__all__ = [
+    "Costs",
+    "EngineSettings",
+    "Group",
+    "Layout",
+    "Load",
+    "PolicySwitchEnv",
+    "Slo",
+    "Timing",
+    "plan_layout",
+]
 
 gymnasium.register("PolicySwitch-v0", entry_point="wakman.envs:PolicySwitchEnv")

@@ -21,8 +21,10 @@ from small_model import NAME, small_model
 from support import ROOT
 from test_calibration import log_rows, save
 
+from wakman.rig.ask import plan_served
 from wakman.rig.in_process import WEIGHTLESS_MODEL
 from wakman.scripts.main import main
+from wakman.scripts.verbs import doctor
 from wakman.traffic import serving_suite
 
 PAGES = {path.stem: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
@@ -48,6 +50,13 @@ STAND_INS = {
     "cases=[overload,aisimulate,duration]": "cases=[duration]",  # test_bench.py runs them all.
     "2": "1",  # The small model's nine heads cannot be split between two GPUs.
 }
+
+
+def planned_once(model, options, plans={}):  # noqa: B006
+    """vLLM takes long to plan a model, and several commands ask it the same."""
+    if (key := (model, *options)) not in plans:
+        plans[key] = plan_served(model, options)
+    return plans[key]
 
 
 def blocks_of(page):
@@ -140,6 +149,7 @@ class Shell:
             self.server = self.stack.enter_context(served("wakman", words[:-1], Path(), **token))
             self.monkeypatch.setenv("VLLM_API_KEY", API_KEY)
         elif verb in ("serve", "doctor"):  # The doctor reads what `serve` does, and loads no model.
+            self.monkeypatch.setattr(doctor, "plan_served", planned_once)
             with patch.dict(os.environ), patch.object(sys, "argv", ["wakman"]):
                 assert main(["doctor", *words]) == 0
             expected = "and observed" if "--observe" in words else "managed by wakman"

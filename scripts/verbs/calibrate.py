@@ -11,7 +11,8 @@ A recording tells these. For the others, give the server's own:
 
 timing.max_num_seqs=N            (256)
 timing.max_num_batched_tokens=N  (8192)
-cache.tokens=N    the pool's usable size (ample for a log, and fitted for a table)
+cache.tokens=N    the pool's usable size (ample for a log, and fitted for a table);
+                  `model` and the other `cache` keys are as in `compare`
 block_size=N      a log's tokens a block (what its hash_ids tell, or 16)
 time_unit=UNIT    s, ms, us or ns, for times whose names do not tell it (inferred and printed)
 """

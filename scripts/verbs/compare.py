@@ -13,8 +13,11 @@ max_hold=S        after this wait, no admission policy lets a later request go f
 seeds=[0,1,2]     a workload gives a trace for each
 warm_up=SHARE     leave this first part of the requests out of the hit rate (0)
 guard_seconds=N   the guard's patience with auto and the learned selectors (0 for no guard)
-cache=NAME        full (the default), or paper for the paper's sliding-window model
-cache.tokens=N    the pool's usable size, for each group (524288)
+cache=NAME        full (the default), paper, or a model's layout: qwen3.5, nemotron3, kimi-k3,
+                  gemma4, gpt-oss, deepseek-v4 or llama4
+model=PATH        or any model's, from its folder, its config.json or `wakman doctor --json`
+cache.tokens=N    the pool's usable size, for each group (524288); or cache.blocks, cache.gib or
+                  cache.gib_per_gpu, as `wakman analyze --help` tells
 timing=NAME       paced (the default), serial, or batched: vLLM's steps, and users who wait
 timing.costs=NAME in batched timing, what a step takes: reference, a preset or a costs.json
 load.users=N      N users go through the conversations, which seeds other than 0 shuffle

@@ -12,7 +12,7 @@ workload=NAME     random (the default), or any other that `compare` takes; for a
 trace=PATH        a file or folder in place of a workload, read as `wakman analyze --help` tells
 judge_seeds=[0]   of the traces of a workload on which the selector is then judged ([0,1,2])
 hold_out=SHARE    the last part of a trace, kept from training to judge the selector on (0.3)
-cache.tokens=N    the middle pool size (524288)
+cache.tokens=N    the middle pool size (524288); `model` and the other `cache` keys as in `compare`
 cache_spread=X    pools are up to X times smaller or larger (3 in the simulator, else 1)
 timing=NAME       paced (the default), serial, or batched with the `load` keys of `compare`
 engine=NAME       sim (the default), vllm (with engine.model=MODEL, a real model) or server
