@@ -11,7 +11,7 @@ from tqdm import tqdm
 from wakman.agents.evaluation import evaluate, make_agent
 from wakman.cache.events import ADMIT
 from wakman.cache.layout import Layout
-from wakman.cache.size import replayed_block_size
+from wakman.cache.size import tokens_to_serve
 from wakman.envs.engine import ample_tokens
 from wakman.envs.sim_engine import SimEngine
 from wakman.predictor.file import predictor_bytes
@@ -92,7 +92,9 @@ def _replay(pools: Sequence[ReplayInput], case: Case, timing: Timing, layout: La
         )
         if case.replies == "rewritten":
             trace = trace.with_replies_rewritten()
-        tokens = max(round(case.scale * tokens), replayed_block_size(layout, trace.block_size))
+        size = trace.block_size
+        least = tokens_to_serve(max(size, 2), size, layout, timing.max_num_batched_tokens)
+        tokens = max(round(case.scale * tokens), min(least, tokens))
         switches += evaluate(
             agent, engine, trace, min(tokens, ample_tokens(trace, layout)), timing, layout
         )

@@ -41,7 +41,9 @@ class SimEngine(Engine):
         blocks = min(self.shape.capacity, ample if self.max_hold is None else 4 * ample)
         self.pool = Pool(blocks, self.served.block_size, Lru, ghost_pools, self.layout)
         if self.max_hold is not None:
-            self.gate = Gate(self.pool.compiled, len(self.served), self.max_hold)
+            self.gate = Gate(
+                self.pool.compiled, len(self.served), self.max_hold, timing.max_num_batched_tokens
+            )
         self._simulator = Simulator(self.served, self.pool, timing, self.waiting, self.gate)
         self._ids = self._simulator.ids
 

@@ -20,7 +20,7 @@ from wakman import WakmanError, api
 from wakman.admission import AdmissionPolicy, CompiledAdmissionPolicy, register_admission
 from wakman.agents.evaluation import evaluate, make_agent
 from wakman.agents.service import patience_of, service_of
-from wakman.cache.layout import FULL
+from wakman.cache.layout import FULL, Group, plan_layout
 from wakman.control.settings import parse_settings
 from wakman.envs import Costs, Load, PolicySwitchEnv, Timing
 from wakman.envs.sim_engine import SimEngine
@@ -142,6 +142,14 @@ def test_conversations_are_inferred_and_a_shared_prefix_counts_once(seen):
     assert waiting["cached_tokens"][0] == 4 * (20 + 86) and waiting["blocks"][0] == 89
     assert server.returning == pytest.approx(2, abs=0.1)
     assert server.returning_blocks == pytest.approx(20 + 2 * 89, rel=0.05)
+
+
+@pytest.mark.parametrize("step_tokens", [64, 128])
+def test_what_windows_take_for_a_step_is_not_there_to_keep(seen, step_tokens):
+    layout = plan_layout([Group("window", 4, 8), Group("full", 16)])
+    timing = replace(ONE_SEAT, max_num_batched_tokens=step_tokens)
+    served("lru+watcher", strangers([0], [40], [1]), timing, layout=layout)
+    assert seen[0][1].capacity == 512 - step_tokens // 4
 
 
 def test_no_room_is_kept_for_requests_that_never_return(seen):

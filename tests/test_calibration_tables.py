@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from support import preset
 from test_calibration import TRUE, UNKNOWN, about, assert_recovered, benchmarks, save, table_rows
 
 from wakman import api
@@ -15,6 +16,13 @@ def test_a_lone_users_benchmark_takes_what_the_formula_says():
     (ttft,), (tpot,) = run_benchmarks([Setting(1000, 100, 1)], UNKNOWN, TRUE)
     assert ttft == pytest.approx(0.004 + 1000 * 2e-4 + 1000**2 / 2 * 2e-8, rel=0.01)
     assert tpot == pytest.approx(0.004 + 0.006 + 1050 * 2e-7, rel=0.01)
+
+
+@pytest.mark.parametrize("name", ["qwen3.5", "nemotron3", "deepseek-v4"])
+def test_an_ample_pool_is_ample_in_a_models_layout(name):
+    settings = [Setting(128, 128, 1), Setting(32, 32, 64), Setting(1000, 100, 1)]
+    planned = run_benchmarks(settings, UNKNOWN._replace(layout=preset(name)), TRUE)
+    assert planned.ttft == pytest.approx(run_benchmarks(settings, UNKNOWN, TRUE).ttft, rel=0.05)
 
 
 def test_a_table_gives_back_the_costs_of_the_chosen_setup_despite_an_outlier(tmp_path, monkeypatch):

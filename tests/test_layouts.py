@@ -21,7 +21,7 @@ from support import (
     trace_of,
 )
 
-from wakman.cache.events import ADMIT, PREEMPT
+from wakman.cache.events import ADMIT, EVENT, FINISH, PREEMPT, RESUME, Events
 from wakman.cache.integrity import check_integrity
 from wakman.cache.layout import Group, Layout, fields_of, group_count, make_layout, plan_layout
 from wakman.cache.pool import Pool
@@ -124,6 +124,16 @@ def test_no_block_is_lost_under_preemption_and_switches(layout):
         assert not table.refs.any() and table.history.evictions[0] > 100
         assert table.free_count() == table.capacity
         check_integrity(table)
+
+
+def test_a_shadow_caches_the_state_of_a_reply_that_was_resumed():
+    layout = plan_layout([Group("state", 16, checkpoints=True), Group("full", 16)])
+    shadow = Shadows(pool := Pool(40, 16, Arm("lru"), layout=layout))
+    records = [(0, RESUME, 0, 20, 20, 40), (1, FINISH, 0, 20, 22, 41), (2, ADMIT, 1, 45, 0, 45)]
+    records = np.array([(*record, 0, 0) for record in records], EVENT)
+    events = Events(records, np.array([0, 2, 4, 6]), np.array([11, 12] * 3))
+    assert shadow.follow(Feeder().feed(events))["hit_tokens"][0, -1] == 32
+    check_integrity(pool.table)
 
 
 @pytest.mark.parametrize("dense", [True, False])

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from logs import ROWS, lines, save
 from model_configs import FAMILY_CONFIGS, SIZES
-from support import invocation_of, read_csv
+from support import ROOT, invocation_of, read_csv
 
 from wakman.cache.layout import FULL, Group, Layout
 from wakman.cache.size import shape_of
@@ -26,6 +26,7 @@ def without_vllm(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(ask, "can_ask_vllm", lambda: False)
     save(Path("log"), lines(ROWS))
+    Path("quantized").mkdir()
     for name, config in {
         "hybrid": HYBRID.described(),
         "stock": HYBRID._replace(reason="a hit may end within a block").described(),
@@ -36,6 +37,9 @@ def without_vllm(tmp_path, monkeypatch):
         "mamba": SIZES | {"model_type": "nemotron_h"},
         "nameless": SIZES | {"layers_block_type": ["mamba"]},
         "linear": SIZES | {"layer_types": ["linear_attention"]},
+        "odd": SIZES | {"num_key_value_heads": 3},
+        "quantized/config": FAMILY_CONFIGS["llama"],
+        "quantized/hf_quant_config": {"quantization": {"kv_cache_quant_algo": "FP8"}},
         "fp4": FAMILY_CONFIGS["llama"] | {"quantization_config": {"kv_cache_quant_algo": "NVFP4"}},
     }.items():
         save(Path(f"{name}.json"), json.dumps(config))
@@ -78,6 +82,29 @@ def test_blocks_are_the_traffics_without_a_model():
     assert pool_of("cache.blocks=100", "block_size=512") == (51_200, FULL)
 
 
+def test_blocks_are_the_groups_own_in_either_order():
+    groups = ["{kind:full,block_size:256}", "{kind:window,block_size:256,window_tokens:1024}"]
+    for listed in (groups, groups[::-1]):
+        assert pool_of(f"cache.groups=[{','.join(listed)}]", "cache.blocks=100")[0] == 12_800
+
+
+def test_a_typed_size_goes_before_a_presets():
+    assert pool_of("cache=paper", "cache.blocks=600")[0] == 1600
+
+
+def test_a_recording_keeps_its_layout_beside_a_model(capsys):
+    assert pool_of(f"trace={ROOT}/tests/samples/recording-v1.rec", "model=windows.json")[1] == FULL
+    assert "the model has another layout than this pool" in capsys.readouterr().err
+
+
+def test_a_curve_stops_at_the_least_pool_that_serves_a_request():
+    assert main(["analyze", "trace=log", "cache=qwen3.5", "cache.blocks=60", "out=out"]) == 0
+
+
+def test_a_layout_can_be_made_dense():
+    assert HYBRID.layout._replace(dense=True) == HYBRID._replace(dense=True).layout
+
+
 def test_counts_of_groups_go_before_a_models():
     assert pool_of("model=windows.json", "cache.window_groups=3")[1] == Layout(1, 3, 1024)
 
@@ -113,6 +140,9 @@ def test_a_model_that_is_left_stock_is_analysed_under_lru(capsys):
         ("model=fp4.json", "quantized cache"),
         ("model=windows.json cache.pipeline_parallel_size=2", "a pipeline of GPUs"),
         ("model=windows.json cache.tensor_parallel_size=3", "cannot be shared among 3 GPUs"),
+        ("model=odd.json cache.tensor_parallel_size=2", "3 KV heads cannot be shared"),
+        ("model=quantized", "quantized cache"),
+        ("model=hybrid.json cache.full_groups=1", "cannot describe this model's groups"),
         ("model=unknown.json", "cannot simulate this model, because it has a strange group"),
         ("model=newer.json", "upgrade wakman"),
         ("model=cut.json", "no whole answer"),

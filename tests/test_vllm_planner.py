@@ -14,6 +14,7 @@ from wakman.models.config import FAMILIES, work_out
 from wakman.models.plan import plan_from
 from wakman.scripts.inputs.traffic import chosen_traffic
 from wakman.scripts.main import main
+from wakman.scripts.verbs import doctor
 
 pytestmark = pytest.mark.vllm
 
@@ -90,13 +91,15 @@ def test_doctor_the_weightless_server_and_compare_give_one_answer(
     own_code = {"auto_map": {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}}
     config.write_text(json.dumps(OTHER_CONFIGS["states"] | own_code), encoding="utf-16")
     (tmp_path / "own.py").write_text(f"open({str(marker)!r}, 'w')")
-    assert (
-        main(["doctor", str(tmp_path), "--trust-remote-code", "--json", "--require-managed"]) == 0
-    )
+    words = ["--port", "8001", str(tmp_path), "--trust-remote-code", "--json", "--require-managed"]
+    assert main(["doctor", *words]) == 0
     (saved := tmp_path / "doctor.json").write_text(capsys.readouterr().out)
     verdict = json.loads(saved.read_text())
     assert (verdict["mode"], verdict["reason"], marker.exists()) == ("managing", "", False)
 
+    assert main(["doctor", str(saved), "-tp", "8"]) == 2
+    for option in ("--prefix-cache-retention-interval=256", "--prefix-match-unit=16"):
+        assert main(["doctor", "--weightless", str(saved), option, "--require-managed"]) == 1
     assert main(["doctor", "--weightless", str(saved), "--observe", "--require-managed"]) == 1
     assert "2 state in blocks of 128 tokens, 1 full" in capsys.readouterr().out
     options = vars(parse_serve_options(sys.argv[2:]))
@@ -115,6 +118,19 @@ def test_doctor_the_weightless_server_and_compare_give_one_answer(
     invocation = invocation_of("compare", [f"model={saved}"])
     chosen_traffic(invocation)
     assert invocation.values["cache"]["groups"] == verdict["groups"]
+
+
+@pytest.mark.parametrize(
+    ("config", "mode"),
+    [(FAMILY_CONFIGS["llama"], "managing"), (OTHER_CONFIGS["states"], "unknown")],
+)
+def test_doctor_answers_where_vllm_cannot_be_asked(
+    config, mode, tmp_path, capsys, monkeypatch, own_environment
+):
+    monkeypatch.setattr(doctor, "can_ask_vllm", lambda: False)
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert main(["doctor", str(tmp_path), "--json", "--skip-tokenizer-init"]) == 0
+    assert json.loads(capsys.readouterr().out)["mode"] == mode
 
 
 def test_public_models_are_managed_and_the_presets_are_their_plans(public_models, tmp_path):

@@ -20,6 +20,7 @@ ENGINES = {
     "states": (0, PLANNED["states"]),
     "states with hash lookahead": (3, PLANNED["states"]),
     "smaller windows": (0, PLANNED["smaller windows"]),
+    "smaller windows with hash lookahead": (1, PLANNED["smaller windows"]),
 }
 
 

@@ -21,6 +21,10 @@ class InterruptedRunError(WakmanError):
         super().__init__("an earlier step was cut short by an error; reset first")
 
 
+class UnplannedError(WakmanError):
+    """A model's cache cannot be planned here, though vLLM may well serve the model."""
+
+
 class FailedCheckError(WakmanError):
     """The input was sound, and the answer to what the user asked is no."""
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from wakman.cache.layout import Layout, PlannedLayout, fields_of
+from wakman.cache.layout import Group, Layout, PlannedLayout, fields_of, is_alike
 from wakman.cache.size import Shape
 from wakman.conf.traffic_schema import SIZE_KEYS
 from wakman.errors import WakmanError
@@ -20,9 +20,11 @@ def model_plan(invocation: Invocation[Any]) -> Plan | None:
     """Check the `cache` keys. Return the plan of the model's cache, if `model` names a config."""
     settings, cache, given = invocation.settings, invocation.settings.cache, invocation.given
     sizes = [f"cache.{key}" for key in SIZE_KEYS if getattr(cache, key) is not None]
-    if len(sizes) > 1 + ("cache.tokens" not in given):
-        first, second = sizes[-2:] if "cache.tokens" not in given else sizes[:2]
-        raise WakmanError(f"give either {first} or {second}, not both")
+    # A typed size goes before a preset's tokens.
+    chosen = invocation.typed if invocation.typed.intersection(sizes) else given
+    sizes = [key for key in sizes if key != "cache.tokens" or key in chosen]
+    if len(sizes) > 1:
+        raise WakmanError(f"give either {sizes[0]} or {sizes[1]}, not both")
     if cache.groups and (typed := invocation.typed.intersection(_COUNTS)):
         raise WakmanError(f"cache.groups has the whole layout; leave out {min(typed)}")
     if not (config := settings.model and find_config(settings.model)):
@@ -34,7 +36,11 @@ def model_plan(invocation: Invocation[Any]) -> Plan | None:
             raise WakmanError(f"model={settings.model} is no folder or file")
         return None
     gpus = cache.tensor_parallel_size or 1, cache.pipeline_parallel_size or 1
-    plan = plan_config(config, cache.dtype, *gpus)
+    plan = plan_config(config, cache.dtype, *gpus, warn=tell)
+    if {group.kind for group in plan.groups} - {"full", "window"} and (
+        typed := invocation.typed.intersection(_COUNTS)
+    ):
+        raise WakmanError(f"{min(typed)} cannot describe this model's groups; leave it out")
     if cache.gib_per_gpu and plan.gpus == 1 and not cache.tensor_parallel_size:
         tell("The model is taken to be on one GPU; for more, give cache.tensor_parallel_size")
     if plan.reason and plan.groups:
@@ -42,18 +48,24 @@ def model_plan(invocation: Invocation[Any]) -> Plan | None:
     return plan
 
 
-def settle_pool(invocation: Invocation[Any], plan: Plan | None, block_size: int) -> bool:
+def settle_pool(
+    invocation: Invocation[Any], plan: Plan | None, block_size: int, is_told: bool = False
+) -> bool:
     """Put the pool into `cache.tokens` and the layout's keys. Return whether its size was given.
 
-    `block_size` is the traffic's. Without a `plan`, the layout stays as it is.
+    `block_size` is the traffic's. The layout stays as it is without a `plan`, and where it
+    `is_told` by a recording or a server.
     """
     cache = invocation.settings.cache
-    if plan and not cache.window_groups and not cache.groups:
+    if plan and not (is_told or cache.window_groups or cache.groups):
         take_layout(invocation, plan.layout)
+    elif plan and plan.groups and not is_alike(cache.layout(), plan.layout, plan.block_size):
+        tell("Warning: the model has another layout than this pool, and gives only a token's bytes")
     layout, tokens = cache.layout(), None
     if cache.blocks:
-        size = plan.block_size if plan else block_size
-        size = layout.block_size if isinstance(layout, PlannedLayout) else size
+        size = plan.block_size if plan and not is_told else block_size
+        if cache.groups:  # They may make a plain layout, which has no size of its own.
+            size = PlannedLayout(tuple(Group(**group) for group in cache.groups)).block_size
         tokens = Shape(cache.blocks, size, layout).cache_tokens
     elif plan and (gib := cache.gib or (cache.gib_per_gpu or 0) * plan.gpus):
         tokens = int(min(gib, 2**30) * 2**30 / plan.token_bytes)
@@ -63,6 +75,8 @@ def settle_pool(invocation: Invocation[Any], plan: Plan | None, block_size: int)
             f"{cache.tokens * plan.token_bytes / 2**30:,.1f} GiB. The tokens in vLLM's log mean "
             "something else here, so give its GiB as cache.gib_per_gpu"
         )
+    elif isinstance(layout, PlannedLayout) and "cache.tokens" in invocation.typed:
+        tell("Warning: the tokens in vLLM's log are not cache.tokens here; cache.blocks is safer")
     if tokens is not None:  # The run's own config then has the pool in one form.
         for key in SIZE_KEYS:
             invocation.values["cache"][key] = None

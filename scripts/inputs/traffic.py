@@ -39,7 +39,9 @@ def chosen_traffic(invocation: Invocation[TrafficSettings]) -> LoadedTraffic | W
     """Return the trace or workload. A server or a recording also sets the default pool."""
     settings, plan = invocation.settings, model_plan(invocation)
     traffic = _workload(settings) if settings.trace is None else chosen_trace(invocation)
+    is_told = isinstance(traffic, LoadedTraffic) and bool(traffic.replicas[0].cache_tokens)
     if isinstance(settings, PolicyRunSettings) and settings.engine.url:
+        is_told = True
         tokens, block_size, layout = ServerEngine(settings.engine.url, 1).pool()
         take_pool(invocation, tokens, layout)
         tell(f"The server has a pool of {tokens:,} tokens, in blocks of {block_size}")
@@ -50,7 +52,7 @@ def chosen_traffic(invocation: Invocation[TrafficSettings]) -> LoadedTraffic | W
     block_size = (
         traffic if isinstance(traffic, Workload) else traffic.replicas[0].trace
     ).block_size
-    is_given = settle_pool(invocation, plan, block_size)
+    is_given = settle_pool(invocation, plan, block_size, is_told)
     if isinstance(traffic, LoadedTraffic):
         sizes = {replica.cache_tokens for replica in traffic.replicas}
         if len(sizes) > 1 and not is_given:

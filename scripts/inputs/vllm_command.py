@@ -187,7 +187,7 @@ def _pool_like(plan: Plan) -> dict[str, str]:
         "--block-size": str(min(sizes)),
         "--num-gpu-blocks-override": str(DEFAULT_CACHE_TOKENS * len(sizes) // max(sizes) + 1),
         "--max-num-batched-tokens": str(STEP_TOKENS),
-    }
+    } | ({"--prefix-cache-retention-interval": "None"} if plan.dense else {})
 
 
 def _step_limits() -> dict[str, str]:

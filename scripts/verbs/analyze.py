@@ -60,7 +60,7 @@ def run(invocation: Invocation[Analyze]) -> Path:
     traffic = chosen_trace(invocation)
     is_recorded = traffic.replicas[0].cache_tokens is not None
     block_size = traffic.replicas[0].trace.block_size
-    is_given = settle_pool(invocation, plan, block_size)
+    is_given = settle_pool(invocation, plan, block_size, is_recorded)
     pools = [
         settings.cache.tokens if is_given else replica.cache_tokens or settings.cache.tokens
         for replica in traffic.replicas

@@ -77,7 +77,7 @@ def _recording(invocation: Invocation[Calibrate], log: Path, findings: list[str]
     requests = requests_of_recording(log, recording)
     take_pool(invocation, recording.cache_tokens, recording.layout)
     take_step_limits(invocation, settings.timing, recording.step_limits)
-    is_given = settle_pool(invocation, plan, recording.trace.block_size)
+    is_given = settle_pool(invocation, plan, recording.trace.block_size, is_told=True)
     pool = settings.cache.tokens if is_given else recording.cache_tokens
     if recording.shed:
         findings.append(f"It lacks {recording.shed:,} requests, so the costs will be too high")

@@ -9,6 +9,7 @@ to start.
 """
 
 import json
+import math
 import os
 import sys
 from argparse import Namespace
@@ -28,17 +29,18 @@ from wakman.control.settings import (
     given_settings,
     parse_settings,
 )
-from wakman.errors import FailedCheckError, WakmanError, one_line
+from wakman.errors import FailedCheckError, UnplannedError, WakmanError
 from wakman.files import expand_home
+from wakman.models.config import work_out
 from wakman.models.plan import Plan
 from wakman.names import GUARD_SECONDS
 from wakman.policies.registry import names_admission
 from wakman.rig.ask import can_ask_vllm, plan_served
-from wakman.rig.serve_options import parse_serve_options
+from wakman.rig.serve_options import engine_config, parse_serve_options
 from wakman.scripts.inputs.vllm_command import Launch, copy_cache, load_vllm, read_arguments
 from wakman.traffic.recording.recorder import check_destination
 from wakman.traffic.recording.rekey import Rekeyer
-from wakman.vllm.support import SUPPORTED, check_internals, config_obstacle
+from wakman.vllm.support import SUPPORTED, check_internals, config_obstacle, hits_obstacle
 
 _JSON, _REQUIRE = "--json", "--require-managed"
 
@@ -57,7 +59,8 @@ def run(arguments: Sequence[str]) -> None:
         raise WakmanError(f"{_REQUIRE} needs a model")
     if _REQUIRE in arguments and verdict["mode"] != "managing":
         cause = verdict["reason"] or "it was asked to observe"
-        raise FailedCheckError(f"the model would not be managed, because {cause}")
+        verb = "might" if verdict["mode"] == "unknown" else "would"
+        raise FailedCheckError(f"the model {verb} not be managed, because {cause}")
 
 
 def _examine(launch: Launch, say: Say) -> dict[str, Any]:
@@ -71,12 +74,14 @@ def _examine(launch: Launch, say: Say) -> dict[str, Any]:
     options = (
         parse_serve_options(sys.argv[2:]) if launch.weightless or launch.vllm_options else None
     )
-    if options and (launch.weightless or not can_ask_vllm()):
-        plan = _unplanned(options, launch, plan, say)
-    elif options:
-        own = launch.vllm_options
-        is_first = not own[0].startswith("-")
-        plan = plan_served(options.model, own[is_first:])
+    doubt = None
+    try:
+        if options and launch.weightless:
+            plan = _weightless_plan(options, launch, plan, say)
+        elif options:
+            plan = _model_plan(options, launch)
+    except UnplannedError as error:
+        doubt = str(error)
     verdict = (plan or Plan((), 0)).described()
     given = given_settings(options.additional_config if options else {})
     try:
@@ -88,6 +93,9 @@ def _examine(launch: Launch, say: Say) -> dict[str, Any]:
             raise
         say("eviction", f"stock, because wakman cannot start: {error}")
         return verdict | {"mode": "stock", "reason": f"wakman cannot start: {error}"}
+    if doubt:
+        say("eviction", f"unknown until the server starts, and logs it: {doubt}")
+        return verdict | {"mode": "unknown", "reason": doubt}
     if plan is None:
         say("eviction", "name a model, and any options of vllm serve, to learn this")
         return verdict | {"mode": None}
@@ -105,24 +113,34 @@ def _examine(launch: Launch, say: Say) -> dict[str, Any]:
     return verdict | {"mode": "observing" if settings.observe else "managing"}
 
 
-def _unplanned(options: Namespace, launch: Launch, likeness: Plan | None, say: Say) -> Plan:
-    """Judge by the config alone: for the weightless engine, or a vLLM too old to be asked."""
-    from vllm import AsyncEngineArgs
-
+def _model_plan(options: Namespace, launch: Launch) -> Plan:
+    if can_ask_vllm():
+        return plan_served(options.model, launch.vllm_options)
+    config = engine_config(options)
+    if obstacle := config_obstacle(config):
+        return Plan((), 0, reason=obstacle.reason, can_observe=obstacle.can_observe)
+    dtype, gpus = config.cache_config.cache_dtype, config.parallel_config.tensor_parallel_size
     try:
-        config = AsyncEngineArgs.from_cli_args(options).create_engine_config()
-    except Exception as error:  # vLLM, pydantic and the hub each raise kinds of their own.
-        raise WakmanError(f"vLLM would refuse to start: {one_line(error)}") from error
-    if not launch.weightless and not config_obstacle(config):
-        raise WakmanError("only vLLM 0.35 can plan a model's cache; start it, and read its log")
+        return work_out(config.model_config.hf_config.to_dict(), dtype, gpus)
+    except WakmanError:
+        raise UnplannedError("only vLLM 0.35 can plan this model's cache") from None
+
+
+def _weightless_plan(options: Namespace, launch: Launch, likeness: Plan | None, say: Say) -> Plan:
+    config = engine_config(options)
     if launch.pace:
         limits = config.scheduler_config
         most = f"{limits.max_num_seqs:,} requests and {limits.max_num_batched_tokens:,} tokens"
         say("a step", f"has at most {most}, and takes {launch.pace}")
-    plan = likeness or Plan((Group("full", config.cache_config.block_size),), 0)
-    if (obstacle := config_obstacle(config)) and not plan.reason:
-        return plan._replace(reason=obstacle.reason, can_observe=obstacle.can_observe)
-    return plan
+    cache = config.cache_config
+    plan = likeness or Plan((Group("full", cache.block_size),), 0)
+    if plan.reason:
+        return plan
+    unit = getattr(cache, "prefix_match_unit", None) or math.inf
+    is_partial = any(group.kind == "state" and unit < group.block_size for group in plan.groups)
+    interval = getattr(cache, "prefix_cache_retention_interval", 0)
+    obstacle = hits_obstacle(plan.layout, is_partial, interval) or config_obstacle(config)
+    return plan._replace(**obstacle._asdict() if obstacle else {}, dense=interval is None)
 
 
 def _groups_text(plan: Plan) -> str:

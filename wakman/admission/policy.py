@@ -27,6 +27,7 @@ class Server(NamedTuple):
 
     now: float
     capacity: int
+    """The pool's blocks, less those that a model's windows take for a step of prefill."""
     busy_blocks: int
     """Held by running requests."""
     running: int

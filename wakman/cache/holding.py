@@ -193,7 +193,9 @@ def _store_reply_state(
 ) -> None:
     size, chain = pool.groups.unit, chains[pool.groups.chain(own, group)]
     index = min(computed, own["limit"]) // size - 1
-    is_reply = pool.groups.reply_from(request) // size <= index < len(hashes)
+    reply_from = pool.groups.reply_from(request)
+    held_from = skipped_blocks(pool.groups.specs[group], own["slid"], reply_from)
+    is_reply = max(reply_from // size, held_from) <= index < len(hashes)
     if is_reply and chain[index] != NONE and pool.table.content[chain[index]] == NONE:
         pool.store(chain[index : index + 1], hashes, group, index, request)
         own["tip"] = (index + 1) * size

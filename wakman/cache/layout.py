@@ -54,6 +54,9 @@ class PlannedLayout(Layout):
         """That of the anchor group, which is the one that traffic and policies count in."""
         return self.groups[numbering(self.groups)[0]].block_size
 
+    def _replace(self, **changes: Any) -> "PlannedLayout":
+        return PlannedLayout(**dict[str, Any](groups=self.groups, dense=self.dense) | changes)
+
     def __getnewargs__(self) -> tuple[Any, ...]:
         return self.groups, self.dense
 

@@ -2,10 +2,12 @@
 
 import math
 from bisect import bisect_right
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
+from wakman.arrays import Records
 from wakman.cache import specs as rules
 from wakman.cache.layout import FULL, Layout, PlannedLayout, group_count
 from wakman.cache.specs import FULL_KIND, specs_of
@@ -36,14 +38,23 @@ class Shape(NamedTuple):
         """Return the most tokens, of prompt and reply, that the pool can serve alone."""
         if not isinstance(self.layout, PlannedLayout):  # vLLM wants a block to spare in a window.
             return self.cache_tokens - self.block_size * bool(self.layout.window_groups)
-        specs = specs_of(self.layout, self.block_size)
-
-        def blocks(tokens: int) -> int:
-            """Others may share its hit, which then stays beside all that it holds later."""
-            hit = np.minimum(specs["need"], -(-tokens // specs["size"])).sum()
-            return int(hit) + sum(rules.most_blocks(spec, tokens, step_tokens) for spec in specs)
-
+        blocks = partial(_request_blocks, specs_of(self.layout, self.block_size), step_tokens)
         return bisect_right(range(1, 2**31), self.capacity - self.layout.window_groups, key=blocks)
+
+
+def _request_blocks(specs: Records, step_tokens: int, tokens: int) -> int:
+    """Others may share a request's hit, which then stays beside all that it holds later."""
+    hit = np.minimum(specs["need"], -(-tokens // specs["size"])).sum()
+    return int(hit) + sum(rules.most_blocks(spec, tokens, step_tokens) for spec in specs)
+
+
+def tokens_to_serve(tokens: int, block_size: int, layout: Layout, step_tokens: int) -> int:
+    """Return the `cache_tokens` that a request of this length takes, in traffic of these blocks."""
+    if not isinstance(layout, PlannedLayout):
+        return tokens
+    size = replayed_block_size(layout, block_size)
+    blocks = _request_blocks(specs_of(layout, size), step_tokens, tokens) + layout.window_groups
+    return max(Shape(blocks, size, layout).cache_tokens, size)
 
 
 def shape_of(cache_tokens: int, block_size: int, layout: Layout) -> Shape:

@@ -8,6 +8,7 @@ import numpy as np
 from scipy.stats import qmc
 
 from wakman.arrays import NONE
+from wakman.cache.size import tokens_to_serve
 from wakman.calibration.benchmark_tables import Setting
 from wakman.calibration.replay import Deployment, Latencies, new_prompts
 from wakman.traffic.costs import Costs
@@ -25,14 +26,26 @@ def longest_request(setting: Setting) -> int:
     return round(setting.isl * (1 + LENGTH_SPREAD)) + round(setting.osl * (1 + LENGTH_SPREAD))
 
 
-def least_tokens(setting: Setting) -> int:
-    """Return a pool in which each of the benchmark's requests fits, in any layout."""
-    return 2 * longest_request(setting)
+def least_tokens(setting: Setting, deployment: Deployment) -> int:
+    """Return a pool in which each of the benchmark's requests fits."""
+    return 2 * _tokens_of_each(setting, deployment)
 
 
 def most_tokens(setting: Setting, deployment: Deployment) -> int:
     """Return a pool that the benchmark could never fill."""
-    return min(setting.concurrency, deployment.timing.max_num_seqs) * longest_request(setting)
+    running = min(setting.concurrency, deployment.timing.max_num_seqs)
+    return running * _tokens_of_each(setting, deployment)
+
+
+def _tokens_of_each(setting: Setting, deployment: Deployment) -> int:
+    step_tokens = deployment.timing.max_num_batched_tokens
+    return tokens_to_serve(
+        longest_request(setting), _block_size(setting), deployment.layout, step_tokens
+    )
+
+
+def _block_size(setting: Setting) -> int:
+    return max(longest_request(setting) // _BLOCKS_PER_REQUEST, 1)
 
 
 def run_benchmarks(settings: Sequence[Setting], deployment: Deployment, costs: Costs) -> Latencies:
@@ -46,7 +59,7 @@ def _run(setting: Setting, deployment: Deployment, costs: Costs) -> tuple[float,
     if pool is None or pool >= most_tokens(setting, deployment):
         deployment, block_size = deployment._replace(cache_tokens=None), None
     else:
-        block_size = max(longest_request(setting) // _BLOCKS_PER_REQUEST, 1)
+        block_size = _block_size(setting)
     ttft, tpot = deployment.serve(_requests(setting, block_size), costs)
     return float(ttft.mean()), float(np.nanmean(tpot))
 

@@ -12,7 +12,12 @@ from typing import NamedTuple
 import numpy as np
 
 from wakman.calibration.benchmark_tables import Benchmark, Setting
-from wakman.calibration.closed_loop import least_tokens, most_tokens, run_benchmarks
+from wakman.calibration.closed_loop import (
+    least_tokens,
+    longest_request,
+    most_tokens,
+    run_benchmarks,
+)
 from wakman.calibration.fitting import Fit, Problem, fit_costs
 from wakman.calibration.replay import Deployment, Latencies
 from wakman.calibration.request_logs import MeasuredRequests
@@ -92,12 +97,12 @@ class BenchmarkSplit:
                 f"to hold out, and needs {MIN_SETTINGS} and 1; give more, or change hold_out"
             )
         self._known = _evenly(known, MAX_SETTINGS / len(known))
-        longest = max(self._settings, key=least_tokens)
+        longest = max(self._settings, key=longest_request)
         run_benchmarks([longest], deployment, REFERENCE)  # This refuses a pool that is too small.
 
     def calibrate(self, experts: bool | None = None) -> Calibration:
         rows, known = self._part(self._known)
-        least = max(map(least_tokens, self._settings))
+        least = max(least_tokens(setting, self.deployment) for setting in self._settings)
         most = max(most_tokens(setting, self.deployment) for setting in rows)
         pools = (least, most) if self.deployment.cache_tokens is None and least < most else None
         prompts, longest = np.array([row.isl for row in rows]), max(r.isl + r.osl for r in rows)

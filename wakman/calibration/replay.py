@@ -7,6 +7,7 @@ import numpy as np
 
 from wakman.arrays import NONE, Bools, Floats, Int64s
 from wakman.cache.layout import Layout
+from wakman.envs.engine import ample_tokens
 from wakman.envs.sim_engine import SimEngine
 from wakman.errors import WakmanError
 from wakman.traffic.costs import Costs
@@ -39,7 +40,7 @@ class Deployment(NamedTuple):
         if trace.turns is None:
             trace = replace(trace, turns=turns_of(np.full(len(trace), NONE), np.zeros(len(trace))))
         engine = SimEngine()
-        pool = self.cache_tokens or (trace.ample_blocks + 1) * trace.block_size
+        pool = self.cache_tokens or ample_tokens(trace, self.layout)
         engine.reset(trace, pool, replace(self.timing, costs=costs), self.layout)
         assert engine.waiting
         if not engine.waiting.fits.all():

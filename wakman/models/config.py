@@ -111,6 +111,8 @@ def _layer_values(config: dict[str, Any], gpus: int, kv_heads: int | None = None
         kv_heads = (
             _size(config, "num_key_value_heads") if config.get("num_key_value_heads") else heads
         )
+    if max(kv_heads, gpus) % min(kv_heads, gpus):
+        raise WakmanError(f"its {kv_heads} KV heads cannot be shared among {gpus} GPUs")
     if config.get("head_dim") or str(config.get("model_type")).startswith(("gemma", "gpt_oss")):
         return 2 * max(kv_heads // gpus, 1) * _size(config, "head_dim")
     return 2 * max(kv_heads // gpus, 1) * math.ceil(_size(config, "hidden_size") / heads)

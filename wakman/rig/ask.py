@@ -4,26 +4,33 @@ import json
 import os
 import subprocess
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from wakman.errors import WakmanError
+from wakman.errors import UnplannedError, WakmanError
 from wakman.models.config import find_config, read_config, work_out
 from wakman.models.plan import FORMAT, Plan, plan_from
 from wakman.rig.in_process import LOOPBACK, NO_TELEMETRY
 from wakman.vllm.entry_points import ABSENT_GPU, CPU_PLATFORM_VARIABLE
 
 _OLDEST_PLANNER = (0, 35)
+_QUANTIZATION = "hf_quant_config.json"
 
 
 def plan_config(
-    path: Path, dtype: str | None = None, tensor_parallel: int = 1, stages: int = 1
+    path: Path,
+    dtype: str | None = None,
+    tensor_parallel: int = 1,
+    stages: int = 1,
+    warn: Callable[[str], None] = lambda _: None,
 ) -> Plan:
     """`path` is a model's `config.json`, or what `doctor --json` printed."""
     config = read_config(path)
+    if (weights := path.with_name(_QUANTIZATION)).is_file():
+        config.setdefault("quantization_config", read_config(weights).get("quantization"))
     with _naming(path):
         if config.get("format") == FORMAT:
             if dtype or tensor_parallel * stages > 1:
@@ -33,13 +40,17 @@ def plan_config(
         if not (can_ask_vllm() and is_named):
             return work_out(config, dtype, tensor_parallel, stages)
     options = [f"--tensor-parallel-size={tensor_parallel}", f"--pipeline-parallel-size={stages}"]
-    if dtype:  # vLLM keeps a cache of 16 or 32 bits in the model's own type.
-        options.append(f"--{'dtype' if 'float' in dtype else 'kv-cache-dtype'}={dtype}")
+    if dtype and "float" in dtype:  # vLLM keeps a cache of 16 or 32 bits in the model's own type.
+        options.append(f"--dtype={dtype}")
+    if dtype and dtype != "float32":
+        options.append(f"--kv-cache-dtype={dtype}")
     try:
         return plan_served(str(path), options)
-    except WakmanError:  # It may have failed on the weights' format, or on the config's own code.
+    except WakmanError as error:  # It may have failed on the weights' format, or on its own code.
         with suppress(WakmanError):
-            return work_out(config, dtype, tensor_parallel, stages)
+            plan = work_out(config, dtype, tensor_parallel, stages)
+            warn(f"Warning: {error}. So its cache is worked out from its config")
+            return plan
         raise
 
 
@@ -49,6 +60,8 @@ def plan_served(model: str, options: Sequence[str]) -> Plan:
     config = read_config(path) if path and (path.exists() or path == Path(model)) else None
     with TemporaryDirectory() as folder, _naming(model):
         if config and config.get("format") == FORMAT:
+            if others := [word for word in options if word != model]:
+                raise WakmanError(f"it has settled vLLM's options; leave out {others[0]}")
             return plan_from(config)
         if not can_ask_vllm():
             raise WakmanError("wakman needs vLLM 0.35 to plan its cache")
@@ -56,7 +69,7 @@ def plan_served(model: str, options: Sequence[str]) -> Plan:
             model = str(Path(folder, "model"))
             Path(model).mkdir()
             Path(model, "config.json").write_text(json.dumps(config))
-            if (weights := path.with_name("hf_quant_config.json")).is_file():
+            if (weights := path.with_name(_QUANTIZATION)).is_file():
                 Path(model, weights.name).symlink_to(weights.resolve())
         answer = Path(folder, "answer.json")
         command = [sys.executable, "-P", "-m", "wakman.rig.planner", str(answer), model, *options]
@@ -64,9 +77,10 @@ def plan_served(model: str, options: Sequence[str]) -> Plan:
         done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
         if not answer.exists():
             last = [f"its status was {done.returncode}", *done.stderr.strip().splitlines()][-1]
-            raise WakmanError(f"vLLM's planner stopped: {last[:300]}")
+            raise UnplannedError(f"vLLM's planner stopped: {last[:300]}")
         if error := (described := json.loads(answer.read_text())).get("error"):
-            raise WakmanError(error.replace(str(Path(folder, "model")), "the model"))
+            kind = UnplannedError if described.get("unplanned") else WakmanError
+            raise kind(error.replace(str(Path(folder, "model")), "the model"))
         return plan_from(described)
 
 
@@ -92,4 +106,4 @@ def _naming(model: object) -> Iterator[None]:
     try:
         yield
     except WakmanError as error:
-        raise WakmanError(f"{model}: {error}") from None
+        raise type(error)(f"{model}: {error}") from None

@@ -16,7 +16,6 @@ from typing import Any
 import torch
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-from vllm import AsyncEngineArgs
 from vllm.config import set_current_vllm_config
 from vllm.distributed import parallel_state
 from vllm.distributed.utils import get_pp_indices
@@ -33,10 +32,10 @@ from vllm.v1.worker import worker_base
 from vllm.v1.worker.gpu.attn_utils import get_kv_cache_layer_configs
 from vllm.v1.worker.workspace import init_workspace_manager
 
-from wakman.errors import WakmanError, one_line
+from wakman.errors import UnplannedError, WakmanError, one_line
 from wakman.models.plan import Manager, Plan
 from wakman.rig.absent_gpu import OnMeta
-from wakman.rig.serve_options import parse_serve_options
+from wakman.rig.serve_options import engine_config, parse_serve_options
 from wakman.vllm.layouts import group_of, layout_of
 from wakman.vllm.support import find_obstacle
 
@@ -44,7 +43,7 @@ _MEMORY = 2**62  # So that the count of blocks tells the bytes of one exactly.
 
 
 def plan_here(arguments: Sequence[str]) -> Plan:
-    """Take the arguments of `vllm serve`."""
+    """Take a model, and the arguments of `vllm serve`. It replaces any that they name."""
     config = _config(arguments)
     with set_current_vllm_config(config):
         _build(config)
@@ -80,9 +79,9 @@ def plan_here(arguments: Sequence[str]) -> Plan:
 
 
 def _config(arguments: Sequence[str]) -> Any:
-    options = parse_serve_options(arguments)
+    options = parse_serve_options(arguments[1:])
     vars(options).update(
-        trust_remote_code=False,
+        model=arguments[0],
         skip_tokenizer_init=True,
         language_model_only=True,
         enforce_eager=True,
@@ -97,12 +96,7 @@ def _config(arguments: Sequence[str]) -> Any:
             options.hf_overrides = {"architectures": [name], **(options.hf_overrides or {})}
     # vLLM would inspect the model's class in yet another process, which takes as long again.
     registry._run_in_subprocess = lambda inspect: inspect()
-    try:
-        return AsyncEngineArgs.from_cli_args(options).create_engine_config()
-    except Exception as error:  # vLLM, pydantic and the hub each raise kinds of their own.
-        if "trust_remote_code" in str(error):
-            raise WakmanError("its config needs code of its own, which wakman never runs") from None
-        raise WakmanError(f"vLLM would refuse to start: {one_line(error)}") from error
+    return engine_config(options)
 
 
 def _build(config: Any) -> None:
@@ -198,10 +192,10 @@ def answer_to(arguments: Sequence[str]) -> dict[str, Any]:
     try:
         return plan_here(arguments).described()
     except WakmanError as error:
-        return {"error": str(error)}
+        return {"error": str(error), "unplanned": isinstance(error, UnplannedError)}
     except Exception as error:  # A model's code in vLLM may raise anything.
         cause = f"{type(error).__name__}: {one_line(error)}"
-        return {"error": f"vLLM could not plan its cache with no GPU: {cause}"}
+        return {"error": f"vLLM could not plan its cache with no GPU: {cause}", "unplanned": True}
 
 
 if __name__ == "__main__":

@@ -106,7 +106,7 @@ def _follow(
             holding.claim(pool, chains, own, is_new, request)
 
         end = min(computed, (len(hashes) + 1) * size - 1)
-        # A partial block is worth its place only where blocks are large, and states come with it.
+        # A prompt's last chunk decides which states and windows are cached, so it stays whole.
         if not pool.groups.is_planned or computed < prefill_end(request):
             end = end // size * size
         has_room = holding.compute(pool, chains, own, hashes, end, request)
@@ -115,8 +115,10 @@ def _follow(
         lets_go = event["kind"] == FINISH or event["kind"] == PREEMPT
         holding.slide(pool, chains, own, behind, request)
         # A reply's first tokens let go of a window's oldest block, and so decide its age in LRU.
-        if pool.groups.is_planned and not lets_go and behind >= prefill_end(request):
-            holding.slide(pool, chains, own, min(own["slides_at"], behind + size), request)
+        # A resumed reply's state has to stay, since it is cached only if the request ends there.
+        has_state = pool.groups.state != NONE and behind // size > request.prompt_tokens // size
+        if pool.groups.is_planned and behind >= prefill_end(request) and not (lets_go or has_state):
+            holding.slide(pool, chains, own, min(own["slides_at"], behind + size - 1), request)
         if lets_go:
             holding.release(pool, chains, own, hashes, behind, event["kind"] == FINISH, request)
 

@@ -88,7 +88,7 @@ def good_shares(trace: Trace, arms: Sequence[Arm], monitor: Monitor, slo_ttft: f
     fits = trace.prompt_tokens + trace.output_tokens <= longest - size * (not layout.window_groups)
     for index, arm in enumerate(arms):
         pool = Pool(blocks, size, arm.eviction, layout=layout)
-        gate = Gate(pool.compiled, len(trace), max_hold)
+        gate = Gate(pool.compiled, len(trace), max_hold, timing.max_num_batched_tokens)
         gate.switch(arm.admission)
         load = WaitingLoad(trace, fits, 0, load_costs(timing.costs).latency)
         Simulator(trace, pool, timing, load, gate).advance(end)

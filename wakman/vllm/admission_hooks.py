@@ -58,7 +58,9 @@ class AdmissionHooks:
             raise WakmanError("admission policies need the scheduler of vLLM 0.35")
         self._scheduler, self._requests, self._pool_hooks = scheduler, requests, pool_hooks
         self._on_fault, self._clock = on_fault, requests.clock
-        self.gate = Gate(pool_hooks.pool.compiled, _TICKETS, max_hold)
+        self.gate = Gate(
+            pool_hooks.pool.compiled, _TICKETS, max_hold, scheduler.max_num_scheduled_tokens
+        )
         self._gate: Any = Struct(self.gate.compiled)
         self._by_priority = scheduler.policy.name == "PRIORITY"
         self.may_hold = scheduler.connector is None

@@ -18,7 +18,7 @@ from wakman.cache.layout import FULL
 from wakman.cache.pool import PolicyFactory, Pool
 from wakman.errors import WakmanError
 from wakman.policies.lru import Lru
-from wakman.vllm.blocks import RESERVED_BLOCKS, OutOfStepError
+from wakman.vllm.blocks import RESERVED_BLOCKS, OutOfStepError, keys_of
 from wakman.vllm.mirror import Mirror
 from wakman.vllm.patches import NewArgumentError, Patches, reraise
 from wakman.vllm.request_hooks import RequestHooks
@@ -241,11 +241,15 @@ class PoolHooks:
             runs = groupby(range(*spans[0]), lambda place: self._is_news(blocks[place]))
             spans = [(run[0], run[-1] + 1) for run in (list(run) for kept, run in runs if kept)]
         for first, end in spans:
-            keys = self._requests.keys(request, -(-end * block_size // self._requests.block_size))
+            count = -(-end * block_size // self._requests.block_size)
+            keys = self._requests.keys(request, count)
+            if len(keys) == count - 1 and block_size < self._requests.block_size:
+                # The anchor's hash waits for later tokens, so the last smaller one stands in.
+                keys = np.concatenate([keys, keys_of(request.block_hashes[-1:])])
             self._mirror.store(blocks[first:end], keys, group, first, view)
 
     def _is_news(self, block: Any) -> bool:
-        """Tell whether vLLM has cached a block and we have not. A state may have come early."""
+        """Tell whether vLLM has cached a block and we have not, as `_keyed_anew` may have."""
         if block.block_hash is None:
             return False
         return bool(self.pool.table.content[block.block_id - RESERVED_BLOCKS] == NONE)

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -44,7 +44,7 @@ class RequestHooks:
         self.blocks = manager.block_pool
         self.capacity: int = self.blocks.num_gpu_blocks - RESERVED_BLOCKS
         self.layout, numbers = layout_of(manager)
-        self.groups = [number or 0 for number in numbers]
+        self.groups = cast(list[int], numbers)  # A group that caches nothing is an obstacle.
         """Our number for each of vLLM's."""
         anchor = manager.coordinator.single_type_managers[numbers.index(0)]
         self.block_size: int = anchor.block_size

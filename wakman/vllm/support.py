@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from importlib import import_module
 from typing import Any, NamedTuple
 
+from wakman.cache.layout import Layout
 from wakman.control.log import logger
 from wakman.errors import WakmanError
 from wakman.vllm.layouts import layout_of
@@ -108,9 +109,15 @@ def layout_obstacle(manager: Any) -> Obstacle | None:
         return Obstacle(str(error))
     if None in numbers:
         return Obstacle("the model has layers whose blocks vLLM never caches")
-    if getattr(coordinator, "enable_partial_hash_hits", False):
+    is_partial = getattr(coordinator, "enable_partial_hash_hits", False)
+    return hits_obstacle(layout, is_partial, coordinator.retention_interval)
+
+
+def hits_obstacle(layout: Layout, is_partial: bool, interval: int | None) -> Obstacle | None:
+    """Return the obstacle that lies in where a hit may end. `interval` is that of retention."""
+    if is_partial:
         return Obstacle("a hit may end within a block, as with --prefix-match-unit")
-    if layout.window_groups and coordinator.retention_interval:
+    if layout.window_groups and interval:
         return Obstacle("prefix_cache_retention_interval is neither 0 nor None")
     return None
 

@@ -99,7 +99,8 @@ class Windows:
         position, size = table.position[block], table.block_size
         spec = table.specs[table.group[block]]
         is_dense = table.layout.dense or spec["kind"] == CHUNKED
-        reach = (index_of(table, block) + spec["need"]) * spec["size"]  # It serves no later hit.
+        # This is the end of the longest hit that needs the block.
+        reach = (index_of(table, block) + spec["need"]) * spec["size"]
         if spec["kind"] == CHUNKED:
             reach -= reach % (spec["reach"] + 1) + 1
         is_last = reach >= (request.prompt_tokens - 1) // self.align * self.align
