@@ -148,8 +148,8 @@ def test_conversations_are_inferred_and_a_shared_prefix_counts_once(seen):
 def test_what_windows_take_for_a_step_is_not_there_to_keep(seen, step_tokens):
     layout = plan_layout([Group("window", 4, 8), Group("full", 16)])
     timing = replace(ONE_SEAT, max_num_batched_tokens=step_tokens)
-    served("lru+watcher", strangers([0], [40], [1]), timing, layout=layout)
-    assert seen[0][1].capacity == 512 - step_tokens // 4
+    served("lru+watcher", strangers([0], [40], [1]), timing, 1024, layout=layout)
+    assert seen[0][1].capacity == 128 - step_tokens // 4
 
 
 def test_no_room_is_kept_for_requests_that_never_return(seen):

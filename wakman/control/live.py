@@ -138,7 +138,7 @@ class _Batch:
         is_sure = self.times[self._end - 1] >= self._unsure_until
         return Notes(
             np.array([is_sure and visit.may_hit for visit in visits], bool),
-            np.array([visit.admitted - visit.arrived for visit in visits], np.float64),
+            self.waits(progress),
             np.array([visit.tenant for visit in visits], np.int64),
             progress,
         )
