@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,11 @@ _BY_SCENARIO = ("lru", "return_time+aimd", "wakman", "threshold", "auto", "linuc
 _DRAWN = ("wakman", "wakman_tuned", "dither", "threshold", "auto", "linucb", "ppo", "oracle")
 
 
+@cache
+def _tables(folder: Path) -> dict[str, list[Row]]:
+    return read_study(folder).tables
+
+
 def _summary(folder: Path, shipped_only: bool = False) -> ServiceSummary:
     """PPO's further training seeds count as `ppo`, whose figures are then means over them."""
 
@@ -24,7 +30,7 @@ def _summary(folder: Path, shipped_only: bool = False) -> ServiceSummary:
         seed = re.search(r"ppo-serving-(\d+)", row["agent"])
         return row | {"agent": "ppo", "trained": int(seed[1])} if seed else row
 
-    tables = read_study(folder).tables
+    tables = _tables(folder)
     results = [
         row for row in map(merged, tables["results"]) if not (shipped_only and row["trained"])
     ]
@@ -85,7 +91,7 @@ def _best_arm(summary: ServiceSummary, at: int) -> list[Any]:
 
 
 def _seeds_of_ppo(folder: Path) -> str:
-    tables = read_study(folder).tables
+    tables = _tables(folder)
     apart = ServiceSummary(batched_rows(tables["results"]), batched_rows(tables["arms"]))
     scores = np.array([apart.scores(name).mean(1) for name in apart.agents if "ppo" in name])
     shown = ", ".join(f"{each.mean():.3f} ({each.min():.2f} at worst)" for each in scores)

@@ -5,31 +5,28 @@ from pathlib import Path
 import pytest
 
 
+def _folder_in(variable, contents):
+    if not (folder := os.environ.get(variable)):
+        pytest.skip(f"{variable} does not name the folder of {contents}")
+    return Path(folder)
+
+
 @pytest.fixture(scope="session")
 def public_traces():
     """The folder of public traces and reference counts that docs/results.md describes."""
-    folder = os.environ.get("WAKMAN_TRACES")
-    if not folder:
-        pytest.skip("WAKMAN_TRACES does not name the folder of public traces")
-    return Path(folder)
+    return _folder_in("WAKMAN_TRACES", "public traces")
 
 
 @pytest.fixture(scope="session")
 def gpu_runs():
     """The folder of measured runs that docs/costs.md describes."""
-    folder = os.environ.get("WAKMAN_GPU_RUNS")
-    if not folder:
-        pytest.skip("WAKMAN_GPU_RUNS does not name the folder of runs on GPUs")
-    return Path(folder)
+    return _folder_in("WAKMAN_GPU_RUNS", "runs on GPUs")
 
 
 @pytest.fixture(scope="session")
 def public_models():
     """The folder of models' configs that docs/models.md describes."""
-    folder = os.environ.get("WAKMAN_MODELS")
-    if not folder:
-        pytest.skip("WAKMAN_MODELS does not name the folder of models' configs")
-    return Path(folder)
+    return _folder_in("WAKMAN_MODELS", "models' configs")
 
 
 @pytest.fixture

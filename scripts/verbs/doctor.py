@@ -40,6 +40,7 @@ from wakman.rig.serve_options import engine_config, parse_serve_options
 from wakman.scripts.inputs.vllm_command import Launch, copy_cache, load_vllm, read_arguments
 from wakman.traffic.recording.recorder import check_destination
 from wakman.traffic.recording.rekey import Rekeyer
+from wakman.vllm.connectors import doubt_about, unknown_connector
 from wakman.vllm.support import SUPPORTED, check_internals, config_obstacle, hits_obstacle
 
 _JSON, _REQUIRE = "--json", "--require-managed"
@@ -103,6 +104,8 @@ def _examine(launch: Launch, say: Say) -> dict[str, Any]:
         say("groups", _groups_text(plan))
     if plan.block_bytes:
         say("a block", f"takes {plan.block_bytes:,} bytes on each GPU")
+    if plan.connector:
+        say("savings", f"wakman {doubt_about(plan.connector)}")
     if plan.reason:
         say(
             "eviction",
@@ -121,9 +124,10 @@ def _model_plan(options: Namespace, launch: Launch) -> Plan:
         return Plan((), 0, reason=obstacle.reason, can_observe=obstacle.can_observe)
     dtype, gpus = config.cache_config.cache_dtype, config.parallel_config.tensor_parallel_size
     try:
-        return work_out(config.model_config.hf_config.to_dict(), dtype, gpus)
+        plan = work_out(config.model_config.hf_config.to_dict(), dtype, gpus)
     except WakmanError:
         raise UnplannedError("only vLLM 0.35 can plan this model's cache") from None
+    return plan._replace(connector=unknown_connector(config, plan.layout))
 
 
 def _weightless_plan(options: Namespace, launch: Launch, likeness: Plan | None, say: Say) -> Plan:
@@ -136,6 +140,7 @@ def _weightless_plan(options: Namespace, launch: Launch, likeness: Plan | None, 
     plan = likeness or Plan((Group("full", cache.block_size),), 0)
     if plan.reason:
         return plan
+    plan = plan._replace(connector=unknown_connector(config, plan.layout))
     unit = getattr(cache, "prefix_match_unit", None) or math.inf
     is_partial = any(group.kind == "state" and unit < group.block_size for group in plan.groups)
     interval = getattr(cache, "prefix_cache_retention_interval", 0)

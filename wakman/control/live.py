@@ -37,12 +37,15 @@ class LiveControl:
         prefill: PrefillAccount | None = None,
         tallies: ReadTallies = lambda: None,
         model: EngineModel | None = None,
+        cpu_blocks: int | None = 0,
     ) -> None:
+        """`cpu_blocks` are those of the CPU tier, and None behind a connector of another kind."""
         self._tallies, self._thrashing = tallies, Thrashing()
         self._breakdown = Breakdown(shape, max_tenants)
         self.controller = Controller(shape, orders, guard_seconds, self._breakdown, model=model)
         assert self.controller.savings is not None
         self._prefill = self.controller.savings.prefill = prefill or PrefillAccount()
+        self.controller.savings.add_tier(cpu_blocks)
         self._origin: float | None = None
         self._resets, self._unsure_until = 0, -math.inf
 
@@ -141,6 +144,7 @@ class _Batch:
             self.waits(progress),
             np.array([visit.tenant for visit in visits], np.int64),
             progress,
+            np.array([visit.cpu_hit_tokens for visit in visits], np.int64),
         )
 
     def waits(self, events: Events) -> Floats:

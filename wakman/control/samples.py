@@ -24,6 +24,8 @@ class Visit:
     """False if it asked for its prompt to be computed afresh, as scoring does."""
     priority: int = 0
     tenant: int = NO_TENANT
+    cpu_hit_tokens: int = 0
+    """Those that a connector had, beyond its hit."""
     taken_tokens: int = 0
     cached_blocks: int = 0
     scheduled_tokens: int = 0
@@ -57,6 +59,7 @@ class Notes(NamedTuple):
     tenants: Int64s
     progress: Events
     """The events with `PROGRESS` among them, and with just the tokens that were cached by then."""
+    cpu_hit_tokens: Int64s
 
 
 def to_events(samples: Sequence[Sample]) -> Events:

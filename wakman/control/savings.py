@@ -13,6 +13,7 @@ from wakman.cache.size import Shape
 from wakman.control.breakdown import Breakdown
 from wakman.control.prefill_account import PrefillAccount
 from wakman.control.samples import Notes
+from wakman.control.tier_shadow import TierShadow
 from wakman.policies.lru import Lru
 from wakman.selection.feed import Feeder
 from wakman.selection.shadow import Shadows
@@ -28,6 +29,14 @@ class Savings:
         self._by_arm: dict[str, Counter[str]] = {}
         self.prefill: PrefillAccount | None = None
         """A server sets this. A guard alone has no use for it."""
+        self._block_size, self._is_known = shape.block_size, True
+        self._tier: TierShadow | None = None
+        self._loaded_tokens = self._lru_loaded_tokens = 0
+
+    def add_tier(self, blocks: int | None) -> None:
+        """Set the pool against stock with a CPU tier. None stands for one that we cannot model."""
+        self._tier = TierShadow(blocks, self._block_size) if blocks else None
+        self._is_known = blocks is not None
 
     def count(
         self, events: Events, lookups: Mapping[str, Records], notes: Notes | None
@@ -36,13 +45,21 @@ class Savings:
         comparable, progress = (notes.comparable, notes.progress) if notes else (True, events)
         counted = comparable & (events.records["kind"] == ADMIT)
         lru_hits = self.shadow.follow(self._feeder.feed(progress))["hit_tokens"][0]
-        lru_hits = lru_hits[progress.records["kind"] != PROGRESS] * comparable
+        lru_hits = lru_hits[progress.records["kind"] != PROGRESS]
+        loads = lru_loads = np.zeros_like(lru_hits)
+        if self._tier and notes:
+            loads = notes.cpu_hit_tokens * counted
+            lru_loads = self._tier.follow(events, lru_hits) * counted
+            self._loaded_tokens += int(loads.sum())
+            self._lru_loaded_tokens += int(lru_loads.sum())
+        lru_hits = lru_hits * comparable
         if self._breakdown and notes:
             self._breakdown.count(events, notes, counted, lru_hits)
         hits = events.records["hit_tokens"] * comparable
         if self.prefill:
             prompts = events.records["prompt_tokens"]
-            self.prefill.count(prompts[counted], hits[counted], lru_hits[counted])
+            ours, stocks = (hits + loads)[counted], (lru_hits + lru_loads)[counted]
+            self.prefill.count(prompts[counted], ours, stocks)
         prompt_tokens = int(events.records["prompt_tokens"] @ counted)
         self._prompt_tokens += prompt_tokens
         self._hit_tokens += int(hits.sum())
@@ -60,8 +77,20 @@ class Savings:
         return leads, prompt_tokens
 
     def report(self) -> dict[str, Any]:
+        hits, loads = (
+            self._hit_tokens - self._lru_hit_tokens,
+            self._lru_loaded_tokens - self._loaded_tokens,
+        )
         return {
-            "tokens_saved": self._hit_tokens - self._lru_hit_tokens,
+            "tokens_saved": hits,
+            "prefill_tokens_saved": hits - loads if self._is_known else None,
+            "loaded_tokens_saved": loads if self._is_known else None,
+            "cpu_tier": self._tier
+            and {
+                "tokens": self._tier.tokens,
+                "hit_tokens": self._loaded_tokens,
+                "lru_hit_tokens": self._lru_loaded_tokens,
+            },
             "compared": {
                 "prompt_tokens": self._prompt_tokens,
                 "hit_tokens": self._hit_tokens,

@@ -29,6 +29,8 @@ class Plan(NamedTuple):
     can_observe: bool = False
     managers: tuple[Manager, ...] = ()
     """All of vLLM's groups, if it was asked."""
+    connector: str = ""
+    """Any KV connector whose hits we cannot model."""
 
     @property
     def layout(self) -> Layout:

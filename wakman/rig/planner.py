@@ -36,6 +36,7 @@ from wakman.errors import UnplannedError, WakmanError, one_line
 from wakman.models.plan import Manager, Plan
 from wakman.rig.absent_gpu import OnMeta
 from wakman.rig.serve_options import engine_config, parse_serve_options
+from wakman.vllm.connectors import unknown_connector
 from wakman.vllm.layouts import group_of, layout_of
 from wakman.vllm.support import find_obstacle
 
@@ -60,8 +61,9 @@ def plan_here(arguments: Sequence[str]) -> Plan:
     pool = kv_cache_utils.generate_scheduler_kv_cache_config(pools)
     block_bytes, manager = _MEMORY // pool.num_blocks, _manager(config, pool)
     obstacle, made = find_obstacle(config, manager), manager.coordinator.single_type_managers
+    layout = None
     try:
-        layout_of(manager)  # It refuses groups that do not go together.
+        layout, _ = layout_of(manager)  # It refuses groups that do not go together.
         ours = tuple(filter(None, map(group_of, made))) * manager.enable_caching
     except WakmanError:
         ours = ()
@@ -75,6 +77,7 @@ def plan_here(arguments: Sequence[str]) -> Plan:
             Manager(type(each).__name__, each.block_size, asdict(each.manager_config.params))
             for each in made
         ),
+        unknown_connector(config, layout),
     )
 
 

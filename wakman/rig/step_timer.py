@@ -21,12 +21,12 @@ class StepTimer:
         clock: Callable[[], float] = time.monotonic,
         wait_until: Callable[[float], None] = _sleep_until,
     ) -> None:
-        self._costs, self._clock, self._wait_until = costs, clock, wait_until
+        self.costs, self._clock, self._wait_until = costs, clock, wait_until
         self._busy_until = 0.0
 
     def start(self, scheduler_output: Any) -> Callable[[], None]:
         """Queue a step. Return a function that waits for its end."""
-        costs, running = self._costs, scheduler_output.scheduled_cached_reqs
+        costs, running = self.costs, scheduler_output.scheduled_cached_reqs
         computed = dict(zip(running.req_ids, running.num_computed_tokens, strict=True))
         for request in scheduler_output.scheduled_new_reqs:
             computed[request.req_id] = request.num_computed_tokens

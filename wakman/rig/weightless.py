@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from wakman.rig.step_timer import StepTimer
 
 _UNSCRIPTED_TOKEN = 0
+_OFFLOADERS = ("OffloadingConnector", "SimpleCPUOffloadConnector")
 _OUTPUT_NEEDS_INDEX = "req_id_to_index" in inspect.signature(ModelRunnerOutput).parameters
 _LAYER = {"num_kv_heads": 1, "head_size": 8, "dtype": torch.half}
 
@@ -76,7 +77,13 @@ class WeightlessExecutor(Executor):
         self._replies: dict[str, _ScriptedReply] = {}
         self._output: Any = None
         self.keep_time(lambda: 0.0, 0.0)
-        self.timer = _wall_clock_timer()
+        self.timer, self._copies = _wall_clock_timer(), None
+        transfer = self.vllm_config.kv_transfer_config
+        if transfer and transfer.kv_connector in _OFFLOADERS:
+            from wakman.rig.copies import Copies  # Earlier versions of vLLM lack what it imports.
+
+            per_token = self.timer.costs.per_loaded if self.timer else 0.0
+            self._copies = Copies(per_token * self.cache_config.block_size)
 
     def keep_time(self, clock: Callable[[], float], tick_seconds: float) -> None:
         """Pace replies by this clock, which moves on by `tick_seconds` after each step."""
@@ -149,6 +156,9 @@ class WeightlessExecutor(Executor):
         fields: dict[str, Any] = {"req_ids": list(scheduled), "sampled_token_ids": tokens}
         if _OUTPUT_NEEDS_INDEX:
             fields["req_id_to_index"] = {name: index for index, name in enumerate(scheduled)}
+        if self._copies:
+            orders = scheduler_output.kv_connector_metadata
+            fields["kv_connector_output"] = self._copies.step(orders)
         self._output = ModelRunnerOutput(**fields)
         self._wait = self.timer.start(scheduler_output) if self.timer and scheduled else _no_wait
         # On None, vLLM asks `sample_tokens` for the output. It does not for an empty step.

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from wakman.admission.tallies import Tallies
-from wakman.cache.layout import groups_in
+from wakman.cache.layout import Layout, groups_in
 from wakman.cache.pool import Pool
 from wakman.control.controller import Decision, Orders
 from wakman.control.live import LiveControl
@@ -34,6 +34,7 @@ from wakman.traffic.recording.recorder import Recorder, StepLimits
 from wakman.traffic.recording.tenants import TenantKeyer
 from wakman.traffic.timing import Timing
 from wakman.vllm.admission_hooks import AdmissionHooks
+from wakman.vllm.connectors import doubt_about, tier_blocks, unknown_connector
 from wakman.vllm.pool_hooks import OrderNeededError, PoolHooks
 from wakman.vllm.request_hooks import RequestHooks
 from wakman.vllm.status import admission_status, base_status
@@ -68,7 +69,7 @@ class Plugin:
     ) -> None:
         """Attach to vLLM, whose pool must be empty, and compile all that may run later.
 
-        Only admission policies and the features of the load need the `scheduler`.
+        Only admission, the features of the load and a CPU tier need the `scheduler`.
         """
         self._registry, self._selector = registry, settings.selector
         self.reason = obstacle.reason if obstacle else ""
@@ -100,6 +101,7 @@ class Plugin:
             prefill,
             self._tallies,
             model,
+            _cpu_blocks(scheduler, hooks.layout),
         )
         if self.pool_hooks:
             self._applied = control.controller.decision
@@ -289,6 +291,13 @@ class Plugin:
         self.worker.orders = orders
         self.worker.hurry()
         return None
+
+
+def _cpu_blocks(scheduler: Any, layout: Layout) -> int | None:
+    if scheduler and (connector := unknown_connector(scheduler.vllm_config, layout)):
+        logger.warning("wakman %s.", doubt_about(connector))
+        return None
+    return tier_blocks(scheduler) if scheduler else 0
 
 
 def _timing_of(costs: Costs, limits: StepLimits) -> Timing:

@@ -151,7 +151,8 @@ class RequestHooks:
         self.focus = None
         if blocks is not None:
             hits = arguments[1] if len(arguments) > 1 else keywords.get("num_new_computed_tokens")
-            self._safely(self._took, request, hits or 0, free_blocks)
+            loads = keywords.get("num_external_computed_tokens", 0)
+            self._safely(self._took, request, hits or 0, loads, free_blocks)
         return blocks
 
     def _free(self, request: Any, *more: Any, **named: Any) -> Any:
@@ -196,7 +197,7 @@ class RequestHooks:
             self.deferred[blocks[-1].block_id] = self.view(request)
         self._let_go(request, self.blocks.get_num_free_blocks(), cached_blocks)
 
-    def _took(self, request: Any, hit_tokens: int, free_blocks: int) -> None:
+    def _took(self, request: Any, hit_tokens: int, loaded_tokens: int, free_blocks: int) -> None:
         visit = self._visits.get(request.request_id)
         kind = RESUME if visit else ADMIT
         if visit is None:
@@ -205,6 +206,7 @@ class RequestHooks:
                 getattr(request, "prefix_cache_hit_limit", None) is None
             )
             visit = Visit(self.requests, now - waited, now, hit_tokens, may_hit, request.priority)
+            visit.cpu_hit_tokens = loaded_tokens
             if self._key_tenant:
                 adapter = request.lora_request and request.lora_request.lora_name
                 visit.tenant = self._key_tenant(request.cache_salt, adapter)
@@ -213,9 +215,11 @@ class RequestHooks:
             self.prompt_tokens += request.num_prompt_tokens
             self.hit_tokens += hit_tokens
         visit.taken_tokens = request.num_tokens
-        visit.scheduled_tokens -= hit_tokens
+        visit.scheduled_tokens -= hit_tokens + loaded_tokens
         self._holding.add(request.request_id)
         visit.cached_blocks = self._cached_blocks.get(request.request_id, 0)
+        if loaded_tokens:  # vLLM caches them later, but they have evicted others by now.
+            visit.cached_blocks = (hit_tokens + loaded_tokens) // self.block_size
         self._report(kind, request, visit, free_blocks, is_event=True)
         self._tell(kind, request, hit_tokens)
 

@@ -1,13 +1,14 @@
 """Which versions and set-ups of vLLM the plugin can manage."""
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from importlib import import_module
 from typing import Any, NamedTuple
 
 from wakman.cache.layout import Layout
 from wakman.control.log import logger
 from wakman.errors import WakmanError
+from wakman.vllm.connectors import ordered_connector
 from wakman.vllm.layouts import layout_of
 
 SUPPORTED = "0.30 to 0.35"
@@ -35,7 +36,6 @@ _INTERNALS: dict[tuple[str, str], dict[str, tuple[str, ...]]] = {
     ("kv_cache_utils", "FreeKVCacheBlockQueue"): {"popleft_n": ("n",), "remove": ("block",)},
 }
 _NOT_IN_EVERY_VERSION = ("pop_blocks_for_free",)
-_ORDERED_CONNECTORS = ("UMBPStoreConnector", "HiSparseConnector")
 
 
 class Obstacle(NamedTuple):
@@ -93,7 +93,9 @@ def config_obstacle(config: Any) -> Obstacle | None:
     if model.is_encoder_decoder:
         return Obstacle("the model has cross-attention")
     transfer = config.kv_transfer_config
-    if transfer and (name := _ordered(transfer.kv_connector, transfer.kv_connector_extra_config)):
+    if transfer and (
+        name := ordered_connector(transfer.kv_connector, transfer.kv_connector_extra_config)
+    ):
         return Obstacle(f"{name} relies on the free list's order", can_observe=True)
     return None
 
@@ -128,14 +130,3 @@ def find_obstacle(config: Any, manager: Any) -> Obstacle | None:
     if obstacle is None or obstacle.can_observe:
         return layout_obstacle(manager) or obstacle
     return obstacle
-
-
-def _ordered(connector: str | None, extra: Mapping[str, Any]) -> str | None:
-    if connector in _ORDERED_CONNECTORS:
-        return connector
-    if extra.get("lazy_offload"):
-        return f"{connector} with lazy_offload"
-    for inner in extra.get("connectors", ()):
-        if name := _ordered(inner.get("kv_connector"), inner.get("kv_connector_extra_config", {})):
-            return name
-    return None

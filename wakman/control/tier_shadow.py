@@ -1,0 +1,61 @@
+"""What stock would load from its CPU tier, behind the shadow of its pool."""
+
+import numpy as np
+
+from wakman.arrays import Int64s
+from wakman.cache.events import ADMIT, FINISH, Events
+from wakman.cache.policy import Request
+from wakman.cache.tier import Span, Tier
+from wakman.policies.lru import Lru
+
+_MAX_HOLDERS = 4096  # A server tells of no end if a request is shed, or aborted while preempted.
+_STEP_SECONDS = 0.01  # Requests that start within this are taken to start in one step.
+
+
+class TierShadow:
+    def __init__(self, capacity: int, block_size: int) -> None:
+        self._tier, self._block_size = Tier(capacity, block_size, Lru), block_size
+        self.tokens = capacity * block_size
+        self._holders: dict[int, tuple[Span, Int64s]] = {}
+        self._unstored: list[Request] = []
+        """vLLM stores at a step's end, so those that start together evict nothing of each other."""
+        nobody = Request(
+            0, 0.0, 0, 0
+        )  # These two calls see to it that no request waits to compile.
+        self._admit(nobody, np.empty(0, np.int64), 0)
+        self._release(nobody)
+
+    def follow(self, events: Events, hit_tokens: Int64s) -> Int64s:
+        """Return the tokens that each event loads, given those that it hit in the shadow pool."""
+        loaded, size = np.zeros(len(events.records), np.int64), self._block_size
+        fields = events.records[["kind", "request", "time", "prompt_tokens"]].tolist()
+        for index, (kind, number, time, prompt) in enumerate(fields):
+            request = Request(number, time, prompt, 0)
+            if kind == ADMIT:
+                chain = events.hashes[events.offsets[index] : events.offsets[index + 1]]
+                hits = int(hit_tokens[index]) // size
+                loaded[index] = size * self._admit(request, chain[: prompt // size].copy(), hits)
+            elif kind == FINISH:
+                self._release(request)
+        return loaded
+
+    def _admit(self, request: Request, hashes: Int64s, hits: int) -> int:
+        if self._unstored and request.now > self._unstored[0].now + _STEP_SECONDS:
+            self._store()
+        if len(self._holders) >= _MAX_HOLDERS:
+            self._release(request._replace(number=next(iter(self._holders))))
+        span = self._tier.load(hashes, hits, request)
+        self._holders[request.number] = span, hashes
+        self._unstored.append(request)
+        return span.end - span.first
+
+    def _store(self) -> None:
+        for request in self._unstored:
+            span, hashes = self._holders[request.number]
+            self._holders[request.number] = self._tier.store(span, hashes, request), hashes
+        self._unstored.clear()
+
+    def _release(self, request: Request) -> None:
+        self._store()
+        if held := self._holders.pop(request.number, None):
+            self._tier.release(*held, request)

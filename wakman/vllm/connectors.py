@@ -1,0 +1,56 @@
+"""What we can tell of an engine's KV connector."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from wakman.cache.layout import FULL, Layout
+
+_ORDERED = ("UMBPStoreConnector", "HiSparseConnector")
+_LAZY = ("lazy_offload", "lmcache.mp.lazy_offload")
+_NEUTRAL = ("cpu_bytes_to_use", "async_init", "async_init_pin_pace")
+_DEFAULTS = {
+    "spec_name": "CPUOffloadingSpec",
+    "eviction_policy": "lru",
+    "blocks_per_chunk": 1,
+    "offload_prompt_only": True,
+}
+
+
+def ordered_connector(name: str | None, extra: Mapping[str, Any]) -> str | None:
+    """Return the name of a connector that relies on the order of vLLM's free list, if any."""
+    if name in _ORDERED:
+        return name
+    if any(extra.get(key) for key in _LAZY):
+        return f"{name} with lazy_offload"
+    for inner in extra.get("connectors", ()):
+        given = inner.get("kv_connector"), inner.get("kv_connector_extra_config", {})
+        if found := ordered_connector(*given):
+            return found
+    return None
+
+
+def unknown_connector(config: Any, layout: Layout | None) -> str:
+    """Describe the connector of a `VllmConfig`, if it has one whose hits we cannot model."""
+    from vllm import __version_tuple__
+
+    if not (transfer := config.kv_transfer_config) or not (name := transfer.kv_connector):
+        return ""
+    if name != "OffloadingConnector":
+        return str(name)
+    if __version_tuple__[:2] != (0, 35):
+        return f"{name} in another vLLM than 0.35"
+    for key, value in transfer.kv_connector_extra_config.items():
+        if key not in _NEUTRAL and value != _DEFAULTS.get(key):
+            return f"{name} with its own {key}"
+    return "" if layout == FULL else f"{name} on a model with several cache groups"
+
+
+def tier_blocks(scheduler: Any) -> int:
+    """Return the size of the CPU tier, where any connector is one that we model."""
+    if scheduler.connector is None:
+        return 0
+    return int(scheduler.connector.connector_scheduler.manager._policy.cache_capacity)
+
+
+def doubt_about(connector: str) -> str:
+    return f"cannot tell how much prefill it saves, since it has no model of {connector}"
