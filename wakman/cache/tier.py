@@ -16,8 +16,8 @@ from wakman.jit import gil_kernel
 from wakman.jit.structs import Struct
 
 
-class Span(NamedTuple):
-    """The positions that a request holds."""
+class Positions(NamedTuple):
+    """The span of its prompt that a request holds."""
 
     first: int
     end: int
@@ -36,17 +36,17 @@ class Tier:
         blocks, others = np.empty((2, capacity), np.int32)
         self._parts: Any = Struct(_Parts(self.pool.compiled, blocks, others))
 
-    def load(self, hashes: Int64s, hits: int, request: Request) -> Span:
+    def load(self, hashes: Int64s, hits: int, request: Request) -> Positions:
         """Hold the run of blocks that follows a prompt's `hits` on the GPU."""
         end = _hold(self._parts, hashes[: _reach(self._parts, hashes, hits)], hits, *request)
         # After a load, vLLM does not look at the blocks before it.
-        return Span(hits, end) if end > hits else Span(0, 0)
+        return Positions(hits, end) if end > hits else Positions(0, 0)
 
-    def store(self, span: Span, hashes: Int64s, request: Request) -> Span:
+    def store(self, span: Positions, hashes: Int64s, request: Request) -> Positions:
         """Hold the rest of a prompt too, as far as there is room."""
         return span._replace(end=_hold(self._parts, hashes, span.end, *request))
 
-    def release(self, span: Span, hashes: Int64s, request: Request) -> None:
+    def release(self, span: Positions, hashes: Int64s, request: Request) -> None:
         _release(self._parts, hashes[span.first : span.end], *request)
 
 

@@ -5,7 +5,7 @@ import numpy as np
 from wakman.arrays import Int64s
 from wakman.cache.events import ADMIT, FINISH, Events
 from wakman.cache.policy import Request
-from wakman.cache.tier import Span, Tier
+from wakman.cache.tier import Positions, Tier
 from wakman.policies.lru import Lru
 
 _MAX_HOLDERS = 4096  # A server tells of no end if a request is shed, or aborted while preempted.
@@ -16,7 +16,7 @@ class TierShadow:
     def __init__(self, capacity: int, block_size: int) -> None:
         self._tier, self._block_size = Tier(capacity, block_size, Lru), block_size
         self.tokens = capacity * block_size
-        self._holders: dict[int, tuple[Span, Int64s]] = {}
+        self._holders: dict[int, tuple[Positions, Int64s]] = {}
         self._unstored: list[Request] = []
         """vLLM stores at a step's end, so those that start together evict nothing of each other."""
         nobody = Request(

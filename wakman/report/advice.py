@@ -8,7 +8,7 @@ import numpy as np
 
 from wakman.report.plain_text import printable
 from wakman.report.tables import PREFILL_SAVED, Table
-from wakman.runs.analysis import Analysis, Group
+from wakman.runs.analysis import Analysis, Subset
 from wakman.runs.tables import to_csv
 from wakman.traffic.generating.workload import KINDS
 from wakman.traffic.prefill import Prefill
@@ -252,7 +252,7 @@ def duration(seconds: float) -> str:
     return f"{seconds / 60:.0f} min" if seconds >= 180 else f"{_figure(seconds, 2)} s"
 
 
-def _label(group: Group) -> str:
+def _label(group: Subset) -> str:
     return printable(group.name[:_MAX_LABEL_LENGTH])
 
 

@@ -44,7 +44,7 @@ class Learned(NamedTuple):
     """This is the predictor file of the busiest replica."""
 
 
-class Group(NamedTuple):
+class Subset(NamedTuple):
     """A group is the requests that have one label."""
 
     field: str
@@ -120,7 +120,7 @@ class Analysis:
         seconds = self.kinds.return_seconds[self.kinds.kinds == kind]
         return seconds[~np.isnan(seconds)]
 
-    def groups(self) -> dict[str, list[Group]]:
+    def groups(self) -> dict[str, list[Subset]]:
         """Return the groups of each field that tells some apart, by their gain on LRU.
 
         Those with too few requests to judge come last.
@@ -142,7 +142,7 @@ class Analysis:
                 order = np.lexsort(((ours - lru) / prompts, is_small)).tolist()
                 columns = requests.astype(int), lru / prompts, ours / prompts
                 groups[field] = [
-                    Group(field, names[place], *(column[place].item() for column in columns))
+                    Subset(field, names[place], *(column[place].item() for column in columns))
                     for place in order
                 ]
         return groups
