@@ -8,12 +8,11 @@ from typing import Any
 from wakman.agents.oracle import Oracle
 from wakman.arrays import Int64s
 from wakman.cache.layout import FULL, Layout
-from wakman.cache.size import DEFAULT_CACHE_TOKENS
 from wakman.control.controller import Controller, Orders
 from wakman.envs.engine import Engine, ample_tokens, check_admission
 from wakman.envs.sim_engine import SimEngine
 from wakman.errors import WakmanError, check_patience, unknown, whole_number
-from wakman.names import DEFAULT_ARMS, MAX_HOLD
+from wakman.names import DEFAULT_ARMS, DEFAULT_CACHE_TOKENS, MAX_HOLD
 from wakman.policies.belady import Belady
 from wakman.policies.registry import POLICIES, Arm, ArmSpec, names_admission, parse_arms
 from wakman.selection.base import Selector, needs_gate

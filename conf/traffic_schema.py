@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from wakman.cache.layout import Layout, make_layout
-from wakman.cache.size import DEFAULT_CACHE_TOKENS
 from wakman.errors import WakmanError, require_positive, require_share
+from wakman.names import DEFAULT_CACHE_TOKENS
 from wakman.traffic import Workload
 from wakman.traffic.public.catalog import HOST
 from wakman.traffic.reading.fields import check_time_unit

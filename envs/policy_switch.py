@@ -11,7 +11,6 @@ from gymnasium import spaces
 
 from wakman.arrays import Float32s, offsets_of
 from wakman.cache.layout import FULL, Layout
-from wakman.cache.size import DEFAULT_CACHE_TOKENS
 from wakman.control.controller import Controller, Orders
 from wakman.envs import episodes
 from wakman.envs.engine import Engine, check_admission
@@ -20,7 +19,7 @@ from wakman.envs.progress import Progress, progress_of
 from wakman.envs.sim_engine import SimEngine
 from wakman.envs.snapshot import Snapshot
 from wakman.errors import WakmanError, check_patience, require_positive, unknown
-from wakman.names import DEFAULT_ARMS, MAX_HOLD
+from wakman.names import DEFAULT_ARMS, DEFAULT_CACHE_TOKENS, MAX_HOLD
 from wakman.policies.registry import Arm, ArmSpec, names_admission, parse_arms
 from wakman.selection.base import Selector
 from wakman.selection.features import feature_names

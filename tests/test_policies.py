@@ -15,6 +15,7 @@ from support import (
 from wakman.arrays import NONE
 from wakman.cache import table as tables
 from wakman.cache.events import PREEMPT
+from wakman.cache.layout import Layout
 from wakman.cache.policy import ListeningPolicy
 from wakman.cache.pool import CompiledPool, Pool
 from wakman.envs.engines import make_engine
@@ -134,7 +135,7 @@ def test_a_switch_starts_warm_unless_asked_not_to(name):
 
 
 def test_the_same_hash_in_another_group_is_another_content():
-    pool, chain = Pool(4, 16, Arm("lru")), np.array([5, 6])
+    pool, chain = Pool(4, 16, Arm("lru"), layout=Layout(2)), np.array([5, 6])
     blocks = np.empty(2, np.int32)
     kernel(CompiledPool.allocate)(pool.struct, blocks, 0.0)
     kernel(CompiledPool.store)(pool.struct, blocks, chain, 1, 0, Request(0, 0.0, 32, 0))

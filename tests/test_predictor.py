@@ -164,7 +164,10 @@ def test_blocks_that_a_connector_holds_for_a_while_stay_in_their_segment():
     assert predictor.segments.newest[0] == 1 and predictor.lru.blocks.sum() == len(blocks) == 4
 
 
-def _pin(pool, blocks):
+def _pin(pool, ids):
+    blocks = pool.table.empty_blocks[: len(ids)]  # The pool takes spans, and this one is unused.
+    for place in range(len(ids)):
+        blocks[place] = ids[place]
     pool.claim(blocks, False, Request(NONE, 5.0, 0, 0))
     pool.release(blocks, Request(NONE, 6.0, 0, 0))
 

@@ -32,7 +32,7 @@ def test_arms_can_be_written_as_people_would(arms):
         (["serve", "m", "--record-mib", "lots"], "record_mib must be a number"),
         (["serve", "m", "--record", "false"], "record must be a path"),
         (["serve", "m", "--on-error", "shrug"], "refuse, stock"),
-        (["serve", "m", "--weightless"], "needs no model"),
+        (["serve", "m", "--weightless"], "takes a model's folder or config"),
         (["serve", "m", "--costs", "reference", "--time-scale", "2"], "needs --weightless"),
         (["serve", "--weightless", "--costs", "h1000"], "unknown costs 'h1000'"),
         (["doctor", "--weightless", "--costs", str(ROOT / "LICENSE")], "is no costs file"),

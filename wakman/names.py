@@ -32,3 +32,5 @@ def with_parameters(name: str, parameters: Mapping[str, Any]) -> str:
 
 STEP_TOKENS = 8192
 """The tokens that one step computes at most, as vLLM has it on a large GPU."""
+
+DEFAULT_CACHE_TOKENS = 524_288

@@ -9,11 +9,10 @@ from dataclasses import fields
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
-from wakman.cache.size import DEFAULT_CACHE_TOKENS
 from wakman.control.settings import Settings, given_settings, parse_settings, variable_of
 from wakman.errors import WakmanError, require_extra, require_positive
 from wakman.models.plan import Plan
-from wakman.names import STEP_TOKENS
+from wakman.names import DEFAULT_CACHE_TOKENS, STEP_TOKENS
 from wakman.rig.in_process import (
     LOOPBACK,
     NO_TELEMETRY,

@@ -7,8 +7,8 @@ from itertools import product
 
 from wakman.agents.evaluation import evaluate, make_agent
 from wakman.agents.service import service_of
-from wakman.cache.size import DEFAULT_CACHE_TOKENS
 from wakman.envs.sim_engine import SimEngine
+from wakman.names import DEFAULT_CACHE_TOKENS
 from wakman.policies.registry import parse_arms
 from wakman.runs.tables import Row
 from wakman.traffic import Workload, generate

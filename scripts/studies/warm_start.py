@@ -7,8 +7,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from wakman.agents.evaluation import evaluate
-from wakman.cache.size import DEFAULT_CACHE_TOKENS
 from wakman.envs.sim_engine import SimEngine
+from wakman.names import DEFAULT_CACHE_TOKENS
 from wakman.policies import Arm
 from wakman.predictor.file import predictor_bytes
 from wakman.predictor.predictor import Predictor

@@ -14,7 +14,6 @@ from wakman.cache.specs import FULL_KIND, specs_of
 from wakman.errors import WakmanError
 from wakman.names import STEP_TOKENS
 
-DEFAULT_CACHE_TOKENS = 524_288
 _MAX_BLOCKS = 50_000_000  # Content ids are 32-bit, and a pool this large takes over 10 GB.
 _BOUNDARIES = 3  # A request caches a window at its junction, and two at its end.
 
