@@ -12,6 +12,7 @@ from joblib import Parallel, delayed
 from wakman.agents.evaluation import Agent, arms_of, evaluate
 from wakman.agents.service import patience_of, service_of
 from wakman.cache.layout import FULL, Layout
+from wakman.cache.tier import CpuTier
 from wakman.envs.engine import Engine
 from wakman.envs.engines import EngineSettings, make_engine
 from wakman.extensions import load_extensions, registrations
@@ -23,6 +24,7 @@ from wakman.selection.features import ADDED_FEATURES
 from wakman.selection.learned import LearnedSelector
 from wakman.selection.monitor import Monitor
 from wakman.traffic.costs import load_costs
+from wakman.traffic.fleet import Fleet
 from wakman.traffic.generating.workload import KINDS, Workload
 from wakman.traffic.load import Load, Slo
 from wakman.traffic.prefill import modelled_prefill
@@ -65,6 +67,8 @@ class Comparison:
     load: Load = field(default_factory=Load)
     slo: Slo = field(default_factory=Slo)
     max_hold: float = MAX_HOLD
+    tier: CpuTier | None = None
+    fleet: Fleet = field(default_factory=Fleet)
 
     def jobs(self) -> list[Job]:
         return [
@@ -93,6 +97,7 @@ class Comparison:
     def _needed_files(self) -> list[Path | None]:
         """Return the files that workers must load, with None for a name registered in no file."""
         arms = [arm for agent in self.agents.values() for arm in arms_of(agent)]
+        arms += [self.tier.policy] if self.tier and isinstance(self.tier.policy, Arm) else []
         used = {arm.policy for arm in arms} | {
             arm.admission.policy for arm in arms if arm.admission
         }
@@ -112,7 +117,7 @@ class Comparison:
 
         setting = (job.cache_tokens, timing, self.layout, on_choice, self.guard_seconds)
         users = (load, job.seed, self.max_hold, self.slo)
-        switches = evaluate(agent, engine, trace, *setting, *users)
+        switches = evaluate(agent, engine, trace, *setting, *users, self.tier, self.fleet)
         trace, kinds = engine.trace, None if kinds is None else kinds[engine.sources]
         if engine.waiting:
             load = replace(load, scale=self.load.scale)
@@ -128,13 +133,17 @@ class Comparison:
 
         counts: Row = {"switches": switches, "requests": len(trace), "rejected": engine.rejected}
         result = Result(**sums(counted), **counts, cache_tokens=job.cache_tokens)
-        prefill = modelled_prefill(
-            load_costs(timing.costs), trace.prompt_tokens[counted], engine.hit_tokens[counted]
-        )
+        loaded = engine.cpu_hit_tokens[counted]
+        cached = engine.hit_tokens[counted] + loaded
+        prefill = modelled_prefill(load_costs(timing.costs), trace.prompt_tokens[counted], cached)
         # The newer columns come last, so that the released ones keep their places.
         row = result.row() | times | prefill._asdict()
         if engine.waiting:
             row |= patience_of(engine, counted) | {"max_hold": self.max_hold}
+        if self.tier:
+            row |= {"cpu_hit_tokens": int(loaded.sum()), "cpu_tokens": self.tier.tokens}
+        if self.fleet.replicas > 1:
+            row["replicas"] = self.fleet.replicas
         by_kind = [
             names | {"kind": KINDS[kind]} | sums(counted & (kinds == kind))
             for kind in ([] if kinds is None else np.unique(kinds[counted]))

@@ -1,6 +1,7 @@
 """Runs one agent on one trace. An agent is a fixed arm, a selector or a bound."""
 
 from collections.abc import Callable, Sequence
+from copy import deepcopy
 from enum import Enum
 from functools import partial
 from typing import Any
@@ -8,8 +9,9 @@ from typing import Any
 from wakman.agents.oracle import Oracle
 from wakman.arrays import Int64s
 from wakman.cache.layout import FULL, Layout
-from wakman.control.controller import Controller, Orders
+from wakman.cache.tier import CpuTier
 from wakman.envs.engine import Engine, ample_tokens, check_admission
+from wakman.envs.fleet import FleetControl
 from wakman.envs.sim_engine import SimEngine
 from wakman.errors import WakmanError, check_patience, unknown, whole_number
 from wakman.names import DEFAULT_ARMS, DEFAULT_CACHE_TOKENS, MAX_HOLD
@@ -18,6 +20,7 @@ from wakman.policies.registry import POLICIES, Arm, ArmSpec, names_admission, pa
 from wakman.selection.base import Selector, needs_gate
 from wakman.selection.monitor import Monitor
 from wakman.selection.registry import SELECTORS, Parameters, arm_named, make_selector, names_a_file
+from wakman.traffic.fleet import Fleet
 from wakman.traffic.load import Load, Slo
 from wakman.traffic.timing import Timing
 from wakman.traffic.trace import Trace
@@ -96,7 +99,15 @@ def _is_gated(agent: Agent) -> bool:
     return needs_gate(agent) if isinstance(agent, Selector) else names_admission(arms_of(agent))
 
 
-def check_agent(agent: Agent, layout: Layout, timing: Timing) -> None:
+def check_agent(
+    agent: Agent,
+    layout: Layout,
+    timing: Timing,
+    tier: CpuTier | None = None,
+    fleet: Fleet | None = None,
+) -> None:
+    if agent is Bound.BELADY and (tier or (fleet and fleet.replicas > 1)):
+        raise WakmanError("belady is the bound of one pool, with no CPU tier and no fleet")
     if _is_gated(agent):
         check_admission(timing, MAX_HOLD)
     if agent is Bound.BELADY and layout.window_groups:
@@ -122,11 +133,17 @@ def evaluate(
     seed: int = 0,
     max_hold: float = MAX_HOLD,
     slo: Slo | None = None,
+    tier: CpuTier | None = None,
+    fleet: Fleet | None = None,
 ) -> int:
-    """Serve the whole trace, and return how often the policy changed. The engine has the hits."""
-    check_agent(agent, layout, timing)
+    """Serve the whole trace, and return how often the policy changed. The engine has the hits.
+
+    In a fleet, each replica has its own copy of a selector, and `on_choice` follows the first.
+    """
+    check_agent(agent, layout, timing, tier, fleet)
     if agent is Bound.INFINITE:
-        cache_tokens = _ample_tokens(trace.snapshot(), timing, layout, load, seed)
+        cache_tokens = _ample_tokens(trace.snapshot(), timing, layout, load, seed, fleet)
+        tier = None
     start = (
         trace,
         cache_tokens,
@@ -135,6 +152,8 @@ def evaluate(
         load,
         seed,
         max_hold if _is_gated(agent) else None,
+        tier,
+        fleet,
     )
     if isinstance(agent, Oracle):
         simulator = SimEngine()
@@ -142,18 +161,10 @@ def evaluate(
         agent = agent.search(simulator, load or Load(), slo or Slo())
     engine.reset(*start)
     if isinstance(agent, Selector):
-        controller = Controller(
-            engine.shape,
-            Orders(agent),
-            guard_seconds if agent.guarded and engine.can_evict else 0.0,
-            ample_blocks=engine.ample_blocks,
-            model=engine.model,
-        )
-        on_choice(0.0, controller.decision.arm, controller.monitor)
-        while controller.run_step(engine) and not engine.done:
-            controller.choose()
-            on_choice(controller.now, controller.decision.arm, controller.monitor)
-        return controller.switches
+        guard_seconds = guard_seconds if agent.guarded else 0.0
+        control = FleetControl(engine, _copies(agent, engine.fleet.replicas), guard_seconds)
+        control.run(lambda first: on_choice(first.now, first.decision.arm, first.monitor))
+        return control.switches
     if agent is Bound.BELADY:
         engine.switch(partial(Belady, trace=engine.served))
     elif isinstance(agent, Arm):
@@ -162,11 +173,19 @@ def evaluate(
     return 0
 
 
+def _copies(selector: Selector, count: int) -> list[Selector]:
+    try:
+        return [selector] if count == 1 else [deepcopy(selector) for _ in range(count)]
+    except TypeError as error:
+        name = type(selector).__name__
+        raise WakmanError(f"each replica needs a copy of {name}, but {error}") from None
+
+
 def _ample_tokens(
-    trace: Trace, timing: Timing, layout: Layout, load: Load | None, seed: int
+    trace: Trace, timing: Timing, layout: Layout, load: Load | None, seed: int, fleet: Fleet | None
 ) -> int:
     if load and load.users:  # They go through the trace many times, under new hashes.
         probe = SimEngine()
-        probe.reset(trace, ample_tokens(trace, FULL), timing, FULL, load, seed)
+        probe.reset(trace, ample_tokens(trace, FULL), timing, FULL, load, seed, fleet=fleet)
         trace = probe.trace
     return ample_tokens(trace, layout)

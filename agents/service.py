@@ -70,7 +70,7 @@ def service_of(engine: Engine, load: Load, slo: Slo, warm_up: float = 0.0) -> Se
             progress["scheduled_tokens"][counted].sum() - (outputs - 1)[turns].sum()
         ),
         "output_tokens": int(outputs[turns].sum()),
-        "cpu_hit_tokens": 0,  # No engine of ours has a CPU tier.
+        "cpu_hit_tokens": int(engine.cpu_hit_tokens[counted].sum()),
         "seconds": end - start,
         "queue_mean": queued,
         "overloaded": int(queued > slo.ttft),

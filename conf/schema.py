@@ -13,6 +13,7 @@ from wakman.errors import WakmanError, check_patience, require_positive
 from wakman.names import DEFAULT_ARMS, MAX_HOLD
 from wakman.report.tracking import WandbSettings
 from wakman.selection.monitor import SHADOW_TOKENS, STEP_SECONDS
+from wakman.traffic.fleet import Fleet
 from wakman.traffic.load import Load, Slo
 from wakman.traffic.timing import Timing
 
@@ -24,6 +25,7 @@ class PolicyRunSettings(TrafficSettings):
     timing: Timing = field(default_factory=Timing)
     load: Load = field(default_factory=Load)
     slo: Slo = field(default_factory=Slo)
+    fleet: Fleet = field(default_factory=Fleet)
     engine: EngineSettings = field(default_factory=EngineSettings)
     arms: Any = DEFAULT_ARMS
     max_hold: float = MAX_HOLD
@@ -85,6 +87,11 @@ class Train(PolicyRunSettings):
     def __post_init__(self) -> None:
         super().__post_init__()
         require_positive("steps", self.steps)
+        if self.fleet.replicas > 1:
+            raise WakmanError(
+                "a selector governs one replica, so train it with no fleet.replicas; "
+                "`wakman compare` then gives each replica of a fleet its own copy"
+            )
         if self.checkpoint_steps is not None:
             require_positive("checkpoint_steps", self.checkpoint_steps)
         if not all(0 <= seed < 2**32 for seed in self.judge_seeds):

@@ -4,8 +4,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from wakman.cache.layout import Layout, make_layout
-from wakman.errors import WakmanError, require_positive, require_share
+from wakman.cache.tier import CpuTier
+from wakman.errors import WakmanError, require_positive, require_share, unknown
 from wakman.names import DEFAULT_CACHE_TOKENS
+from wakman.policies.registry import POLICIES
+from wakman.selection.registry import Parameters, arm_named
 from wakman.traffic import Workload
 from wakman.traffic.public.catalog import HOST
 from wakman.traffic.reading.fields import check_time_unit
@@ -35,12 +38,30 @@ class Cache:
     dense: bool = False
     groups: Any = None
     """A model's own groups take the place of those counts."""
+    cpu_tokens: int | None = None
+    cpu_gib: float | None = None
+    """One of these two gives each replica a CPU tier."""
+    cpu_policy: str | None = None
+    """Without one, the tier evicts by the pool's policy."""
 
     def __post_init__(self) -> None:
         for name in (*SIZE_KEYS[1:], "tensor_parallel_size", "pipeline_parallel_size"):
             if (value := getattr(self, name)) is not None:
                 require_positive(f"cache.{name}", value)
+        for name in ("cpu_tokens", "cpu_gib"):
+            require_positive(f"cache.{name}", getattr(self, name) or 0, or_zero=True)
+        if self.cpu_tokens and self.cpu_gib:
+            raise WakmanError("give either cache.cpu_tokens or cache.cpu_gib, not both")
+        if self.cpu_policy and self.cpu_tokens is self.cpu_gib is None:
+            raise WakmanError("cache.cpu_policy needs a tier; give cache.cpu_tokens")
         self.layout()
+
+    def tier(self, parameters: Parameters | None = None) -> CpuTier | None:
+        """Return the CPU tier, once its size is settled in tokens."""
+        policy = arm_named(self.cpu_policy, parameters) if self.cpu_policy else None
+        if self.cpu_policy and (policy is None or policy.admission):
+            raise unknown("eviction policy for cache.cpu_policy", self.cpu_policy, POLICIES)
+        return CpuTier(self.cpu_tokens, policy) if self.cpu_tokens else None
 
     def layout(self) -> Layout:
         counts = self.full_groups, self.window_groups, self.window_tokens

@@ -3,15 +3,19 @@
 import gymnasium
 
 from wakman.cache.layout import Group, Layout, plan_layout
+from wakman.cache.tier import CpuTier
 from wakman.envs.engines import EngineSettings
 from wakman.envs.policy_switch import PolicySwitchEnv
 from wakman.traffic.costs import Costs
+from wakman.traffic.fleet import Fleet
 from wakman.traffic.load import Load, Slo
 from wakman.traffic.timing import Timing
 
 __all__ = [
     "Costs",
+    "CpuTier",
     "EngineSettings",
+    "Fleet",
     "Group",
     "Layout",
     "Load",

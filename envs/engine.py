@@ -12,15 +12,16 @@ from wakman.arrays import NONE, Floats, Int64s, Records
 from wakman.cache.events import ADMIT, Events
 from wakman.cache.layout import FULL, Layout, PlannedLayout, checked_layout
 from wakman.cache.pool import PolicyFactory
-from wakman.cache.size import Shape, ample_blocks, replayed_block_size, shape_of
-from wakman.errors import WakmanError, require_positive
+from wakman.cache.size import Shape, ample_blocks, pool_blocks, replayed_block_size, shape_of
+from wakman.cache.tier import CpuTier
+from wakman.errors import WakmanError, require_positive, whole_number
 from wakman.jit import gil_kernel
-from wakman.policies.registry import Arm
 from wakman.selection.monitor import EngineModel
 from wakman.simulator.load import USER_GAP_SECONDS, WaitingLoad
 from wakman.simulator.users import line_up
 from wakman.traffic.conversations import with_turns
 from wakman.traffic.costs import Costs, load_costs
+from wakman.traffic.fleet import Fleet
 from wakman.traffic.load import USERS_SECONDS, Load
 from wakman.traffic.timing import Timing
 from wakman.traffic.trace import Trace
@@ -52,6 +53,9 @@ class Engine(ABC):
     """It is there whenever a gate is."""
     makes_gates = True
     """False if a gate is there only when the operator has asked for admission."""
+    makes_tiers = makes_fleets = False
+    tier: CpuTier | None = None
+    fleet = Fleet()
 
     def reset(
         self,
@@ -62,20 +66,26 @@ class Engine(ABC):
         load: Load | None = None,
         seed: int = 0,
         max_hold: float | None = None,
+        tier: CpuTier | None = None,
+        fleet: Fleet | None = None,
     ) -> None:
         """Go to time 0, with an empty pool under LRU. `cache_tokens` is for each group.
 
         A `seed` other than 0 shuffles the conversations for the load's users. Only with a
-        `max_hold` may a later `switch` name an admission policy.
+        `max_hold` may a later `switch` name an admission policy. Each replica of a `fleet` has the
+        whole pool and `tier`.
         """
         if max_hold is not None:
             check_admission(timing, max_hold)
         self.max_hold, self.gate = max_hold, None
         self.model = None if max_hold is None else EngineModel(replace(timing), max_hold)
-        self._arm: PolicyFactory | None = None
         self.layout, timing, trace = checked_layout(layout), replace(timing), trace.snapshot()
         load = replace(load or Load())
         load.check(timing)
+        self.tier, self.fleet = tier, replace(fleet or Fleet())
+        self.check_parts(self.layout, tier, self.fleet)
+        if self.fleet.replicas > 1:
+            trace = with_turns(trace)
         if len(trace) and trace.arrival[0] > _MAX_LEAD_IN_SECONDS:
             trace = replace(trace, arrival=trace.arrival - trace.arrival[0])
         if (size := replayed_block_size(self.layout, trace.block_size)) != trace.block_size:
@@ -96,6 +106,7 @@ class Engine(ABC):
         else:
             self.served, fits = trace.fitting(max_tokens, timing.serial)
             self._places = np.flatnonzero(fits)
+        self._check_tier_size()
         self.hit_tokens = np.zeros(len(self.trace), np.int64)
         self._numbers = np.full(len(self.trace), NONE)
         """The number under which each was first admitted. A retry gets another."""
@@ -109,8 +120,18 @@ class Engine(ABC):
         """Serve until that time, in seconds from the trace's start, or until `done`."""
         until = min(until, self.end)
         events = self._advance(until)
-        self._count(events.records, until)
+        self._count(events.records, until, self._ids)
         return events
+
+    def check_parts(self, layout: Layout, tier: CpuTier | None, fleet: Fleet) -> None:
+        if fleet.replicas > 1 and not self.makes_fleets:
+            raise WakmanError("fleet.replicas needs engine=sim")
+        if tier and not self.makes_tiers:
+            raise WakmanError("a server has its own CPU tier, if any; leave out cache.cpu_tokens")
+        if tier and layout != FULL:
+            raise WakmanError(
+                "wakman can model a CPU tier only for a cache of one group, with full attention"
+            )
 
     def finish(self) -> None:
         """Serve the rest, for a caller that wants no events."""
@@ -153,6 +174,18 @@ class Engine(ABC):
         return np.where(is_known, progress["sent"], math.inf)
 
     @property
+    def cpu_blocks(self) -> int:
+        if not self.tier:
+            return 0
+        tokens = whole_number("cache.cpu_tokens", self.tier.tokens)
+        return pool_blocks(tokens, self.shape.block_size, "cache.cpu_tokens")
+
+    @property
+    def cpu_hit_tokens(self) -> Int64s:
+        """For each request of `trace`: those that it found in the CPU tier, beyond its hit."""
+        return np.zeros(len(self.trace), np.int64)
+
+    @property
     def ample_blocks(self) -> int:
         """A pool with this many for each group never evicts."""
         served = self.served
@@ -171,10 +204,11 @@ class Engine(ABC):
         return self.gate.tallies() if self.gate else None
 
     def waits(self, events: Events) -> Floats:
-        if not self.waiting:
-            return np.zeros(len(events.records))
-        sent = self.waiting.progress["sent"][self._ids[events.records["request"]]]
-        return events.records["time"] - sent
+        return self._waits(events, self._ids)
+
+    def loads(self, events: Events) -> Int64s:
+        places = self._places[self._ids[events.records["request"]]]
+        return self.cpu_hit_tokens[places] * (events.records["kind"] == ADMIT)
 
     @property
     def rejected(self) -> int:
@@ -190,25 +224,28 @@ class Engine(ABC):
     def close(self) -> None:  # noqa: B027
         """Free what the engine holds. A later `reset` starts it again."""
 
-    def _switch_gate(self, policy: PolicyFactory, warm: bool) -> PolicyFactory | None:
-        """Switch the admission policy. Return the eviction policy, unless it is to run on."""
-        admission = policy.admission if isinstance(policy, Arm) else None
-        if self.gate:
-            self.gate.switch(admission)
-        elif admission:
-            raise WakmanError(f"to admit by {admission.name}, reset the engine with a max_hold")
-        before, self._arm = self._arm, policy
-        if not isinstance(policy, Arm):
-            return policy
-        is_kept = (
-            isinstance(before, Arm) and before != policy and before.eviction == policy.eviction
-        )
-        return None if is_kept and warm else policy.eviction
+    def _check_tier_size(self) -> None:
+        if not self.tier:
+            return
+        prompts = self.served.prompt_tokens[self.waiting.fits if self.waiting else slice(None)]
+        longest, size = int(prompts.max(initial=0)), self.shape.block_size
+        if self.tier.tokens < longest // size * size:
+            raise WakmanError(
+                f"the CPU tier of {self.tier.tokens:,} tokens is smaller than a request, whose "
+                f"prompt has {longest:,}; a tier holds a copy of the pool's prompts, so make it "
+                f"larger than the pool of {self.shape.cache_tokens:,}"
+            )
 
-    def _count(self, records: Records, until: float) -> None:
+    def _waits(self, events: Events, ids: Int64s) -> Floats:
+        if not self.waiting:
+            return np.zeros(len(events.records))
+        sent = self.waiting.progress["sent"][ids[events.records["request"]]]
+        return events.records["time"] - sent
+
+    def _count(self, records: Records, until: float, ids: Int64s, replica: int = 0) -> None:
         if len(records):
             self._admitted += _count_hits(
-                records, self._ids, self._places, self._numbers, self.hit_tokens
+                records, ids, replica, self._places, self._numbers, self.hit_tokens
             )
         self._reached = float(until)
 
@@ -217,17 +254,19 @@ class Engine(ABC):
         trace = trace.with_outputs(np.maximum(trace.output_tokens, 1))
         fits = trace.prompt_tokens + trace.output_tokens <= max_tokens
         self.end = load.seconds or (USERS_SECONDS if load.users else math.inf)
-        users = min(load.users, math.ceil(self.end / USER_GAP_SECONDS)) if load.users else 0
+        gap = USER_GAP_SECONDS / (replicas := self.fleet.replicas)
+        users = min(load.users, math.ceil(self.end / gap)) if load.users else 0
         timeout, retries = (load.timeout, load.retries) if load.timeout else (math.inf, 0)
         if users:  # Any others would start too late.
             patience = timeout * (retries + 1)
-            trace, self.sources = line_up(trace, fits, users, self.end, costs, seed, patience)
+            staying = users, self.end, costs, seed, patience, replicas
+            trace, self.sources = line_up(trace, fits, *staying)
         elif load.scale != 1:
             waited = None if trace.waited_seconds is None else trace.waited_seconds / load.scale
             trace = replace(trace, arrival=trace.arrival / load.scale, waited_seconds=waited)
         self.trace = trace
         self.waiting = WaitingLoad(
-            trace, fits[self.sources], users, costs.latency, timeout, retries
+            trace, fits[self.sources], users, costs.latency, timeout, retries, gap
         )
 
     def _fastest(self, timing: Timing) -> Costs:
@@ -268,7 +307,12 @@ def check_admission(timing: Timing, max_hold: float) -> None:
 
 @gil_kernel
 def _count_hits(
-    records: Records, ids: Int64s, places: Int64s, numbers: Int64s, hit_tokens: Int64s
+    records: Records,
+    ids: Int64s,
+    replica: int,
+    places: Int64s,
+    numbers: Int64s,
+    hit_tokens: Int64s,
 ) -> int:
     """Add the events' hits to their requests'. Return how many requests were admitted.
 
@@ -276,9 +320,9 @@ def _count_hits(
     """
     admitted = 0
     for event in records:
-        place = places[ids[event["request"]]]
+        place, number = places[ids[event["request"]]], replica * len(ids) + event["request"]
         if numbers[place] == NONE:
-            numbers[place] = event["request"]
-        hit_tokens[place] += event["hit_tokens"] * (numbers[place] == event["request"])
+            numbers[place] = number
+        hit_tokens[place] += event["hit_tokens"] * (numbers[place] == number)
         admitted += event["kind"] == ADMIT
     return admitted

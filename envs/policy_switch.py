@@ -11,10 +11,11 @@ from gymnasium import spaces
 
 from wakman.arrays import Float32s, offsets_of
 from wakman.cache.layout import FULL, Layout
-from wakman.control.controller import Controller, Orders
+from wakman.cache.tier import CpuTier
 from wakman.envs import episodes
 from wakman.envs.engine import Engine, check_admission
 from wakman.envs.engines import EngineSettings, make_engine
+from wakman.envs.fleet import FleetControl
 from wakman.envs.progress import Progress, progress_of
 from wakman.envs.sim_engine import SimEngine
 from wakman.envs.snapshot import Snapshot
@@ -26,6 +27,7 @@ from wakman.selection.features import feature_names
 from wakman.selection.monitor import SHADOW_TOKENS, STEP_SECONDS, Monitor
 from wakman.selection.pressure import LOAD_FEATURES
 from wakman.traffic import Workload
+from wakman.traffic.fleet import Fleet
 from wakman.traffic.load import Load, Slo
 from wakman.traffic.timing import Timing
 
@@ -43,10 +45,12 @@ class PolicySwitchEnv(gymnasium.Env[Float32s, np.int64]):
     A switch drops no block, and the new policy starts warm. With `guard_seconds` above 0, a
     server's guard overrules the actions for a while once the hit rate has stayed behind LRU's.
     In batched timing an arm may name an admission policy too, which holds a request for `max_hold`
-    seconds at most.
+    seconds at most. It governs the CPU `tier` too, unless that has a policy of its own.
+    A `fleet` of several replicas takes an array, with an index for each.
 
     ## Observation
     The features named in `feature_names`, each from -1 to 1. Batched timing adds those of the load.
+    A fleet has a row for each replica. Its rewards and `info` are of all replicas together.
 
     ## Reward
     With `reward="hit_rate"`, the step's hit tokens over the episode's prompt tokens, so that the
@@ -78,6 +82,7 @@ class PolicySwitchEnv(gymnasium.Env[Float32s, np.int64]):
     Also `scenario`, `cache_tokens`, and `rejected`: the requests that are too large to be served.
     On a server or in batched timing, `ttft_mean` is the mean of the seconds to the first token.
     Batched timing has `turns`, `good_turns`, and for the charges `late_seconds` and `overtakes`.
+    Hits are the GPU pool's. With a tier, `cpu_hit_tokens` counts those that were loaded.
 
     ## Rendering
     With `render_mode="rgb_array"`, a picture of the traffic, hit rate and policies so far.
@@ -103,6 +108,8 @@ class PolicySwitchEnv(gymnasium.Env[Float32s, np.int64]):
         max_hold: float = MAX_HOLD,
         slo: Slo | None = None,
         wait_charge: float = WAIT_CHARGE,
+        tier: CpuTier | None = None,
+        fleet: Fleet | None = None,
     ) -> None:
         if reward not in REWARDS:
             raise unknown("reward", reward, REWARDS)
@@ -117,7 +124,11 @@ class PolicySwitchEnv(gymnasium.Env[Float32s, np.int64]):
         self.arms = parse_arms(arms)
         self.timing = Timing(timing) if isinstance(timing, str) else timing
         self.load, self.slo = Load() if load is None else load, Slo() if slo is None else slo
-        for name, value, kind in (("load", self.load, Load), ("slo", self.slo, Slo)):
+        self.tier, self.fleet = tier, Fleet() if fleet is None else fleet
+        for name, value, kind in (
+            *(("load", self.load, Load), ("slo", self.slo, Slo), ("fleet", self.fleet, Fleet)),
+            ("tier", CpuTier(0) if tier is None else tier, CpuTier),
+        ):
             if not isinstance(value, kind):
                 raise WakmanError(f"{name} must be a {kind.__name__}, not {value!r}")
         self.load.check(self.timing)
@@ -135,14 +146,19 @@ class PolicySwitchEnv(gymnasium.Env[Float32s, np.int64]):
                     "the timing's costs and episode_seconds"
                 )
         self.engine = engine if isinstance(engine, Engine) else make_engine(engine)
+        self.engine.check_parts(layout, tier, self.fleet)
         self.max_hold, self._is_gated = max_hold, self._gates(self.engine)
         if self._is_gated:
             check_admission(self.timing, max_hold)
         self.layout, self.guard_seconds = layout, guard_seconds
         self.step_seconds, self.shadow_tokens = step_seconds, shadow_tokens
         self.feature_names = (*feature_names(self.arms), *LOAD_FEATURES * self._is_gated)
-        self.action_space = spaces.Discrete(len(self.arms))
-        self.observation_space = spaces.Box(-1, 1, (len(self.feature_names),), np.float32)
+        rows = [self.fleet.replicas] * (self.fleet.replicas > 1)
+        self._is_fleet, choices = bool(rows), len(self.arms)
+        self.action_space: spaces.Space[Any] = (
+            spaces.MultiDiscrete(np.full(rows, choices)) if rows else spaces.Discrete(choices)
+        )
+        self.observation_space = spaces.Box(-1, 1, (*rows, len(self.feature_names)), np.float32)
         self.reward, self.wait_charge = reward, wait_charge
         self._sizes, self._is_ready = episodes.checked_sizes(cache_tokens), False
 
@@ -172,54 +188,51 @@ class PolicySwitchEnv(gymnasium.Env[Float32s, np.int64]):
         pool = self._cache_tokens, drawn.timing, self.layout
         self._start = (drawn.trace, *pool, replace(drawn.load, warm_up_seconds=0.0), seed or 0)
         start_engine(self, self.engine)
-        self._agent = _Agent(self.arms, self.step_seconds, self.shadow_tokens)
-        self._controller = Controller(
-            self.engine.shape,
-            Orders(self._agent),
-            self.guard_seconds if self.engine.can_evict else 0.0,
-            every_step=True,
-            ample_blocks=self.engine.ample_blocks,
-        )
+        choosing = self.arms, self.step_seconds, self.shadow_tokens
+        self._agents = [_Agent(*choosing) for _ in range(self.fleet.replicas)]
+        self._control = FleetControl(self.engine, self._agents, self.guard_seconds, every_step=True)
         if not self.engine.waiting:
             # NumPy takes longer to look up one number than a quiet step takes in all.
             self._arrivals = tuple(self.engine.trace.arrival.tolist())
             self._prompts_before = tuple(offsets_of(self.engine.trace.prompt_tokens).tolist())
         self._admitted_tokens = 0
-        self.actions: list[int] = []
+        self.actions: list[Any] = []
         """Those of this episode so far."""
         self._policies: list[tuple[float, str]] = []
         self._tokens = dict.fromkeys(HIT_REWARDS, 0)
         self._progress, self._is_ready = Progress(), True
         return self.observation(), self._info()
 
-    def step(self, action: np.int64 | int) -> tuple[Float32s, float, bool, bool, dict[str, Any]]:
+    def step(self, action: Any) -> tuple[Float32s, float, bool, bool, dict[str, Any]]:
         self._check_ready()
-        is_plain = type(action) in (int, np.int64) and 0 <= action < len(self.arms)
-        if not (is_plain or self.action_space.contains(action)):  # The space's test is slow.
-            raise unknown("action", action, map(str, range(len(self.arms))))
-        controller, self._agent.action, self._is_ready = self._controller, int(action), False
-        leader, before = controller.monitor.leader(), self._earned()
-        controller.choose()
-        if not self._policies or self._policies[-1][1] != controller.decision.arm.name:
-            self._policies.append((controller.now, controller.decision.arm.name))
-        controller.run_step(self.engine)
-        self.actions.append(int(action))
+        choices, controllers, leaders = self._choices_in(action), self._control.controllers, []
+        before, first, self._is_ready = self._earned(), controllers[0], False
+        for replica, controller in enumerate(controllers):
+            self._agents[replica].action = choices[replica]
+            leaders.append(controller.monitor.leader())
+            controller.choose()
+        if not self._policies or self._policies[-1][1] != first.decision.arm.name:
+            self._policies.append((first.now, first.decision.arm.name))
+        self._control.run_step()
+        self.actions.append(choices if self._is_fleet else choices[0])
         self._is_ready = True
-        totals, shadow_hits = controller.last_step
-        self._admitted_tokens += int(totals.prompt_tokens)
-        self._tokens["hit_rate"] += int(totals.hit_tokens)
-        self._tokens["lead"] += int(totals.hit_tokens - totals.lru_hits)
-        self._tokens["lead_on_best"] += int(totals.hit_tokens - shadow_hits[leader])
+        for replica, controller in enumerate(controllers):
+            totals, shadow_hits = controller.last_step
+            self._admitted_tokens += int(totals.prompt_tokens)
+            self._tokens["hit_rate"] += int(totals.hit_tokens)
+            self._tokens["lead"] += int(totals.hit_tokens - totals.lru_hits)
+            self._tokens["lead_on_best"] += int(totals.hit_tokens - shadow_hits[leaders[replica]])
         reward: float
         if self.engine.waiting:
-            self._progress = progress_of(self.engine, controller.now, self.slo.ttft, self._progress)
+            self._progress = progress_of(self.engine, first.now, self.slo.ttft, self._progress)
             reward = self._earned() - before
         else:
             reward = (self._earned() - before) / max(self._prompts_before[-1], 1)
         return self.observation(), reward, False, self.engine.done, self._info()
 
     def observation(self) -> Float32s:
-        return self._controller.monitor.observation(self._is_gated)
+        rows = [each.monitor.observation(self._is_gated) for each in self._control.controllers]
+        return np.stack(rows) if self._is_fleet else rows[0]
 
     def save_state(self) -> Snapshot:
         """Return the episode as it stands, for `restore_state`. It takes the simulator."""
@@ -258,6 +271,19 @@ class PolicySwitchEnv(gymnasium.Env[Float32s, np.int64]):
     def _gates(self, engine: Engine) -> bool:
         return names_admission(self.arms) or (self.timing.batched and engine.makes_gates)
 
+    def _choices_in(self, action: Any) -> list[int]:
+        if self._is_fleet:
+            if not self.action_space.contains(np.asarray(action)):
+                raise WakmanError(
+                    f"an action needs an index below {len(self.arms)} for each of the "
+                    f"{self.fleet.replicas} replicas, not {action!r:.200}"
+                )
+            return np.asarray(action).tolist()
+        is_plain = type(action) in (int, np.int64) and 0 <= action < len(self.arms)
+        if not (is_plain or self.action_space.contains(action)):  # The space's test is slow.
+            raise unknown("action", action, map(str, range(len(self.arms))))
+        return [int(action)]
+
     def _check_ready(self) -> None:
         if not self._is_ready:
             raise WakmanError("no episode has begun, or an error cut a step short; reset first")
@@ -282,13 +308,15 @@ class PolicySwitchEnv(gymnasium.Env[Float32s, np.int64]):
             "prompt_tokens": prompt_tokens,
             "hit_tokens": self._tokens["hit_rate"],
             "hit_rate": self._tokens["hit_rate"] / max(prompt_tokens, 1),
-            "switches": self._controller.switches,
+            "switches": self._control.switches,
             "lead_tokens": self._tokens["lead"],
             "lead_on_best_tokens": self._tokens["lead_on_best"],
             "cache_tokens": self._cache_tokens,
             "rejected": progress.rejected if self.engine.waiting else self.engine.rejected,
             "scenario": self._scenario,
         }
+        if self.tier:
+            info["cpu_hit_tokens"] = int(self.engine.cpu_hit_tokens.sum())
         if self.engine.waiting:
             names = ("ttft_mean", "turns", "good_turns", "late_seconds", "overtakes")
             info |= {name: getattr(progress, name) for name in names}
@@ -300,7 +328,7 @@ class PolicySwitchEnv(gymnasium.Env[Float32s, np.int64]):
 
 def start_engine(env: PolicySwitchEnv, engine: Engine) -> None:
     """Put any engine at the start of the current episode, as for a rival's run of it."""
-    engine.reset(*env._start, env.max_hold if env._gates(engine) else None)
+    engine.reset(*env._start, env.max_hold if env._gates(engine) else None, env.tier, env.fleet)
 
 
 class _Agent(Selector):

@@ -3,9 +3,12 @@
 import math
 import time
 from collections.abc import Mapping
+from copy import deepcopy
 from typing import Any
 
-from wakman.arrays import NONE, Records
+import numpy as np
+
+from wakman.arrays import NONE, Int64s, Records
 from wakman.cache.events import ADMIT, Events
 from wakman.cache.layout import PlannedLayout, group_count, is_alike
 from wakman.cache.pool import PolicyFactory
@@ -13,17 +16,20 @@ from wakman.cache.size import Shape
 from wakman.control.samples import Sample, Visit, to_events
 from wakman.envs.engine import WALL_CLOCK_COSTS, Engine
 from wakman.errors import WakmanError, require_extra
-from wakman.rig.in_process import InProcessVllm
+from wakman.rig.in_process import InProcessVllm, tier_options
 from wakman.rig.step_timer import StepTimer
 from wakman.simulator.load import RecordedLoad, WaitingLoad
+from wakman.simulator.machine import Machine
 from wakman.traffic.converting.tokens import TokenScript
 from wakman.traffic.costs import Costs, load_costs
 from wakman.traffic.timing import STEP_LIMITS, Timing
 from wakman.vllm.admission_hooks import AdmissionHooks
+from wakman.vllm.connectors import copies_of
 from wakman.vllm.layouts import layout_of
 from wakman.vllm.pool_hooks import PoolHooks
 from wakman.vllm.request_hooks import RequestHooks
 from wakman.vllm.support import layout_obstacle
+from wakman.vllm.tier_hooks import TierHooks
 
 
 class VllmEngine(Engine):
@@ -34,6 +40,8 @@ class VllmEngine(Engine):
     time multiplied by `time_scale`. Idle time is skipped.
     """
 
+    makes_tiers = True
+
     def __init__(
         self, model: str | None, time_scale: float, tick_seconds: float, options: Mapping[str, Any]
     ) -> None:
@@ -43,7 +51,8 @@ class VllmEngine(Engine):
         self._vllm: InProcessVllm | None = None
         self._pool_hooks: PoolHooks | None = None
         self._admission_hooks: AdmissionHooks | None = None
-        self._limits: dict[str, int] = {}
+        self._tier_hooks: TierHooks | None = None
+        self._limits: dict[str, Any] = {}
         self._now = 0.0
         self.scripting_seconds = 0.0
         """CPU time spent on making up tokens."""
@@ -63,8 +72,11 @@ class VllmEngine(Engine):
 
     def switch(self, policy: PolicyFactory, warm: bool = True) -> None:
         now = max(self._reached, self._now) if self.waiting else self._reached
-        if (eviction := self._switch_gate(policy, warm)) is not None:
-            self.pool_hooks.switch(eviction, now, warm)
+        self._machine.switch(policy, now, warm)
+
+    @property
+    def cpu_hit_tokens(self) -> Int64s:
+        return self._loaded.clip(0)
 
     def close(self) -> None:
         self.detach()
@@ -77,6 +89,9 @@ class VllmEngine(Engine):
         if self._admission_hooks is not None:
             self._admission_hooks.detach()
             self._admission_hooks = None
+        if self._tier_hooks is not None:
+            self._tier_hooks.detach()
+            self._tier_hooks = None
         if self._pool_hooks is not None:
             self._pool_hooks.detach()
             self._requests.detach()
@@ -92,10 +107,14 @@ class VllmEngine(Engine):
         limits = {name: getattr(timing, name) for name in STEP_LIMITS if timing.batched}
         for name in limits.keys() & self._options.keys():
             raise WakmanError(f"in batched timing, give timing.{name} in place of that option")
+        if self.tier and (self._model or "kv_transfer_config" in self._options):
+            raise WakmanError("cache.cpu_tokens needs a weightless vLLM with no other connector")
+        if self.tier:
+            limits |= tier_options(self.cpu_blocks, block_size)
         geometry = (capacity, block_size, self.layout)
         if self._vllm is None or (self._vllm.geometry, self._limits) != (geometry, limits):
             self.close()
-            options, self._limits = {**self._options, **limits}, limits
+            options, self._limits = {**self._options, **deepcopy(limits)}, limits
             self._vllm = InProcessVllm(self._model, capacity, block_size, options, self.layout)
         if obstacle := layout_obstacle(self._vllm.cache_manager):
             raise WakmanError(f"cannot switch this model's policy: {obstacle.reason}")
@@ -119,12 +138,21 @@ class VllmEngine(Engine):
         self._samples: list[Sample] = []
         self._noted = 0
         self._requests = RequestHooks(self.vllm.cache_manager, self.clock, self._samples.append)
-        self._pool_hooks = PoolHooks(self._requests, gathers_replies=not timing.batched)
+        self._loaded, scheduler = np.full(len(self.trace), NONE), self.vllm.scheduler
+        self._pool_hooks = PoolHooks(
+            self._requests,
+            gathers_replies=not timing.batched,
+            copying=copies_of(scheduler) if self.tier else (),
+        )
+        self._machine = machine = Machine(self._pool_hooks.pool)
         self._requests.listeners.append(self._number)
+        if self.tier:
+            self._tier_hooks = TierHooks(scheduler, self._requests, self.tier.policy)
+            machine.tier = self._tier_hooks.tier
         if self.max_hold is not None:
-            parts = self.vllm.scheduler, self._requests, self._pool_hooks
-            self._admission_hooks = AdmissionHooks(*parts, self.max_hold)
-            self.gate = self._admission_hooks.gate
+            parts = scheduler, self._requests, self._pool_hooks
+            self._admission_hooks = AdmissionHooks(*parts, self.max_hold, tier=machine.tier)
+            self.gate = machine.gate = self._admission_hooks.gate
         if not self._model:
             timer = StepTimer(load_costs(timing.costs), self.clock, self._wait_until)
             self.vllm.executor.keep_time(self.clock, self._tick_seconds)
@@ -134,7 +162,15 @@ class VllmEngine(Engine):
         self._now = max(self._now, time)
 
     def _next_event(self) -> float:
-        return self._now if self.vllm.busy else max(self._now, float(self._sender.next_time()))
+        if not self.vllm.busy:
+            return max(self._now, float(self._sender.next_time()))
+        executor = self.vllm.executor
+        if self.tier and self.waiting and executor.was_idle and not self.vllm.scheduler.running:
+            news = self.waiting.next_time(), self.waiting.next_deadline()
+            is_loading = (loaded := executor.copies.next_time()) < math.inf
+            if is_loading and not self.vllm.scheduler.finished_recving_kv_req_ids:
+                return max(self._now, float(min(loaded, *news)))  # It has only loads to wait for.
+        return self._now
 
     def _advance(self, until: float) -> Events:
         while (now := self._next_event()) < until:
@@ -164,6 +200,8 @@ class VllmEngine(Engine):
         if kind == ADMIT and (id_ := self._running.get(self.vllm.name_of(request))) is not None:
             self._ids[self._numbered] = id_
             self._numbered += 1
+            if self._loaded[place := self._places[id_]] == NONE:
+                self._loaded[place] = self._samples[-1].visit.cpu_hit_tokens
 
     def _hang_up(self, load: WaitingLoad) -> None:
         """Abort the requests whose clients have run out of patience."""

@@ -13,7 +13,10 @@ from wakman.runs.invocation import Invocation
 from wakman.scripts.inputs.telling import tell
 
 _COUNTS = ("cache.full_groups", "cache.window_groups", "cache.window_tokens")
-_OF_A_MODEL = ("gib", "gib_per_gpu", "dtype", "tensor_parallel_size", "pipeline_parallel_size")
+_OF_A_MODEL = (
+    *("gib", "gib_per_gpu", "cpu_gib", "dtype", "tensor_parallel_size", "pipeline_parallel_size"),
+)
+_WITH_A_TIER = ("compare", "train", "plan")
 
 
 def model_plan(invocation: Invocation[Any]) -> Plan | None:
@@ -25,6 +28,8 @@ def model_plan(invocation: Invocation[Any]) -> Plan | None:
     sizes = [key for key in sizes if key != "cache.tokens" or key in chosen]
     if len(sizes) > 1:
         raise WakmanError(f"give either {sizes[0]} or {sizes[1]}, not both")
+    if (cache.cpu_tokens or cache.cpu_gib) and invocation.verb not in _WITH_A_TIER:
+        raise WakmanError(f"{invocation.verb} takes no CPU tier; `wakman plan` and `compare` do")
     if cache.groups and (typed := invocation.typed.intersection(_COUNTS)):
         raise WakmanError(f"cache.groups has the whole layout; leave out {min(typed)}")
     if not (config := settings.model and find_config(settings.model)):
@@ -77,6 +82,14 @@ def settle_pool(
         )
     elif isinstance(layout, PlannedLayout) and "cache.tokens" in invocation.typed:
         tell("Warning: the tokens in vLLM's log are not cache.tokens here; cache.blocks is safer")
+    if plan and cache.cpu_gib:
+        cache.cpu_tokens, cache.cpu_gib = (
+            int(min(cache.cpu_gib, 2**30) * 2**30 / plan.token_bytes),
+            None,
+        )
+        if not cache.cpu_tokens:
+            raise WakmanError("cache.cpu_gib is too small for a token of this model")
+        invocation.values["cache"] |= {"cpu_tokens": cache.cpu_tokens, "cpu_gib": None}
     if tokens is not None:  # The run's own config then has the pool in one form.
         for key in SIZE_KEYS:
             invocation.values["cache"][key] = None

@@ -3,6 +3,7 @@
 import math
 from dataclasses import fields, replace
 from functools import reduce
+from pathlib import Path
 from typing import Any
 
 from wakman.cache.layout import Layout, PlannedLayout
@@ -19,6 +20,7 @@ from wakman.simulator.load import USER_GAP_SECONDS
 from wakman.traffic import Trace, Workload, generate
 from wakman.traffic.load import USERS_SECONDS, Load
 from wakman.traffic.reading.reader import LoadedTraffic, ReadOptions, read_traffic
+from wakman.traffic.reading.replicas import APART, rerouted
 from wakman.traffic.recording.recorder import StepLimits
 from wakman.traffic.serving import check_suite_run
 from wakman.traffic.timing import Timing
@@ -32,6 +34,7 @@ _OF_A_SUITE = (
 _OF_THE_TASK = (
     *("arms", "max_hold", "slo.ttft", "cache", "load.timeout", "timing.max_num_seqs"),
     "timing.max_num_batched_tokens",
+    "fleet.replicas",
 )
 
 
@@ -48,7 +51,7 @@ def chosen_traffic(invocation: Invocation[TrafficSettings]) -> LoadedTraffic | W
     if suite_of(settings):
         _check_suite(invocation)
     if isinstance(settings, PolicyRunSettings):
-        _warn_of_late_users(settings.load, traffic)
+        _warn_of_late_users(settings.load, traffic, USER_GAP_SECONDS / settings.fleet.replicas)
     block_size = (
         traffic if isinstance(traffic, Workload) else traffic.replicas[0].trace
     ).block_size
@@ -90,6 +93,8 @@ def chosen_trace(invocation: Invocation[TraceSettings]) -> LoadedTraffic:
     if settings.trace is None:
         raise WakmanError("name a file or a folder of traffic, as trace=PATH")
     traffic = read_traffic(settings.trace, ReadOptions(**_given_options(settings)))
+    if invocation.verb == "plan" or any(key.startswith("fleet.") for key in invocation.given):
+        traffic = _to_route(invocation, traffic)
     for finding in traffic.findings:
         tell(finding)
     first = traffic.replicas[0]
@@ -101,6 +106,18 @@ def chosen_trace(invocation: Invocation[TraceSettings]) -> LoadedTraffic:
     elif invocation.verb != "analyze" and settings.replies is None:
         tell("Replies are taken to return intact")
     return traffic
+
+
+def _to_route(invocation: Invocation[Any], traffic: LoadedTraffic) -> LoadedTraffic:
+    """Join the recordings of several replicas, whose number is then the fleet's default."""
+    if len(traffic.replicas) == 1:
+        return traffic
+    whole, count = rerouted(Path(invocation.settings.trace), traffic.replicas)
+    invocation.set_default("fleet.replicas", count)
+    fleet = invocation.settings.fleet
+    findings = [finding for finding in traffic.findings if not finding.endswith(APART)]
+    findings.append(f"The recordings are joined, and routed anew to {fleet.replicas} replicas")
+    return replace(traffic, replicas=[whole], findings=findings)
 
 
 def take_step_limits(invocation: Invocation[Any], timing: Timing, limits: StepLimits) -> None:
@@ -143,11 +160,11 @@ def _check_suite(invocation: Invocation[Any]) -> None:
             raise WakmanError(f"{name} has its own traffic, pools and costs; leave out {key}")
 
 
-def _warn_of_late_users(load: Load, traffic: LoadedTraffic | Workload) -> None:
+def _warn_of_late_users(load: Load, traffic: LoadedTraffic | Workload, gap: float) -> None:
     seconds = load.seconds or (traffic.seconds if isinstance(traffic, Workload) else USERS_SECONDS)
-    if (starting := math.ceil(seconds / USER_GAP_SECONDS)) < (load.users or 0):
+    if (starting := math.ceil(seconds / gap)) < (load.users or 0):
         tell(
-            f"Warning: users start {USER_GAP_SECONDS:g} s apart, so only {starting:,} of the "
+            f"Warning: users start {gap:.3g} s apart, so only {starting:,} of the "
             f"{load.users:,} start within {seconds:,g} s; raise load.seconds"
         )
 

@@ -18,6 +18,11 @@ cache=NAME        full (the default), paper, or a model's layout: qwen3.5, nemot
 model=PATH        or any model's, from its folder, its config.json or `wakman doctor --json`
 cache.tokens=N    the pool's usable size, for each group (524288); or cache.blocks, cache.gib or
                   cache.gib_per_gpu, as `wakman analyze --help` tells
+cache.cpu_tokens=N  a CPU tier, or cache.cpu_gib with a model; it evicts as the pool does, or by
+                  cache.cpu_policy=NAME
+fleet.replicas=N  that many of the pool and tier, each with its own selector; recordings of several
+                  replicas are then routed anew
+fleet.router=NAME cache_aware (the default), sticky or round_robin
 timing=NAME       paced (the default), serial, or batched: vLLM's steps, and users who wait
 timing.costs=NAME in batched timing, what a step takes: reference, a preset or a costs.json
 load.users=N      N users go through the conversations, which seeds other than 0 shuffle
@@ -68,8 +73,9 @@ def plan(invocation: Invocation[Compare]) -> tuple[dict[str, Agent], tuple[Arm, 
     for name, agent in agents.items():
         if isinstance(agent, Heuristic) and "slo_ttft" not in settings.parameters.get(name, {}):
             agent.slo_ttft = settings.slo.ttft
+    tier = settings.cache.tier(settings.parameters)
     for agent in [*agents.values(), *arms]:
-        check_agent(agent, settings.cache.layout(), settings.timing)
+        check_agent(agent, settings.cache.layout(), settings.timing, tier, settings.fleet)
     return agents, arms
 
 
@@ -91,11 +97,15 @@ def run(invocation: Invocation[Compare]) -> Path:
         settings.load,
         settings.slo,
         settings.max_hold,
+        settings.cache.tier(settings.parameters),
+        settings.fleet,
     )
     factors, suite = settings.pool_factors, suite_of(settings)
     if factors is None:  # Other pools run by default only where they add little time.
         is_cheap = (
-            settings.report and settings.engine.name == "sim" and not (settings.trace or suite)
+            settings.report
+            and settings.engine.name == "sim"
+            and not (settings.trace or suite or comparison.tier)
         )
         factors = _POOL_FACTORS if is_cheap else []
     tabulation = Tabulation(comparison, settings.agents, list(marks), suite)

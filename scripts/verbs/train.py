@@ -155,6 +155,7 @@ def _training(
             load=replace(settings.load, warm_up_seconds=0.0),
             max_hold=settings.max_hold,
             slo=settings.slo,
+            tier=settings.cache.tier(settings.parameters),
         )
 
     origin = provenance("train", invocation.arguments) | {"fingerprint": invocation.fingerprint}
@@ -189,5 +190,6 @@ def _judging(settings: Train, selector: LearnedSelector, scenarios: list[Scenari
         load=settings.load,
         slo=settings.slo,
         max_hold=settings.max_hold,
+        tier=settings.cache.tier(settings.parameters),
     )
     return Tabulation(comparison, list(agents), list(arms), suite_of(settings))

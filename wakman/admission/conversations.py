@@ -14,7 +14,7 @@ from wakman.admission.forecasts import Forecasts
 from wakman.arrays import HASH_FACTOR, NONE, Int64s
 from wakman.cache.policy import Request
 from wakman.cache.pool import CompiledPool
-from wakman.cache.table import cached_block
+from wakman.cache.table import BlockTable, cached_block
 from wakman.jit import jitable, subroutine
 from wakman.predictor.segments import MISSING, Lineage, octaves_of, running_mean
 from wakman.traffic.kinds import rewritten_blocks
@@ -51,10 +51,10 @@ TURN = np.dtype(
 
 
 class Lineages:
-    """It remembers the last `slots` pauses, of a pool with `capacity` blocks."""
+    """It remembers the last `slots` pauses, of a pool with `capacity` blocks and a CPU `tier`."""
 
-    def __init__(self, slots: int, capacity: int) -> None:
-        self.forecasts = Forecasts(slots)
+    def __init__(self, slots: int, capacity: int, tier: BlockTable) -> None:
+        self.forecasts, self.tier = Forecasts(slots), tier
         self.last_turns = np.zeros(slots, TURN)
         """By the slot of each pause, the turn before it."""
         self.marks, self.sessions = np.zeros((2, 4 * slots), np.int64)
@@ -128,7 +128,8 @@ class Lineages:
             if not self.forecasts.is_awaited(serial):
                 continue
             turn = self.last_turns[self.forecasts.slot_of(serial)]
-            if cached_block(table, turn["head_key"], 0) == NONE:
+            head = turn["head_key"]
+            if cached_block(table, head, 0) == NONE and cached_block(self.tier, head, 0) == NONE:
                 turn["chance"] = turn["gauge_chance"] = 0
                 continue
             self._count(serial, now)

@@ -2,14 +2,16 @@
 
 A lookup takes time in proportion to its prompt. So a request keeps just a few of its hashes, as
 *probes*, and its hit is taken to end at the deepest one that is cached. One lies where the hit
-ended at its arrival, so the estimate is exact until the pool changes that.
+ended at its arrival, so the estimate is exact until the pool changes that. It counts a probe that
+is in the CPU tier too.
 """
 
 import numpy as np
 
 from wakman.admission.policy import WAITING
-from wakman.arrays import Int64s
+from wakman.arrays import NONE, Int64s
 from wakman.cache.pool import CompiledPool
+from wakman.cache.table import BlockTable, cached_block
 from wakman.jit import subroutine
 
 _PROBES = 16
@@ -19,7 +21,8 @@ _REFRESHED = 64  # With more in line, they take turns.
 class Line:
     """A request is known by its *ticket*, a number below `tickets` that its engine chooses."""
 
-    def __init__(self, tickets: int) -> None:
+    def __init__(self, tickets: int, tier: BlockTable) -> None:
+        self.tier = tier
         self.records, self.count, self.cursor = np.zeros(tickets, WAITING), 0, 0
         self.entries = np.zeros(tickets, WAITING)
         self.numbers, self.entered = np.zeros(tickets, np.int64), np.zeros(tickets)
@@ -92,9 +95,18 @@ class Line:
             depth -= 1
         self.depths[ticket] = depth
         record["cached_tokens"] = self.probe_blocks[ticket, depth] * pool.table.block_size
+        on_gpu = depth
+        while not self._is_on_gpu(pool, ticket, on_gpu):
+            on_gpu -= 1
+        record["gpu_tokens"] = self.probe_blocks[ticket, on_gpu] * pool.table.block_size
         return depth != before
 
     def _is_cached(self, pool: CompiledPool, ticket: int, probe: int) -> bool:
+        if self._is_on_gpu(pool, ticket, probe):
+            return True
+        return cached_block(self.tier, self.probe_keys[ticket, probe], 0) != NONE
+
+    def _is_on_gpu(self, pool: CompiledPool, ticket: int, probe: int) -> bool:
         is_empty = not self.probe_blocks[ticket, probe]
         return is_empty or pool.groups.ends_hit(pool.table, self.probe_keys[ticket, probe])
 

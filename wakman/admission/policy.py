@@ -12,7 +12,8 @@ WAITING = np.dtype(
         ("arrived", np.float64),  # For a retry, this is when its client first sent it.
         ("due", np.float64),  # From then on it is overdue, and no policy can hold it.
         ("prompt_tokens", np.int64),
-        ("cached_tokens", np.int64),  # An estimate of its hit, which is kept up to date.
+        ("cached_tokens", np.int64),  # An estimate of its hit in either tier, kept up to date.
+        ("gpu_tokens", np.int64),  # The part of that which needs no load.
         ("blocks", np.int64),  # Those that it would hold, less a prefix that others share.
         ("turn", np.int64),  # How many turns of its conversation came before it.
         ("priority", np.int64),
@@ -27,7 +28,8 @@ class Server(NamedTuple):
 
     now: float
     capacity: int
-    """The pool's blocks, less those that a model's windows take for a step of prefill."""
+    """The blocks that conversations can keep: the CPU tier's if that is larger, or else the
+    pool's, less those that a model's windows take for a step of prefill."""
     busy_blocks: int
     """Held by running requests."""
     running: int

@@ -64,11 +64,11 @@ def shape_of(cache_tokens: int, block_size: int, layout: Layout) -> Shape:
     return Shape(blocks * groups, block_size, layout)
 
 
-def pool_blocks(cache_tokens: int, block_size: int) -> int:
+def pool_blocks(cache_tokens: int, block_size: int, key: str = "cache.tokens") -> int:
     """Return the pool's blocks. Tokens that do not make a whole block are left unused."""
     if not block_size <= cache_tokens <= _MAX_BLOCKS * block_size:
         raise WakmanError(
-            f"cache.tokens must be from {block_size} (one block) to "
+            f"{key} must be from {block_size} (one block) to "
             f"{_MAX_BLOCKS * block_size:,}, not {cache_tokens}"
         )
     return int(cache_tokens // block_size)

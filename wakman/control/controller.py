@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 from wakman.admission.tallies import Tallies
-from wakman.arrays import Floats
+from wakman.arrays import Floats, Int64s
 from wakman.cache.events import Events, disguised
 from wakman.cache.pool import PolicyFactory
 from wakman.cache.size import Shape
@@ -53,6 +53,9 @@ class Source(Protocol):
     def waits(self, events: Events) -> Floats:
         """Return how long the request of each of the last events had waited for admission."""
 
+    def loads(self, events: Events) -> Int64s:
+        """Return the tokens that each of the last events found in the CPU tier."""
+
     def switch(self, policy: PolicyFactory, warm: bool = True) -> None: ...
 
 
@@ -86,6 +89,7 @@ class Controller:
 
     With a `breakdown`, as in a server, it also counts in `savings` what every arm would gain.
     With `every_step`, no lull is skipped. `ample_blocks` of each group would hold all the traffic.
+    `cpu_blocks` are those of the CPU tier, and None behind a connector of another kind.
     """
 
     decision: Decision
@@ -101,12 +105,14 @@ class Controller:
         every_step: bool = False,
         ample_blocks: int | None = None,
         model: EngineModel | None = None,
+        cpu_blocks: int | None = 0,
     ) -> None:
         self.now, self.switches = 0.0, 0
         self.guard = Guard(guard_seconds, shape.cache_tokens)
         self.hold_guard = HoldGuard(self.guard.patience)
         self._tallies: Tallies | None = None
-        self.savings = Savings(shape, breakdown) if breakdown or self.guard.patience else None
+        is_compared = breakdown or self.guard.patience
+        self.savings = Savings(shape, breakdown, cpu_blocks) if is_compared else None
         self._shape, self._accounts, self._every_step = shape, bool(breakdown), every_step
         self._ample_blocks, self._model = ample_blocks, model
         self._orders, self.monitor = orders, self._new_monitor(orders.selector)
@@ -126,7 +132,7 @@ class Controller:
     def run_step(self, source: Source, until: float = math.inf) -> bool:
         """Serve under the decision. Return True at the step's end, and False at `until`."""
         while True:
-            self._switch(source)
+            self.apply(source)
             next_time = source.next_time
             quiet_until = max(min(next_time, until), self.now)
             if not self._every_step and self._is_in_lull():
@@ -158,6 +164,16 @@ class Controller:
             self._decide(pinned, "")
         else:
             self._decide_guarded(selector.arms[choice], selector.reason, selector.warm)
+
+    def apply(self, source: Source) -> None:
+        """Make the switch that the decision calls for, if any."""
+        _, arm, _, warm = self.decision
+        if arm is not self._governing and arm != self._governing:
+            is_first, self._governing = self._governing is None, arm
+            if is_first:
+                start_listeners(source, self._orders.selector.arms, arm)
+            source.switch(arm, warm or is_first)
+            self.switches += not is_first
 
     def obey(self, orders: Orders) -> None:
         """Take new orders. The shadows stay warm, unless the new selector needs others."""
@@ -212,15 +228,6 @@ class Controller:
             arm, reason, warm = arm.under_lru, self.guard.reason, True
         self._decide(arm, reason, warm)
 
-    def _switch(self, source: Source) -> None:
-        _, arm, _, warm = self.decision
-        if arm is not self._governing and arm != self._governing:
-            is_first, self._governing = self._governing is None, arm
-            if is_first:
-                start_listeners(source, self._orders.selector.arms, arm)
-            source.switch(arm, warm or is_first)
-            self.switches += not is_first
-
     def _is_in_lull(self) -> bool:
         return self._quiet_steps >= (MAX_QUIET_STEPS if self._step >= _TINY_STEP_SECONDS else 0)
 
@@ -249,7 +256,7 @@ class Controller:
             self._quiet_steps = -1
         if self.savings and ((notes := source.notes()) or len(events.records)):
             self.guard.follow(events.records)
-            self.guard.note(*self.savings.count(events, by_arm, notes))
+            self.guard.note(*self.savings.count(events, by_arm, notes, source.loads))
 
     def _judge(self) -> None:
         if not self.guard.patience:

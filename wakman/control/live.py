@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 
 from wakman.admission.tallies import Tallies
-from wakman.arrays import Floats
+from wakman.arrays import Floats, Int64s
 from wakman.cache.events import ADMIT, PROGRESS, Events
 from wakman.cache.pool import PolicyFactory
 from wakman.cache.size import Shape
 from wakman.control.breakdown import Breakdown
 from wakman.control.controller import Controller, Orders
 from wakman.control.prefill_account import PrefillAccount
-from wakman.control.samples import Notes, Sample, to_events
+from wakman.control.samples import Notes, Sample, Visit, to_events
 from wakman.control.thrashing import Thrashing
 from wakman.names import MAX_TENANTS
 from wakman.selection.monitor import EngineModel
@@ -39,13 +39,13 @@ class LiveControl:
         model: EngineModel | None = None,
         cpu_blocks: int | None = 0,
     ) -> None:
-        """`cpu_blocks` are those of the CPU tier, and None behind a connector of another kind."""
         self._tallies, self._thrashing = tallies, Thrashing()
         self._breakdown = Breakdown(shape, max_tenants)
-        self.controller = Controller(shape, orders, guard_seconds, self._breakdown, model=model)
+        self.controller = Controller(
+            shape, orders, guard_seconds, self._breakdown, model=model, cpu_blocks=cpu_blocks
+        )
         assert self.controller.savings is not None
         self._prefill = self.controller.savings.prefill = prefill or PrefillAccount()
-        self.controller.savings.add_tier(cpu_blocks)
         self._origin: float | None = None
         self._resets, self._unsure_until = 0, -math.inf
 
@@ -137,19 +137,23 @@ class _Batch:
         for index, sample in enumerate(samples):
             if sample.cached_tokens is not None:
                 progress.records["computed_tokens"][index] = sample.cached_tokens
-        visits = [sample.visit for sample in samples if sample.is_event]
+        visits = self._visits()
         is_sure = self.times[self._end - 1] >= self._unsure_until
         return Notes(
             np.array([is_sure and visit.may_hit for visit in visits], bool),
             self.waits(progress),
             np.array([visit.tenant for visit in visits], np.int64),
             progress,
-            np.array([visit.cpu_hit_tokens for visit in visits], np.int64),
         )
 
     def waits(self, events: Events) -> Floats:
-        visits = (each.visit for each in self._samples[self._first : self._end] if each.is_event)
-        return np.array([visit.admitted - visit.arrived for visit in visits], np.float64)
+        return np.array([visit.admitted - visit.arrived for visit in self._visits()], np.float64)
+
+    def loads(self, events: Events) -> Int64s:
+        return np.array([visit.cpu_hit_tokens for visit in self._visits()], np.int64)
+
+    def _visits(self) -> list[Visit]:
+        return [each.visit for each in self._samples[self._first : self._end] if each.is_event]
 
     def switch(self, policy: PolicyFactory, warm: bool = True) -> None:
         """Do nothing: the scheduler's thread reads the decision, and makes the switch itself."""

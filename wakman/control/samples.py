@@ -59,7 +59,6 @@ class Notes(NamedTuple):
     tenants: Int64s
     progress: Events
     """The events with `PROGRESS` among them, and with just the tokens that were cached by then."""
-    cpu_hit_tokens: Int64s
 
 
 def to_events(samples: Sequence[Sample]) -> Events:

@@ -1,12 +1,12 @@
 """The savings: what the live pool gained on LRU, and what each arm would have."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
-from wakman.arrays import Floats, Records
+from wakman.arrays import Floats, Int64s, Records
 from wakman.cache.events import ADMIT, PROGRESS, Events
 from wakman.cache.pool import Pool
 from wakman.cache.size import Shape
@@ -20,35 +20,40 @@ from wakman.selection.shadow import Shadows
 
 
 class Savings:
-    """Its LRU shadow keeps every hash. A thinned one rounds hits down, which would flatter us."""
+    """Its LRU shadow keeps every hash. A thinned one rounds hits down, which would flatter us.
 
-    def __init__(self, shape: Shape, breakdown: Breakdown | None = None) -> None:
+    Stock has a CPU tier of `cpu_blocks` too. None stands for one that we cannot model.
+    """
+
+    def __init__(
+        self, shape: Shape, breakdown: Breakdown | None = None, cpu_blocks: int | None = 0
+    ) -> None:
         self.shadow = Shadows(Pool(shape.capacity, shape.block_size, Lru, 0, shape.layout))
         self._feeder, self._breakdown = Feeder(), breakdown
         self._prompt_tokens = self._hit_tokens = self._lru_hit_tokens = 0
         self._by_arm: dict[str, Counter[str]] = {}
         self.prefill: PrefillAccount | None = None
         """A server sets this. A guard alone has no use for it."""
-        self._block_size, self._is_known = shape.block_size, True
-        self._tier: TierShadow | None = None
+        self._is_known = cpu_blocks is not None
+        self._tier = TierShadow(cpu_blocks, shape.block_size) if cpu_blocks else None
         self._loaded_tokens = self._lru_loaded_tokens = 0
 
-    def add_tier(self, blocks: int | None) -> None:
-        """Set the pool against stock with a CPU tier. None stands for one that we cannot model."""
-        self._tier = TierShadow(blocks, self._block_size) if blocks else None
-        self._is_known = blocks is not None
-
     def count(
-        self, events: Events, lookups: Mapping[str, Records], notes: Notes | None
+        self,
+        events: Events,
+        lookups: Mapping[str, Records],
+        notes: Notes | None,
+        loads_of: Callable[[Events], Int64s],
     ) -> tuple[Floats, int]:
-        """Count the comparable admissions. Return their leads on LRU, and their prompt tokens."""
+        """Count the comparable admissions. Return their leads on stock, in both tiers together,
+        and their prompt tokens."""
         comparable, progress = (notes.comparable, notes.progress) if notes else (True, events)
         counted = comparable & (events.records["kind"] == ADMIT)
         lru_hits = self.shadow.follow(self._feeder.feed(progress))["hit_tokens"][0]
         lru_hits = lru_hits[progress.records["kind"] != PROGRESS]
         loads = lru_loads = np.zeros_like(lru_hits)
-        if self._tier and notes:
-            loads = notes.cpu_hit_tokens * counted
+        if self._tier:
+            loads = loads_of(events) * counted
             lru_loads = self._tier.follow(events, lru_hits) * counted
             self._loaded_tokens += int(loads.sum())
             self._lru_loaded_tokens += int(lru_loads.sum())
@@ -71,7 +76,7 @@ class Savings:
                 hit_tokens=arm_hits,
                 tokens_saved=arm_hits - shadow_hits["lru"],
             )
-        leads = (hits - lru_hits).astype(np.float64)
+        leads = (hits + loads - lru_hits - lru_loads).astype(np.float64)
         if hits @ ~counted:  # A server's client learns of a request's hits only at its end.
             leads = np.bincount(np.unique(events.records["request"], return_inverse=True)[1], leads)
         return leads, prompt_tokens

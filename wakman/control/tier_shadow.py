@@ -1,29 +1,34 @@
 """What stock would load from its CPU tier, behind the shadow of its pool."""
 
+from dataclasses import dataclass
+
 import numpy as np
 
-from wakman.arrays import Int64s
+from wakman.arrays import Int32s, Int64s
 from wakman.cache.events import ADMIT, FINISH, Events
 from wakman.cache.policy import Request
-from wakman.cache.tier import Positions, Tier
+from wakman.cache.tier import Tier
 from wakman.policies.lru import Lru
 
 _MAX_HOLDERS = 4096  # A server tells of no end if a request is shed, or aborted while preempted.
 _STEP_SECONDS = 0.01  # Requests that start within this are taken to start in one step.
 
 
+@dataclass(slots=True)
+class _Prompt:
+    hashes: Int64s
+    chain: Int32s
+    held: int = 0
+
+
 class TierShadow:
     def __init__(self, capacity: int, block_size: int) -> None:
-        self._tier, self._block_size = Tier(capacity, block_size, Lru), block_size
+        self._tier, self._block_size = Tier(capacity, block_size, Lru, Lru), block_size
         self.tokens = capacity * block_size
-        self._holders: dict[int, tuple[Positions, Int64s]] = {}
+        self._prompts: dict[int, _Prompt] = {}
         self._unstored: list[Request] = []
         """vLLM stores at a step's end, so those that start together evict nothing of each other."""
-        nobody = Request(
-            0, 0.0, 0, 0
-        )  # These two calls see to it that no request waits to compile.
-        self._admit(nobody, np.empty(0, np.int64), 0)
-        self._release(nobody)
+        self._tier.compile()
 
     def follow(self, events: Events, hit_tokens: Int64s) -> Int64s:
         """Return the tokens that each event loads, given those that it hit in the shadow pool."""
@@ -42,20 +47,21 @@ class TierShadow:
     def _admit(self, request: Request, hashes: Int64s, hits: int) -> int:
         if self._unstored and request.now > self._unstored[0].now + _STEP_SECONDS:
             self._store()
-        if len(self._holders) >= _MAX_HOLDERS:
-            self._release(request._replace(number=next(iter(self._holders))))
-        span = self._tier.load(hashes, hits, request)
-        self._holders[request.number] = span, hashes
+        if len(self._prompts) >= _MAX_HOLDERS:
+            self._release(request._replace(number=next(iter(self._prompts))))
+        self._prompts[request.number] = own = _Prompt(hashes, np.empty(len(hashes), np.int32))
+        if (end := self._tier.reach(hashes, hits)) > hits:
+            own.held, _ = self._tier.offer(own.chain, hashes[:end], 0, hits, request)
         self._unstored.append(request)
-        return span.end - span.first
+        return end - hits
 
     def _store(self) -> None:
         for request in self._unstored:
-            span, hashes = self._holders[request.number]
-            self._holders[request.number] = self._tier.store(span, hashes, request), hashes
+            own = self._prompts[request.number]
+            own.held, _ = self._tier.offer(own.chain, own.hashes, own.held, 0, request)
         self._unstored.clear()
 
     def _release(self, request: Request) -> None:
         self._store()
-        if held := self._holders.pop(request.number, None):
-            self._tier.release(*held, request)
+        if own := self._prompts.pop(request.number, None):
+            self._tier.release(own.chain[: own.held], request)

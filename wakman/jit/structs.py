@@ -20,6 +20,7 @@ from numba.core.typing.templates import AttributeTemplate
 from numba.extending import (
     NativeValue,
     infer_getattr,
+    intrinsic,
     lower_getattr_generic,
     models,
     overload,
@@ -157,6 +158,16 @@ def _unbox(kind: StructType, struct: Any, unboxer: Any) -> Any:
     pointer = unboxer.pyapi.long_as_voidptr(address)
     unboxer.pyapi.decref(address)
     return NativeValue(pointer)
+
+
+@intrinsic
+def struct_at(_: Any, like: Any, address: Any) -> Any:
+    """Return the `Struct` that has this address. It must be built just as `like` was."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.inttoptr(arguments[1], arguments[0].type)
+
+    return like(like, types.int64), generate
 
 
 @infer_getattr

@@ -3,7 +3,7 @@
 No byte moves. A store is done at the end of its step, and so is a load unless steps are timed.
 """
 
-import time
+import math
 from typing import Any, NamedTuple
 
 from vllm.distributed.kv_transfer.kv_connector.v1.offloading import common
@@ -19,29 +19,40 @@ class _Copy(NamedTuple):
 
 
 class Copies:
-    def __init__(self, seconds_per_block: float) -> None:
-        self._seconds_per_block, self._copies = seconds_per_block, list[_Copy]()
+    def __init__(self) -> None:
+        self._copies: list[_Copy] = []
+        self.store_seconds = 0.0
+        """A test may have each store take this long."""
 
-    def step(self, orders: Any) -> Any:
+    def next_time(self) -> float:
+        """Return when the next copy ends."""
+        return min((copy.due for copy in self._copies), default=math.inf)
+
+    def hurry(self) -> None:
+        """Have every copy end in the next step."""
+        self._copies = [copy._replace(due=-math.inf) for copy in self._copies]
+
+    def step(self, orders: Any, start: float, end: float, seconds_per_block: float) -> Any:
         """Take the connector's orders for a step, and return its worker's report on that step."""
-        now, pace = time.monotonic(), self._seconds_per_block
+        stored = start + self.store_seconds
         if isinstance(orders, common.OffloadingConnectorMetadata):
             report: Any = common.OffloadingWorkerMetadata
-            self._copies += [_Copy(now, number, []) for number in orders.store_jobs]
+            self._copies += [_Copy(stored, number, []) for number in orders.store_jobs]
             for number, job in orders.load_jobs.items():
-                due = now + pace * len(job.dst_spec.block_ids) * (not job.sync)
+                due = start + seconds_per_block * len(job.dst_spec.block_ids) * (not job.sync)
                 self._copies.append(_Copy(due, number, [] if job.sync else [job.req_id]))
         elif isinstance(orders, simple.SimpleCPUOffloadMetadata):
             report = simple.SimpleCPUOffloadWorkerMetadata
             if orders.store_event >= 0:
-                self._copies.append(_Copy(now, orders.store_event, []))
+                self._copies.append(_Copy(stored, orders.store_event, []))
             if orders.load_event >= 0:
-                waiting = orders.load_event_to_reqs[orders.load_event]
-                self._copies.append(_Copy(now + pace * len(orders.load_gpu_blocks), None, waiting))
+                due = start + seconds_per_block * len(orders.load_gpu_blocks)
+                self._copies.append(_Copy(due, None, orders.load_event_to_reqs[orders.load_event]))
         else:
             return None
-        done = [copy for copy in self._copies if copy.due <= now]
-        self._copies = [copy for copy in self._copies if copy.due > now]
+        awaited = getattr(orders, "jobs_to_flush", None) or ()  # A worker would wait for these.
+        done = [copy for copy in self._copies if copy.due <= end or copy.job in awaited]
+        self._copies = [copy for copy in self._copies if copy not in done]
         jobs = {copy.job: 1 for copy in done if copy.job is not None}
         return KVConnectorOutput(
             finished_recving={name for copy in done for name in copy.requests} or None,

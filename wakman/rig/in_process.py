@@ -3,6 +3,7 @@
 import gc
 import json
 import logging
+import mmap
 import os
 import sys
 from collections.abc import Mapping
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple
 from wakman.cache.layout import FULL, Layout, PlannedLayout, group_count, groups_in
 from wakman.errors import WakmanError, one_line
 from wakman.names import STEP_TOKENS
+from wakman.vllm.connectors import TIER_POLICY
 from wakman.vllm.entry_points import CPU_PLATFORM_VARIABLE, WEIGHTLESS_EXECUTOR
 from wakman.vllm.layouts import manager_for
 
@@ -30,6 +32,7 @@ LOOPBACK = {
 }
 _DEFAULT_ENVIRONMENT = NO_TELEMETRY | LOOPBACK | {"VLLM_LOGGING_LEVEL": "ERROR"}
 _UNLIMITED_REQUESTS = 65_536
+_WEIGHTLESS_TOKEN_BYTES = 32
 
 Pace = tuple[float, float]
 """The seconds that a request's prefill takes, and those for each token."""
@@ -40,6 +43,14 @@ class Script(NamedTuple):
 
     reply: list[int]
     pace: Pace | None
+
+
+def tier_options(blocks: int, block_size: int) -> dict[str, Any]:
+    """Return the options that give a weightless engine a CPU tier, which we can govern."""
+    pages = -(-block_size * _WEIGHTLESS_TOKEN_BYTES // mmap.PAGESIZE)  # vLLM rounds a chunk up.
+    extra = {"cpu_bytes_to_use": blocks * pages * mmap.PAGESIZE, **TIER_POLICY}
+    transfer = {"kv_connector": "OffloadingConnector", "kv_connector_extra_config": extra}
+    return {"kv_transfer_config": transfer | {"kv_role": "kv_both"}}
 
 
 class InProcessVllm:
@@ -131,7 +142,11 @@ class InProcessVllm:
     def clear(self) -> None:
         """Abort every request, and empty the pool."""
         self.abort(list(self._running))
-        if not self.llm.reset_prefix_cache():
+        while self.scheduler.connector and self.scheduler.has_requests():  # Its copies must end.
+            if copies := getattr(self.executor, "copies", None):
+                copies.hurry()
+            self.step()
+        if not self.llm.reset_prefix_cache(reset_connector=self.scheduler.connector is not None):
             raise RuntimeError("vLLM still holds blocks after every request was aborted")
 
     def close(self) -> None:

@@ -24,6 +24,10 @@ class StepTimer:
         self.costs, self._clock, self._wait_until = costs, clock, wait_until
         self._busy_until = 0.0
 
+    def free_time(self) -> float:
+        """Return when a step that is queued now would start."""
+        return max(self._busy_until, self._clock())
+
     def start(self, scheduler_output: Any) -> Callable[[], None]:
         """Queue a step. Return a function that waits for its end."""
         costs, running = self.costs, scheduler_output.scheduled_cached_reqs
@@ -33,5 +37,5 @@ class StepTimer:
         chunks = scheduler_output.num_scheduled_tokens
         pairs = sum(costs.pairs(computed[name], tokens) for name, tokens in chunks.items())
         seconds = costs.floor(sum(chunks.values())) + costs.attention(pairs, sum(computed.values()))
-        self._busy_until = max(self._busy_until, self._clock()) + seconds
+        self._busy_until = self.free_time() + seconds
         return partial(self._wait_until, self._busy_until)

@@ -76,14 +76,15 @@ class WeightlessExecutor(Executor):
     def _init_executor(self) -> None:
         self._replies: dict[str, _ScriptedReply] = {}
         self._output: Any = None
+        self.was_idle = False
+        """Whether the last step computed nothing."""
         self.keep_time(lambda: 0.0, 0.0)
-        self.timer, self._copies = _wall_clock_timer(), None
+        self.timer, self.copies = _wall_clock_timer(), None
         transfer = self.vllm_config.kv_transfer_config
         if transfer and transfer.kv_connector in _OFFLOADERS:
             from wakman.rig.copies import Copies  # Earlier versions of vLLM lack what it imports.
 
-            per_token = self.timer.costs.per_loaded if self.timer else 0.0
-            self._copies = Copies(per_token * self.cache_config.block_size)
+            self.copies = Copies()
 
     def keep_time(self, clock: Callable[[], float], tick_seconds: float) -> None:
         """Pace replies by this clock, which moves on by `tick_seconds` after each step."""
@@ -156,11 +157,14 @@ class WeightlessExecutor(Executor):
         fields: dict[str, Any] = {"req_ids": list(scheduled), "sampled_token_ids": tokens}
         if _OUTPUT_NEEDS_INDEX:
             fields["req_id_to_index"] = {name: index for index, name in enumerate(scheduled)}
-        if self._copies:
-            orders = scheduler_output.kv_connector_metadata
-            fields["kv_connector_output"] = self._copies.step(orders)
+        timer, self.was_idle = self.timer, not scheduled
+        start = timer.free_time() if timer else now
+        self._wait = timer.start(scheduler_output) if timer and scheduled else _no_wait
+        if self.copies:
+            end, per_token = (timer.free_time(), timer.costs.per_loaded) if timer else (now, 0.0)
+            orders, size = scheduler_output.kv_connector_metadata, self.cache_config.block_size
+            fields["kv_connector_output"] = self.copies.step(orders, start, end, per_token * size)
         self._output = ModelRunnerOutput(**fields)
-        self._wait = self.timer.start(scheduler_output) if self.timer and scheduled else _no_wait
         # On None, vLLM asks `sample_tokens` for the output. It does not for an empty step.
         return _deliver(None if scheduled else self._output, non_block)
 

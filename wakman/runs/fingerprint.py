@@ -17,6 +17,9 @@ NEUTRAL_KEYS = ("out", "overwrite", "workers", "wandb", "report", "hydra", "hydr
 ADDED_KEYS: dict[str, Any] = {
     **{f"cache.{key}": None for key in ("gib", "gib_per_gpu", "blocks", "dtype", "groups")},
     **{f"cache.{kind}_parallel_size": None for kind in ("tensor", "pipeline")},
+    **{f"cache.cpu_{key}": None for key in ("tokens", "gib", "policy")},
+    "fleet.replicas": 1,
+    "fleet.router": "cache_aware",
     "model": None,
     "guard_seconds": None,
     "timing.costs": "reference",

@@ -14,6 +14,7 @@ from wakman.cache.size import Shape, ample_blocks
 from wakman.policies.registry import Arm
 from wakman.selection.monitor import Monitor
 from wakman.simulator.load import WaitingLoad
+from wakman.simulator.machine import Machine
 from wakman.simulator.simulation import Simulator
 from wakman.traffic.conversations import with_turns
 from wakman.traffic.costs import load_costs
@@ -91,7 +92,7 @@ def good_shares(trace: Trace, arms: Sequence[Arm], monitor: Monitor, slo_ttft: f
         gate = Gate(pool.compiled, len(trace), max_hold, timing.max_num_batched_tokens)
         gate.switch(arm.admission)
         load = WaitingLoad(trace, fits, 0, load_costs(timing.costs).latency)
-        Simulator(trace, pool, timing, load, gate).advance(end)
+        Simulator(trace, [Machine(pool, gate=gate)], timing, load).advance(end)
         answered = load.progress[load.progress["first_token"] <= end]
         shares[index] = np.count_nonzero(answered["first_token"] - answered["sent"] <= slo_ttft)
     return shares / len(trace)

@@ -45,7 +45,7 @@ class WaitingLoad:
     First turns go at their recorded times. With `users`, each user starts one conversation, and
     takes the next unused one when all of that has ended. A request reaches the engine `latency`
     after it was sent, unless it does not fit. One with no first token after `timeout` is sent
-    again, up to `retries` times.
+    again, up to `retries` times. Users start `gap` seconds apart.
     """
 
     def __init__(
@@ -56,6 +56,7 @@ class WaitingLoad:
         latency: float,
         timeout: float = math.inf,
         retries: int = 0,
+        gap: float = USER_GAP_SECONDS,
     ) -> None:
         assert trace.turns is not None
         previous, self.pause, awaited_by = trace.turns
@@ -77,7 +78,7 @@ class WaitingLoad:
 
         self.first_turns = np.flatnonzero(previous == NONE)
         if users:
-            self.starts = USER_GAP_SECONDS * np.arange(min(users, len(self.first_turns)))
+            self.starts = gap * np.arange(min(users, len(self.first_turns)))
             self.progress["user"][self.first_turns[:users]] = np.arange(len(self.starts))
         else:
             waited = 0.0 if trace.waited_seconds is None else trace.waited_seconds

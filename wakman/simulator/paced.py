@@ -4,23 +4,28 @@ Requests are admitted in the order of their submission, once all their tokens so
 the leading run of cached blocks, and stops one token short of the prompt. A request takes another
 block whenever its reply needs one. If none is free the newest request is preempted: it gives up its
 blocks, and resumes ahead of all new requests. Blocks that leave a sliding window are released as
-the reply goes on.
+the reply goes on. A load from the CPU tier takes no time of its own.
 """
 
 import math
 
+from wakman.arrays import NONE
 from wakman.cache import holding
 from wakman.cache.events import ADMIT, FINISH, PREEMPT, RESUME
 from wakman.cache.indexed_heap import IndexedHeap
 from wakman.cache.policy import Request
 from wakman.cache.pool import CompiledPool
+from wakman.cache.tier import CompiledTier
+from wakman.jit import subroutine
 from wakman.simulator.replica import RUNNING, WAITING, Replica
 from wakman.simulator.requests import Requests
 
 
 class PacedReplica(Replica):
-    def __init__(self, pool: CompiledPool, requests: Requests, log_size: int) -> None:
-        super().__init__(pool, requests, log_size)
+    def __init__(
+        self, pool: CompiledPool, tier: CompiledTier, requests: Requests, log_size: int
+    ) -> None:
+        super().__init__(pool, tier, requests, log_size)
         self.decoding = IndexedHeap(len(requests.records))
         """The running requests, by the time at which each next needs a block, or finishes."""
 
@@ -30,13 +35,17 @@ class PacedReplica(Replica):
             return self.now
         return self.decoding.priorities[0] if self.decoding.size else math.inf
 
-    def step(self) -> None:
-        """Do the next thing, which logs one event at most. Running requests go first."""
+    def step(self) -> int:
+        """Do the next thing, which logs one event at most. Running requests go first.
+
+        Return the id of the request that has finished, or NONE.
+        """
         self.now = self.next_time()
         if self.decoding.size and self.decoding.priorities[0] <= self.now:
-            self._decode(self.decoding.items[0])
-        else:
-            self._admit(self.queues.front(WAITING))
+            id_ = self.decoding.items[0]
+            return id_ if self._decode(id_) else NONE
+        self._admit(self.queues.front(WAITING))
+        return NONE
 
     def _admit(self, id_: int) -> None:
         pool, chains, groups = self.pool, self.requests.chains, self.pool.groups
@@ -54,6 +63,8 @@ class PacedReplica(Replica):
         request = self._view(id_, tokens)
         self._log(ADMIT if is_new else RESUME, request, tokens, hit if is_new else 0)
         holding.claim(pool, chains, own, is_new, request)
+        if self.tier.exists:
+            self._go_through_tier(id_, hit, request)
         holding.compute(pool, chains, own, hashes, tokens, request)
         # Small blocks fill so much of the pool in a chunk that they cannot wait for the next stop.
         if groups.is_planned and request.generated_tokens + 1 < record["output_tokens"]:
@@ -62,8 +73,19 @@ class PacedReplica(Replica):
         self.queues.push(RUNNING, id_)
         self.decoding.push(id_, self._time_of(id_, self._next_stop(id_)), record["number"])
 
-    def _decode(self, id_: int) -> None:
-        """The request has filled its blocks, or its reply is complete."""
+    @subroutine
+    def _go_through_tier(self, id_: int, hit: int, request: Request) -> None:
+        """Load what the CPU tier has of a prompt, and store the rest there."""
+        own, loaded = self.requests.holdings[id_], self._loadable(id_, hit)
+        self._note_load(id_, loaded - hit)
+        if loaded > hit:
+            hashes = self.requests.hashes[self._chain(id_)]
+            holding.compute(self.pool, self.requests.chains, own, hashes, loaded, request)
+            self._offer(id_, hit, loaded)
+        self._offer(id_, 0, request.prompt_tokens)
+
+    def _decode(self, id_: int) -> bool:
+        """The request has filled its blocks. Return whether its reply is complete."""
         pool, chains = self.pool, self.requests.chains
         record, own = self.requests.records[id_], self.requests.holdings[id_]
         record["computed_tokens"] = computed = self._next_stop(id_)
@@ -83,6 +105,7 @@ class PacedReplica(Replica):
             holding.grow(pool, chains, own, computed + 1, request)
             due = self._time_of(id_, self._next_stop(id_))
             self.decoding.replace(id_, id_, due, record["number"])
+        return is_complete
 
     def _preempt(self, id_: int, decoding: int) -> None:
         """The request will resume with one more token, unless it has yet to sample any."""
@@ -100,6 +123,8 @@ class PacedReplica(Replica):
         self.decoding.remove(id_)
         self.queues.remove(id_)
         self._let_go(id_, computed, kind == FINISH, request)
+        if kind == FINISH:
+            self._leave_tier(id_, request)
 
     def _next_stop(self, id_: int) -> int:
         """Return the tokens that it will have computed when it next needs a block, or finishes."""

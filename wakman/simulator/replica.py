@@ -1,4 +1,4 @@
-"""What every simulated engine has: a pool, the requests that were submitted, and their events."""
+"""What every simulated engine has: its caches, the submitted requests, and their events."""
 
 import numpy as np
 
@@ -8,6 +8,7 @@ from wakman.cache.events import EVENT
 from wakman.cache.policy import Request
 from wakman.cache.pool import CompiledPool
 from wakman.cache.queues import Queues
+from wakman.cache.tier import CompiledTier
 from wakman.simulator.requests import Requests
 
 WAITING, RUNNING = range(2)
@@ -17,9 +18,14 @@ class Replica:
     """Serves the requests that are submitted by id. Each must fit the pool, and have a reply."""
 
     def __init__(
-        self, pool: CompiledPool, requests: Requests, log_size: int, attempts: int = 1
+        self,
+        pool: CompiledPool,
+        tier: CompiledTier,
+        requests: Requests,
+        log_size: int,
+        attempts: int = 1,
     ) -> None:
-        self.pool, self.requests = pool, requests
+        self.pool, self.tier, self.requests = pool, tier, requests
         self.queues = Queues(len(requests.records), 2)
         self.ids = np.zeros(attempts * len(requests.records), np.int64)
         """The requests in order of first admission, which is how events number them."""
@@ -45,6 +51,38 @@ class Replica:
         """Return where a request's hashes are."""
         first = self.requests.records[id_]["first_hash"]
         return slice(first, first + self.requests.holdings[id_]["room"] - 1)
+
+    def _loadable(self, id_: int, hit_tokens: int) -> int:
+        """Return where a hit would end with what the CPU tier has, perhaps at the last token."""
+        if not self.tier.exists:
+            return hit_tokens
+        size, tokens = self.pool.table.block_size, self.requests.records[id_]["tokens"]
+        hashes = self.requests.hashes[self._chain(id_)][: tokens // size]
+        return self.tier.reach(hashes, hit_tokens // size) * size
+
+    def _note_load(self, id_: int, tokens: int) -> None:
+        record = self.requests.records[id_]
+        if record["loaded_tokens"] == NONE:  # A retry may load what its first attempt stored.
+            record["loaded_tokens"] = tokens
+
+    def _offer(self, id_: int, first_token: int, tokens: int) -> None:
+        """Offer the CPU tier this stretch of a request's prompt."""
+        record, size = self.requests.records[id_], self.pool.table.block_size
+        hashes = self.requests.hashes[self._chain(id_)]
+        record["tier_blocks"], _ = self.tier.offer(
+            self.requests.tier_chains[self.requests.holdings[id_]["base"] :],
+            hashes[: min(tokens, record["prompt_tokens"]) // size],
+            record["tier_blocks"],
+            first_token // size,
+            self._view(id_, record["tokens"]),
+        )
+
+    def _leave_tier(self, id_: int, request: Request) -> None:
+        record = self.requests.records[id_]
+        if record["tier_blocks"]:
+            chain = self.requests.tier_chains[self.requests.holdings[id_]["base"] :]
+            self.tier.release(chain[: record["tier_blocks"]], request)
+            record["tier_blocks"] = 0
 
     def _let_go(self, id_: int, computed: int, is_complete: bool, request: Request) -> None:
         chains, own = self.requests.chains, self.requests.holdings[id_]

@@ -20,6 +20,9 @@ REQUEST = np.dtype(
         ("admitted_tokens", np.int64),  # Batched, its tokens at its last admission.
         ("computed_tokens", np.int64),
         ("decoding_since", np.float64),
+        ("loaded_tokens", np.int64),  # From the CPU tier, at its very first admission, or NONE.
+        ("loaded_at", np.float64),  # When its last load ends.
+        ("tier_blocks", np.int64),  # The length of its chain in that tier.
     ]
 )
 
@@ -30,19 +33,20 @@ class Requests(NamedTuple):
     hashes: Int64s
     chains: Int32s
     """The blocks that the holdings refer to."""
+    tier_chains: Int32s
     prefill_seconds: float
 
 
-def requests_of(trace: Trace, timing: Timing, lanes: int) -> Requests:
+def requests_of(trace: Trace, timing: Timing, lanes: int, has_tier: bool = False) -> Requests:
     records, holdings = np.zeros(len(trace), REQUEST), np.zeros(len(trace), HOLDING)
     records["prompt_tokens"] = records["tokens"] = trace.prompt_tokens
     records["output_tokens"], records["first_hash"] = trace.output_tokens, trace.offsets[:-1]
-    records["number"] = NONE
+    records["number"] = records["loaded_tokens"] = NONE
     prefill_seconds, records["seconds_per_token"] = timing.pace(trace)
     holdings["room"] = np.diff(trace.offsets) + 1
     width = holdings["room"].max(initial=0)
     if not timing.serial:  # Requests overlap, so each needs room of its own.
         holdings["base"] = trace.offsets[:-1] + np.arange(len(trace))
         width = len(trace.hashes) + len(trace)
-    chains = np.empty(lanes * width, np.int32)
-    return Requests(records, holdings, trace.hashes, chains, prefill_seconds)
+    chains, tier_chains = np.empty(lanes * width, np.int32), np.empty(has_tier * width, np.int32)
+    return Requests(records, holdings, trace.hashes, chains, tier_chains, prefill_seconds)

@@ -1,122 +1,196 @@
-"""Runs a load against a replica, and hands out the events."""
+"""Runs a load against a fleet of replicas, which is often just one, and hands out the events."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from wakman.admission.gate import CompiledGate, Gate
-from wakman.arrays import NONE, Records
-from wakman.cache.pool import Pool
-from wakman.jit import kernel
-from wakman.jit.structs import Struct
+from wakman.admission.gate import CompiledGate
+from wakman.arrays import NONE, Floats, Int64s, Records
+from wakman.cache.indexed_heap import IndexedHeap
+from wakman.cache.tier import Tier
+from wakman.jit import jitable, kernel
+from wakman.jit.structs import Struct, struct_at
+from wakman.policies.lru import Lru
 from wakman.simulator.batched import BatchedReplica
 from wakman.simulator.load import RecordedLoad, WaitingLoad
+from wakman.simulator.machine import Machine
 from wakman.simulator.paced import PacedReplica
+from wakman.simulator.replica import Replica
 from wakman.simulator.requests import requests_of
+from wakman.simulator.router import Router
 from wakman.traffic.costs import load_costs
+from wakman.traffic.fleet import Fleet
 from wakman.traffic.timing import Timing
 from wakman.traffic.trace import Trace
 
 _SPARE_EVENTS = 4096
 
 
-class PacedParts(NamedTuple):
-    load: RecordedLoad
-    replica: PacedReplica
-
-
-class BatchedParts(NamedTuple):
-    load: WaitingLoad
-    replica: BatchedReplica
+class Parts(NamedTuple):
+    load: Any
+    router: Router
+    addresses: Int64s
+    """Those of the replicas."""
+    wakes: IndexedHeap
+    """The replicas, by the time at which each next has something to do."""
+    logged: Int64s
+    clocks: Floats
+    """As the last run left each replica: its events, and its time."""
 
 
 class Simulator:
-    """Serves a trace from a pool. Every request must fit in the pool, and have some output.
+    """Serves a trace from each machine's pool. Every request must fit there, and have some output.
 
     Batched timing needs a `load` for the trace, which may keep back requests that do not fit. Only
-    that timing can have a `gate`, with a ticket for each request.
+    that timing can have gates, with a ticket for each request.
     """
 
     def __init__(
         self,
         trace: Trace,
-        pool: Pool,
+        machines: Sequence[Machine],
         timing: Timing,
         load: WaitingLoad | None = None,
-        gate: Gate | None = None,
+        router: str = Fleet.router,
     ) -> None:
-        requests = requests_of(trace, timing, pool.compiled.groups.lanes)
-        common = pool.compiled, requests, 2 * len(trace) + _SPARE_EVENTS
-        parts: PacedParts | BatchedParts
-        self._run: Callable[..., tuple[int, float, float]]
-        if load is None:
-            parts = PacedParts(RecordedLoad(trace.arrival), PacedReplica(*common))
-            self._run = run_paced
-        else:
-            compiled = gate.compiled if gate else CompiledGate(pool.compiled, 0, 0)
-            costs, attempts = load_costs(timing.costs), load.retries + 1
-            replica = BatchedReplica(*common, timing, costs, load.progress, compiled, attempts)
-            parts, self._run = BatchedParts(load, replica), run_batched
-        self.ids = parts.replica.ids
-        """The id of the request that each number in an event stands for."""
-        self.now = self.next_time = 0.0
-        """Nothing has happened after the first, and nothing will before the second."""
-        self._pool, self._log, self._logged = pool, parts.replica.log, 0
-        self._parts: Any = Struct(parts)
+        count, self._pool = len(machines), machines[0].pool
+        lanes, has_tier = self._pool.compiled.groups.lanes, machines[0].tier is not None
+        self.requests = requests_of(trace, timing, lanes, has_tier)
+        log_size, costs = 2 * len(trace) // count + _SPARE_EVENTS, load_costs(timing.costs)
 
-    def advance(self, until: float) -> Records:
-        """Run all that begins before `until`. Its events are valid until the next call."""
-        logs: list[Records] = []
+        def replica_of(machine: Machine) -> Replica:
+            pool, tier = machine.pool.compiled, (machine.tier or no_tier()).compiled
+            if load is None:
+                return PacedReplica(pool, tier, self.requests, log_size)
+            gate = machine.gate.compiled if machine.gate else CompiledGate(pool, 0, 0)
+            batching = timing, costs, load.progress, gate, load.retries + 1
+            return BatchedReplica(pool, tier, self.requests, log_size, *batching)
+
+        self._replicas = [Struct(replica_of(machine)) for machine in machines]
+        self._logs = [replica.source.log for replica in self._replicas]
+        self.ids: list[Int64s] = [replica.source.ids for replica in self._replicas]
+        """For each replica, the id of the request that each number in an event stands for."""
+        self.router, wakes = Router(trace, Fleet(count, router)), IndexedHeap(count)
+        for place in range(count):
+            wakes.push(place, math.inf, place)
+        self._logged, self.clocks = np.zeros(count, np.int64), np.zeros(count)
+        self.next_time = 0.0
+        """Nothing has happened on a replica after its clock, and nothing will before this."""
+        addresses = np.array([replica.address for replica in self._replicas], np.int64)
+        sender = load or RecordedLoad(trace.arrival)
+        self._parts = Struct(
+            Parts(sender, self.router, addresses, wakes, self._logged, self.clocks)
+        )
+        self._run: Callable[..., float] = run_batched if load else run_paced
+
+    def advance(self, until: float) -> list[Records]:
+        """Run all that begins before `until`. Each replica's events last until the next call."""
+        earlier: list[list[Records]] = []
         while True:
-            first = self._logged
-            self._logged, self.now, self.next_time = self._pool.run(
-                self._run, self._parts, first, float(until)
-            )
-            events = self._log[first : self._logged]
+            self.next_time = self._pool.run(self._run, self._parts, self._replicas[0], float(until))
+            events = [log[:end] for log, end in zip(self._logs, self._logged.tolist(), strict=True)]
             if self.next_time >= until:
-                return np.concatenate([*logs, events]) if logs else events
-            logs.append(events.copy())  # Preemptions have filled the log, so it starts over.
-            self._logged = 0
+                break
+            earlier.append([each.copy() for each in events])  # A log has filled, so all start over.
+        return list(map(np.concatenate, zip(*earlier, events, strict=True))) if earlier else events
+
+
+@cache
+def no_tier() -> Tier:
+    """Return a tier that stays empty, so that one compiled replica serves with and without."""
+    return Tier(0, 1, Lru, Lru)
 
 
 @kernel
-def run_paced(parts: PacedParts, logged: int, until: float) -> tuple[int, float, float]:
-    """Stop early if the log fills. Return its length, the time, and that of the next event."""
-    load, replica = parts.load, parts.replica
-    replica.logged = logged
+def run_paced(parts: Parts, first: PacedReplica, until: float) -> float:
+    """Stop early if a log fills. Return the time of the next event."""
+    load, wakes, is_full = parts.load, parts.wakes, False
     while True:
-        now = min(load.next_time(), replica.next_time())
-        if now >= until or replica.logged == len(replica.log):
-            return replica.logged, replica.now, now
+        place, now = wakes.items[0], min(load.next_time(), wakes.priorities[0])
+        if now >= until or is_full:
+            _hand_over(parts, first)
+            return now
         if load.next_time() == now:
-            replica.submit(load.send(), now)
+            id_ = load.send()
+            place = parts.router.route(id_)
+            replica = struct_at(first, parts.addresses[place])
+            replica.submit(id_, now)
         else:
-            replica.step()
+            replica = struct_at(first, parts.addresses[place])
+            id_ = replica.step()
+            if id_ != NONE:
+                parts.router.finish(id_)
+        wakes.replace(place, place, replica.next_time(), place)
+        is_full = replica.logged == len(replica.log)
 
 
 @kernel
-def run_batched(parts: BatchedParts, logged: int, until: float) -> tuple[int, float, float]:
-    """Do as `run_paced` does. A step is never cut in two, so the last may end after `until`."""
-    load, replica = parts.load, parts.replica
-    replica.logged = logged
+def run_batched(parts: Parts, first: BatchedReplica, until: float) -> float:
+    """Do as `run_paced` does. A step is never cut in two, so the last may end after `until`.
+
+    Any request might be routed to a replica, so in a fleet it puts off its plain steps until it is
+    next needed. One that is alone takes them at once, and hears of its clients between steps.
+    """
+    load, wakes, is_alone, is_full = parts.load, parts.wakes, len(parts.addresses) == 1, False
     while True:
-        now = replica.now if replica.is_busy() else max(replica.now, load.next_time())
-        if now >= until or replica.logged + replica.step_events > len(replica.log):
-            return replica.logged, replica.now, now
-        while load.next_deadline() <= now:
-            id_ = load.deadlines.items[0]
-            has_token = load.progress[id_]["first_token"] < math.inf
-            if not has_token:
-                replica.abort(id_)
-            load.expire(has_token)
-        while load.next_time() <= now:
-            id_ = load.send()
-            if id_ != NONE:
-                replica.receive(id_, now)
-        if replica.is_busy():
-            replica.step()
-            for id_ in replica.finished[: replica.finished_count]:
-                load.finish(id_, replica.now)
+        heard = max(min(load.next_time(), load.next_deadline()), first.now * is_alone)
+        place, now = np.int64(wakes.items[0]), min(heard, wakes.priorities[0])
+        if now >= until or is_full:
+            for place in range(len(parts.addresses)):
+                replica = struct_at(first, parts.addresses[place])
+                replica.coast(min(now, until))
+                wakes.replace(place, place, replica.next_time(until), place)
+            _hand_over(parts, first)
+            return now
+        if heard == now:
+            _hear_clients(parts, first, now)
+            continue
+        replica = struct_at(first, parts.addresses[place])
+        replica.coast(now)
+        replica.step(now)
+        for id_ in replica.finished[: replica.finished_count]:
+            parts.router.finish(id_)
+            load.finish(id_, replica.now)
+        if is_alone:
             replica.coast(min(until, load.next_time(), load.next_deadline()))
+        wakes.replace(place, place, replica.next_time(until), place)
+        is_full = replica.logged + replica.step_events > len(replica.log)
+
+
+@jitable
+def _hear_clients(parts: Parts, first: BatchedReplica, now: float) -> None:
+    """Abort the requests whose clients have hung up, and then route those that have come."""
+    load, router = parts.load, parts.router
+    while min(load.next_time(), load.next_deadline()) <= now:
+        is_abort = load.next_deadline() <= now
+        if is_abort:
+            id_ = np.int64(load.deadlines.items[0])
+            has_token = load.progress[id_]["first_token"] < math.inf
+            load.expire(has_token)
+            if has_token:
+                continue
+            router.finish(id_)
+        else:
+            id_ = load.send()
+            if id_ == NONE:
+                continue
+            router.route(id_)
+        place = router.replica_of[id_]
+        replica = struct_at(first, parts.addresses[place])
+        replica.interrupt(now)
+        if is_abort:
+            replica.abort(id_)
+        else:
+            replica.receive(id_)
+        parts.wakes.replace(place, place, replica.next_time(now), place)
+
+
+@jitable
+def _hand_over(parts: Parts, first: Replica) -> None:
+    for place in range(len(parts.addresses)):
+        replica = struct_at(first, parts.addresses[place])
+        parts.logged[place], parts.clocks[place] = replica.logged, replica.now
+        replica.logged = 0

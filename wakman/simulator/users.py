@@ -21,10 +21,11 @@ def line_up(
     costs: Costs,
     seed: int,
     patience: float = math.inf,
+    replicas: int = 1,
 ) -> tuple[Trace, Int64s]:
     """Return the conversations one after another, and each request's place in `trace`.
 
-    Seed 0 keeps their order. There are more than these users could finish on an engine with these
+    Seed 0 keeps their order. There are more than these users could finish on replicas with these
     costs, even if every prompt hit. A turn may also fail, after `patience`. Each time that they
     repeat, they have new hashes.
     """
@@ -44,7 +45,7 @@ def line_up(
     order = np.argsort(conversation, kind="stable")
     starts = offsets_of(np.bincount(conversation))
     laps, rest = divmod(
-        _needed(trace, fits, conversation, users, seconds, costs, patience), len(firsts)
+        _needed(trace, fits, conversation, users, seconds, costs, patience, replicas), len(firsts)
     )
     count = laps * len(trace) + int(starts[rest])
     blocks = np.diff(trace.offsets)
@@ -78,6 +79,7 @@ def _needed(
     seconds: float,
     costs: Costs,
     patience: float,
+    replicas: int,
 ) -> int:
     """Return how many conversations could be begun. All but one of each user's must have ended,
     which takes the users' time and the engine's."""
@@ -92,7 +94,8 @@ def _needed(
     work = np.bincount(conversation, costs.per_token * (decodes + fits) + reading)
     work *= patience == math.inf  # A turn that fails may cost the engine nothing.
     by_users = _outlasting(durations.clip(max=seconds), users, users * seconds)
-    return int(min(by_users, _outlasting(work.clip(max=seconds), users, seconds), 2**40))
+    by_engines = _outlasting(work.clip(max=replicas * seconds), users, replicas * seconds)
+    return int(min(by_users, by_engines, 2**40))
 
 
 def _outlasting(amounts: Floats, left_out: int, total: float) -> float:

@@ -28,7 +28,7 @@ class Costs(NamedTuple):
     per_context: float
     """For each token whose keys and values the step reads."""
     per_loaded: float = 0.0
-    """For each token that comes from a CPU tier, which no engine of ours has yet."""
+    """For each token that comes from a CPU tier. A load holds up no step."""
     experts: float = 0.0
     """Reading all the experts of a mixture. A small batch needs only some of them."""
     expert_share: float = 0.0

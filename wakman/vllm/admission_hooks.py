@@ -16,6 +16,7 @@ from wakman.admission.gate import CompiledGate, Gate
 from wakman.arrays import NONE, Int64s
 from wakman.cache.events import ADMIT, PREEMPT
 from wakman.cache.pool import CompiledPool
+from wakman.cache.tier import Tier
 from wakman.errors import WakmanError
 from wakman.jit import gil_kernel
 from wakman.jit.structs import Struct
@@ -53,18 +54,18 @@ class AdmissionHooks:
         pool_hooks: PoolHooks,
         max_hold: float,
         on_fault: Callable[[Exception], None] = reraise,
+        tier: Tier | None = None,
     ) -> None:
         if not all(hasattr(scheduler, name) for name in _NEEDED):
             raise WakmanError("admission policies need the scheduler of vLLM 0.35")
         self._scheduler, self._requests, self._pool_hooks = scheduler, requests, pool_hooks
         self._on_fault, self._clock = on_fault, requests.clock
-        self.gate = Gate(
-            pool_hooks.pool.compiled, _TICKETS, max_hold, scheduler.max_num_scheduled_tokens
-        )
+        limits = max_hold, scheduler.max_num_scheduled_tokens
+        self.gate = Gate(pool_hooks.pool.compiled, _TICKETS, *limits, tier)
         self._gate: Any = Struct(self.gate.compiled)
         self._by_priority = scheduler.policy.name == "PRIORITY"
-        self.may_hold = scheduler.connector is None
-        """A connector may have a prompt that looks cold here, so behind one we only reorder."""
+        self.may_hold = scheduler.connector is None or tier is not None
+        """Any other connector may have a prompt that looks cold here, so there we only reorder."""
         self._free_tickets = list(range(_TICKETS))[::-1]
         self._tickets: dict[Any, int] = {}
         self._in_line: dict[int, Any] = {}

@@ -1,9 +1,16 @@
 """What we can tell of an engine's KV connector."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from wakman.cache.layout import FULL, Layout
+
+TIER_POLICY = {
+    "eviction_policy": "TierPolicy",
+    "cache_policy_module_path": "wakman.vllm.tier_policy",
+}
+"""These options have `OffloadingConnector` load our policy."""
 
 _ORDERED = ("UMBPStoreConnector", "HiSparseConnector")
 _LAZY = ("lazy_offload", "lmcache.mp.lazy_offload")
@@ -40,16 +47,44 @@ def unknown_connector(config: Any, layout: Layout | None) -> str:
     if __version_tuple__[:2] != (0, 35):
         return f"{name} in another vLLM than 0.35"
     for key, value in transfer.kv_connector_extra_config.items():
-        if key not in _NEUTRAL and value != _DEFAULTS.get(key):
+        if key not in _NEUTRAL and value not in (_DEFAULTS.get(key), TIER_POLICY.get(key)):
             return f"{name} with its own {key}"
     return "" if layout == FULL else f"{name} on a model with several cache groups"
 
 
 def tier_blocks(scheduler: Any) -> int:
     """Return the size of the CPU tier, where any connector is one that we model."""
-    if scheduler.connector is None:
-        return 0
-    return int(scheduler.connector.connector_scheduler.manager._policy.cache_capacity)
+    return 0 if scheduler.connector is None else int(tier_policy_of(scheduler).cache_capacity)
+
+
+def tier_policy_of(scheduler: Any) -> Any:
+    return scheduler.connector.connector_scheduler.manager._policy
+
+
+def copies_of(scheduler: Any) -> Mapping[int, Any]:
+    """Return a live view of the ids of the GPU's blocks that are on their way to a CPU tier."""
+    return scheduler.connector.connector_scheduler._block_id_to_pending_jobs
+
+
+def keeps_lru(config: Any) -> bool:
+    """Tell whether the operator has asked the tier for LRU by name."""
+    return config.kv_transfer_config.kv_connector_extra_config.get("eviction_policy") == "lru"
+
+
+@contextmanager
+def our_tier_policy(config: Any) -> Iterator[None]:
+    """Have a scheduler that is built meanwhile load `TierPolicy`, if we can model its tier."""
+    if not config.kv_transfer_config or unknown_connector(config, FULL):
+        yield
+        return
+    options = config.kv_transfer_config.kv_connector_extra_config
+    given = dict(options)
+    options |= TIER_POLICY
+    try:
+        yield
+    finally:
+        options.clear()
+        options |= given
 
 
 def doubt_about(connector: str) -> str:

@@ -16,6 +16,7 @@ from typing import Any
 from wakman.admission.tallies import Tallies
 from wakman.cache.layout import Layout, groups_in
 from wakman.cache.pool import Pool
+from wakman.cache.tier import Tier
 from wakman.control.controller import Decision, Orders
 from wakman.control.live import LiveControl
 from wakman.control.log import describe, logger
@@ -34,11 +35,19 @@ from wakman.traffic.recording.recorder import Recorder, StepLimits
 from wakman.traffic.recording.tenants import TenantKeyer
 from wakman.traffic.timing import Timing
 from wakman.vllm.admission_hooks import AdmissionHooks
-from wakman.vllm.connectors import doubt_about, tier_blocks, unknown_connector
+from wakman.vllm.connectors import (
+    copies_of,
+    doubt_about,
+    keeps_lru,
+    tier_blocks,
+    tier_policy_of,
+    unknown_connector,
+)
 from wakman.vllm.pool_hooks import OrderNeededError, PoolHooks
 from wakman.vllm.request_hooks import RequestHooks
 from wakman.vllm.status import admission_status, base_status
 from wakman.vllm.support import Obstacle
+from wakman.vllm.tier_hooks import TierHooks
 
 _RECENT_SWITCHES = 50
 
@@ -52,11 +61,17 @@ class Plugin:
         self.request_hooks: RequestHooks | None = None
         self.pool_hooks: PoolHooks | None = None
         self.admission_hooks: AdmissionHooks | None = None
+        self.tier_hooks: TierHooks | None = None
         self.worker: Worker | None = None
         self._arm, self._selector = LRU, ""
         self._applied: Decision | None = None
         self._switches = self._fallbacks = 0
         self._recent: deque[dict[str, Any]] = deque(maxlen=_RECENT_SWITCHES)
+
+    @property
+    def tier(self) -> Tier | None:
+        """Our model of the CPU tier, where we manage that."""
+        return self.tier_hooks.tier if self.tier_hooks else None
 
     def start(
         self,
@@ -85,11 +100,18 @@ class Plugin:
             logger.warning("wakman models prefill with `reference`, because %s.", prefill.problem)
         model = EngineModel(_timing_of(prefill.costs, limits), settings.max_hold)
         try_selectors(registry, hooks.block_size, model)
+        cpu_blocks = _cpu_blocks(scheduler, hooks.layout)
         if not (obstacle or settings.observe):
-            self.pool_hooks = PoolHooks(hooks, self.fall_back)
-            self.pool_hooks.switch(LRU, self._clock(), warm=False)
+            copying = copies_of(scheduler) if cpu_blocks else ()
+            self.pool_hooks = PoolHooks(hooks, self.fall_back, copying=copying)
+            if cpu_blocks and hasattr(tier_policy_of(scheduler), "hooks"):
+                pinned = LRU if keeps_lru(scheduler.vllm_config) else None
+                self.tier_hooks = TierHooks(scheduler, hooks, pinned, self.fall_back)
+                how = "keeps LRU, as asked" if pinned else "evicts as the pool does"
+                logger.info("wakman follows a CPU tier of %d blocks, which %s.", cpu_blocks, how)
+            self._evict_by(LRU, warm=False)
             for arm in [*evictions_of(registry.policies.values()), LRU]:  # Each keeps its memory.
-                self.pool_hooks.switch(arm, self._clock())
+                self._evict_by(arm)
         orders = Orders(registry.selectors[settings.selector], None if self.pool_hooks else LRU)
         if registry.has_gate:
             self._attach_admission(scheduler, settings.max_hold)
@@ -101,7 +123,7 @@ class Plugin:
             prefill,
             self._tallies,
             model,
-            _cpu_blocks(scheduler, hooks.layout),
+            cpu_blocks,
         )
         if self.pool_hooks:
             self._applied = control.controller.decision
@@ -120,21 +142,22 @@ class Plugin:
 
     def close(self, wait: bool = True) -> None:
         """Leave vLLM as stock."""
-        for part in (self.admission_hooks, self.pool_hooks, self.request_hooks):
+        for part in (self.admission_hooks, self.tier_hooks, self.pool_hooks, self.request_hooks):
             if part:
                 part.detach()
         if self.worker:
             self.worker.stop(wait)  # While we wait, it can save the live pool's predictor.
-        self.pool_hooks = self.admission_hooks = None
+        self.pool_hooks = self.admission_hooks = self.tier_hooks = None
 
     def fall_back(self, error: Exception) -> None:
         if self.mode == "fallback":
             return
         self.reason = describe(error)
         if isinstance(error, OrderNeededError) and self.worker:
-            if self.admission_hooks:
-                self.admission_hooks.detach()
-            self.mode, self.pool_hooks, self.admission_hooks = "observing", None, None
+            for part in filter(None, (self.admission_hooks, self.tier_hooks)):
+                part.detach()
+            self.mode, self.pool_hooks = "observing", None
+            self.admission_hooks = self.tier_hooks = None
             self.worker.orders = self.worker.orders._replace(pinned=LRU)
             logger.warning("wakman leaves eviction stock, because %s.", self.reason)
             return
@@ -195,7 +218,7 @@ class Plugin:
         for arm in self._registry.policies.values():
             try_admission(arm)
         parts = scheduler, self.request_hooks, self.pool_hooks
-        self.admission_hooks = hooks = AdmissionHooks(*parts, max_hold, self.fall_back)
+        self.admission_hooks = hooks = AdmissionHooks(*parts, max_hold, self.fall_back, self.tier)
         for arm in [*self._registry.policies.values(), LRU]:  # Each is compiled now.
             hooks.gate.switch(arm.admission)
         if not names_admission(self._registry.policies.values()):
@@ -203,7 +226,7 @@ class Plugin:
         elif hooks.may_hold:
             logger.info("wakman may reorder requests, and hold one for up to %g s.", max_hold)
         else:
-            logger.warning("wakman may reorder requests, but holds none behind a KV connector.")
+            logger.warning("wakman may reorder requests, but holds none behind this KV connector.")
 
     def _tallies(self) -> Tallies | None:
         """The worker's thread calls this. The gate holds the GIL while it changes them."""
@@ -211,12 +234,17 @@ class Plugin:
         return hooks.gate.tallies() if hooks else None
 
     def _hand_over(self, arm: Arm, warm: bool = True) -> None:
-        assert self.pool_hooks is not None
         if arm.eviction != self._arm.eviction or not warm:
-            self.pool_hooks.switch(arm.eviction, self._clock(), warm)
+            self._evict_by(arm.eviction, warm)
         if self.admission_hooks:
             self.admission_hooks.gate.switch(arm.admission)
         self._arm = arm
+
+    def _evict_by(self, policy: Arm, warm: bool = True) -> None:
+        assert self.pool_hooks is not None
+        self.pool_hooks.switch(policy, self._clock(), warm)
+        if self.tier:
+            self.tier.switch(policy, self._clock(), warm)
 
     def _pools(self, control: LiveControl) -> list[Pool]:
         hooks = self.pool_hooks

@@ -5,7 +5,8 @@ hooks mirror each change in a block table, and answer the one question of which 
 take. So they can let go at any moment, and vLLM carries on as LRU.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+import math
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
@@ -15,6 +16,7 @@ import numpy as np
 
 from wakman.arrays import NONE
 from wakman.cache.layout import FULL
+from wakman.cache.policy import Request
 from wakman.cache.pool import PolicyFactory, Pool
 from wakman.errors import WakmanError
 from wakman.policies.lru import Lru
@@ -54,6 +56,9 @@ class PoolHooks:
     After an error it detaches and calls `on_fault`. If that returns, vLLM's call goes on as stock.
     With `gathers_replies`, a policy hears of a reply's blocks once one is hit or released, which
     spares a server a call for each. Without it, it hears of each as it fills, as in the simulator.
+
+    `copying` has the ids of blocks that are on their way to a CPU tier. To reuse one would make the
+    GPU wait, so a policy gets its chain only once it has arrived, or when nothing else is free.
     """
 
     def __init__(
@@ -61,7 +66,9 @@ class PoolHooks:
         requests: RequestHooks,
         on_fault: Callable[[Exception], None] = reraise,
         gathers_replies: bool = True,
+        copying: Container[int] = (),
     ) -> None:
+        self._copying = copying
         self._gathers_replies = gathers_replies and requests.layout == FULL
         self._requests, self._blocks, self._on_fault = requests, requests.blocks, on_fault
         self._queue = self._blocks.free_block_queue
@@ -96,6 +103,7 @@ class PoolHooks:
         """Start from a new table, under LRU. vLLM's pool must be empty."""
         self.pool = Pool(*self._requests.shape[:2], Lru, layout=self._requests.layout)
         self._replies: dict[str, _Reply] = {}
+        self._spared: list[tuple[list[Any], Request]] = []
         self._mirror = Mirror(self.pool)
 
     def detach(self) -> None:
@@ -131,9 +139,8 @@ class PoolHooks:
         taken: list[Any] = []
         try:  # This and the next run for each block of a reply, so they spare themselves calls.
             if self.attached and n == 1:
-                index = self._mirror.allocate(
-                    1, self._requests.clock(), self._queue.num_free_blocks
-                )
+                free = self._free_count(1) if self._spared else self._queue.num_free_blocks
+                index = self._mirror.allocate(1, self._requests.clock(), free)
                 block = self._by_id[index]
                 self._queue.remove(block)  # vLLM refuses a block that is not free.
                 return [block]
@@ -207,6 +214,7 @@ class PoolHooks:
     def _claimed(self, blocks: Sequence[Any]) -> None:
         """It is no hit when a request resumes, or a connector pins blocks to copy them."""
         requests = self._requests
+        self._release_copied()
         arguments = (blocks, requests.admitting, requests.view(requests.focus))
         if not self._mirror.claim(*arguments):
             self._store_replies(*self._replies)
@@ -214,7 +222,7 @@ class PoolHooks:
                 raise OutOfStepError("vLLM took a cached block that we hold to be empty")
 
     def _take(self, count: int, taken: list[Any]) -> None:
-        self._mirror.allocate(count, self._requests.clock(), self._queue.num_free_blocks)
+        self._mirror.allocate(count, self._requests.clock(), self._free_count(count))
         remove = self._queue.remove
         for block in map(self._by_id.__getitem__, self._mirror.allocated(count)):
             remove(block)
@@ -283,13 +291,38 @@ class PoolHooks:
         request = (
             deferred._replace(now=requests.clock()) if deferred else requests.view(requests.focus)
         )
+        self._release_copied()
+        is_lru = isinstance(self.pool.policy, Lru)  # That must keep vLLM's order.
+        if self._copying and not is_lru and self._is_copying(tail_first):
+            self._spared.append(([block for block in tail_first if block.block_hash], request))
+            tail_first = [block for block in tail_first if not block.block_hash]
         self._mirror.release(tail_first, request)
 
+    def _is_copying(self, blocks: Sequence[Any]) -> bool:
+        return any(block.block_id in self._copying for block in blocks)
+
+    def _release_copied(self) -> None:
+        """Copies end in the order in which they began."""
+        while self._spared and not self._is_copying(self._spared[0][0]):
+            self._mirror.release(*self._spared.pop(0))
+
+    def _release_spared(self, needed: float = math.inf) -> None:
+        while self._spared and self.pool.table.free_count() < needed:
+            self._mirror.release(*self._spared.pop(0))
+
+    def _free_count(self, needed: int) -> int:
+        """Return vLLM's count of free blocks, less those that we can still spare."""
+        self._release_copied()
+        self._release_spared(needed)
+        return int(self.pool.table.free_count()) if self._spared else self._queue.num_free_blocks
+
     def _discarded(self, block_ids: Iterable[int]) -> None:
+        self._release_spared()
         self._store_replies(*self._replies)
         ids = np.fromiter(block_ids, np.int32) - RESERVED_BLOCKS
         self.pool.discard(ids[ids >= 0])
 
     def _cleared(self) -> None:
+        self._release_spared()
         self._store_replies(*self._replies)
         self.pool.clear(self._requests.clock())

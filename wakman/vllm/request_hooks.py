@@ -60,8 +60,8 @@ class RequestHooks:
         """Requests whose blocks vLLM frees a step later, by the id of their last block."""
         self.notes_deferred = False
         self.listeners: list[Callable[[int, Any, int], None]] = []
-        """Each hears the kind, the request and its hit tokens when one is admitted, preempted or
-        resumed, and at its first token."""
+        """Each hears the kind, the request and its hit tokens in both tiers, when one is admitted,
+        preempted, resumed or finished, and at its first token."""
         self._visits: dict[str, Visit] = {}
         self._keys: dict[str, tuple[Int64s, list[bytes]]] = {}
         """Each request's keys and the last hash that they came from, so that none is read twice."""
@@ -221,7 +221,7 @@ class RequestHooks:
         if loaded_tokens:  # vLLM caches them later, but they have evicted others by now.
             visit.cached_blocks = (hit_tokens + loaded_tokens) // self.block_size
         self._report(kind, request, visit, free_blocks, is_event=True)
-        self._tell(kind, request, hit_tokens)
+        self._tell(kind, request, hit_tokens + loaded_tokens)
 
     def _note_progress(self, request: Any) -> None:
         visit = self._visits[request.request_id]
@@ -262,6 +262,7 @@ class RequestHooks:
         if held or finished:
             self._report(FINISH if finished else PREEMPT, request, visit, free_blocks, held)
         if finished:
+            self._tell(FINISH, request)
             del self._visits[request.request_id]
             self._keys.pop(request.request_id, None)
         elif held:

@@ -2,11 +2,13 @@
 
 import copy
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 from wakman.control.log import logger
 from wakman.control.settings import given_settings, parse_settings
 from wakman.errors import WakmanError, one_line
+from wakman.vllm.connectors import our_tier_policy
 from wakman.vllm.entry_points import ENGINE_METHOD, SCHEDULER
 from wakman.vllm.status import base_status
 from wakman.vllm.support import check_internals, find_obstacle
@@ -21,7 +23,8 @@ class Scheduler:
     def __new__(cls, *arguments: Any, **keywords: Any) -> Any:
         config = keywords["vllm_config"] if "vllm_config" in keywords else arguments[0]
         given = given_settings(config.additional_config)
-        scheduler = _stock_class(config, given.get("scheduler_cls"))(*arguments, **keywords)
+        with our_tier_policy(config):
+            scheduler = _stock_class(config, given.get("scheduler_cls"))(*arguments, **keywords)
         engine = getattr(config.parallel_config, "data_parallel_index", 0)
         try:
             plugin = _start(engine, scheduler, config, given)
@@ -49,6 +52,8 @@ class Scheduler:
 
 class _Unstarted:
     """Answers for a plugin that could not start."""
+
+    tier = None
 
     def __init__(self, engine: int, reason: str) -> None:
         self._status = base_status(engine, "fallback", reason) | {"fallbacks": 1}
@@ -88,7 +93,8 @@ def _start(engine: int, scheduler: Any, config: Any, given: Mapping[str, Any]) -
 
 def _control(core: Any, command: dict[str, Any]) -> dict[str, Any]:
     """Answer the route. This runs on the scheduler's thread, between steps."""
-    return core.scheduler.wakman.control(command, core.reset_prefix_cache)
+    plugin, reset = core.scheduler.wakman, core.reset_prefix_cache
+    return plugin.control(command, partial(reset, reset_connector=True) if plugin.tier else reset)
 
 
 def _stock_class(config: Any, users_class: str | None) -> Any:

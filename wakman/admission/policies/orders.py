@@ -17,7 +17,7 @@ class Fcfs(CompiledAdmissionPolicy):
 
 class CachedFirst(CompiledAdmissionPolicy):
     """This is vLLM's `--cache-aware-admission-window`. While running requests hold `usage` of the
-    pool or more, the longest hit among the oldest `window` starts."""
+    pool or more, the longest hit on the GPU among the oldest `window` starts."""
 
     def __init__(self, window: int = 32, usage: float = 0.5) -> None:
         require_positive("window", whole_number("window", window))
@@ -27,13 +27,13 @@ class CachedFirst(CompiledAdmissionPolicy):
     def pick(self, waiting: Records, server: Server) -> int:
         best, is_crowded = 0, server.busy_blocks >= self.usage * server.capacity
         for index in range(min(len(waiting), self.window) if is_crowded else 0):
-            if waiting[index]["cached_tokens"] > waiting[best]["cached_tokens"]:
+            if waiting[index]["gpu_tokens"] > waiting[best]["gpu_tokens"]:
                 best = index
         return best
 
 
 class LeastWork(CompiledAdmissionPolicy):
-    """The request with the fewest uncached tokens starts."""
+    """The request with the fewest tokens that neither tier has starts."""
 
     def pick(self, waiting: Records, server: Server) -> int:
         best = 0

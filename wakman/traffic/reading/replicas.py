@@ -21,6 +21,7 @@ from wakman.traffic.trace import Trace
 from wakman.traffic.turns import Turns
 
 REPLICAS = ("apart", "merged")
+APART = "is replayed on its own pool"
 
 
 class ReplicaTrace(NamedTuple):
@@ -60,21 +61,32 @@ def read_replicas(
                 f"{path}: {first.name} and {replica.name} differ in block size or layout, as "
                 "different models do; give each a folder of its own"
             )
-        if merged and (replica.key_id != first.key_id or not first.key_id):
+    if len(replicas) == 1:
+        return replicas
+    if not merged:
+        findings.append(f"Each of the {len(replicas)} recordings {APART}")
+        return replicas
+    tokens = max(sum(each.cache_tokens or 0 for each in group) for group in _side_by_side(replicas))
+    findings.append(f"The {len(replicas)} recordings are merged, on a pool of {tokens:,} tokens")
+    return [_joined(path, replicas)._replace(cache_tokens=tokens)]
+
+
+def rerouted(path: Path, replicas: Sequence[ReplicaTrace]) -> tuple[ReplicaTrace, int]:
+    """Return the traffic that their router got, with the first's pool, and how many ran at once."""
+    return _joined(path, replicas), max(map(len, _side_by_side(replicas)))
+
+
+def _joined(path: Path, replicas: Sequence[ReplicaTrace]) -> ReplicaTrace:
+    first = replicas[0]
+    for replica in replicas[1:]:
+        if replica.key_id != first.key_id or not first.key_id:
             raise WakmanError(
                 f"{path}: {first.name} and {replica.name} have different keys, so their hashes "
                 "cannot be merged; record with the same WAKMAN_RECORD_KEY"
             )
-    if len(replicas) == 1:
-        return replicas
-    if not merged:
-        findings.append(f"Each of the {len(replicas)} recordings is replayed on its own pool")
-        return replicas
-    tokens = _peak_pool_tokens(replicas)
-    findings.append(f"The {len(replicas)} recordings are merged, on a pool of {tokens:,} tokens")
-    whole = replicas[0]._replace(name=path.absolute().name, cache_tokens=tokens, hit_tokens=None)
     trace, order = merge(replicas)
-    return [whole._replace(trace=trace, tenants=tenants_of(replicas)[order])]
+    tenants = tenants_of(replicas)[order]
+    return first._replace(name=path.absolute().name, trace=trace, hit_tokens=None, tenants=tenants)
 
 
 def tenants_of(replicas: Sequence[ReplicaTrace]) -> Int64s:
@@ -167,14 +179,10 @@ def _describe(file: Path, recording: Recording) -> list[str]:
     return findings
 
 
-def _peak_pool_tokens(replicas: Sequence[ReplicaTrace]) -> int:
-    """Return the most tokens that the pools had at one time. A restart adds none."""
+def _side_by_side(replicas: Sequence[ReplicaTrace]) -> list[list[ReplicaTrace]]:
+    """Return those that ran as each one ended. A restart is no further replica."""
     ends = [replica.started + replica.trace.arrival[-1] for replica in replicas]
-    return max(
-        sum(
-            replica.cache_tokens or 0
-            for replica, end in zip(replicas, ends, strict=True)
-            if replica.started <= moment <= end
-        )
+    return [
+        [each for each, end in zip(replicas, ends, strict=True) if each.started <= moment <= end]
         for moment in ends
-    )
+    ]

@@ -1,0 +1,26 @@
+"""How many replicas share some traffic, and which router stands in front of them."""
+
+from dataclasses import dataclass
+
+from wakman.errors import WakmanError, unknown, whole_number
+
+ROUTERS = ("round_robin", "sticky", "cache_aware")
+MAX_REPLICAS = 1024
+
+
+@dataclass
+class Fleet:
+    """Each replica has the whole pool, and the whole CPU tier if there is one."""
+
+    replicas: int = 1
+    router: str = "cache_aware"
+    """`round_robin` takes the replicas in turn, and `sticky` keeps a conversation on one.
+    `cache_aware` is the rule of vllm-router."""
+
+    def __post_init__(self) -> None:
+        if not 0 < whole_number("fleet.replicas", self.replicas) <= MAX_REPLICAS:
+            raise WakmanError(
+                f"fleet.replicas must be from 1 to {MAX_REPLICAS:,}, not {self.replicas}"
+            )
+        if self.router not in ROUTERS:
+            raise unknown("router", self.router, ROUTERS)
