@@ -63,7 +63,7 @@ class SimEngine(Engine):
     @property
     def replica_of(self) -> Int64s:
         """The replica that each request of `trace` was last sent to."""
-        return self._by_request(self._simulator.router.replica_of)
+        return self._by_request(self.router.replica_of)
 
     @property
     def now(self) -> float:
@@ -84,7 +84,7 @@ class SimEngine(Engine):
         self.pool, self.gate = self.machines[0].pool, self.machines[0].gate
         parts = self.served, self.machines, timing, self.waiting, self.fleet.router
         self._simulator = Simulator(*parts)
-        self._ids = self._simulator.ids[0]
+        self._ids, self.router = self._simulator.ids[0], self._simulator.router
 
     def _new_machine(self, timing: Timing) -> Machine:
         # A pool that can hold the whole trace evicts nothing, so it needs no more room or ghosts.

@@ -72,6 +72,7 @@ class VllmEngine(Engine):
 
     def switch(self, policy: PolicyFactory, warm: bool = True) -> None:
         now = max(self._reached, self._now) if self.waiting else self._reached
+        self.pool_hooks.release_copied()
         self._machine.switch(policy, now, warm)
 
     @property

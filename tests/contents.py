@@ -1,4 +1,4 @@
-"""Plays a GPU's memory for a weightless engine, and checks everything that a request reads.
+"""Plays a weightless engine's memory, on the GPU and the CPU, and checks all that a request reads.
 
 A token's *word* depends on its whole prefix. An attention block has a word for each token, and a
 state's block that of the last token which went into it.
@@ -19,11 +19,18 @@ class Contents:
         size = max(group.block_size for group in self.groups)
         self.memory = np.zeros((vllm.cache_manager.block_pool.num_gpu_blocks, size), np.int64)
         self.requests, self.counts = {}, Counter()
-        self._execute = vllm.executor.execute_model
+        self.cpu, self.jobs, self.heeds_fences = {}, {}, True
+        self._executor, self._execute = vllm.executor, vllm.executor.execute_model
         vllm.executor.execute_model = self.execute
 
     def execute(self, step, **options):
         chunks = list(self._chunks(step))
+        if orders := step.kv_connector_metadata:
+            self.jobs |= {job: (each, True) for job, each in orders.store_jobs.items()}
+            self.jobs |= {job: (each, False) for job, each in orders.load_jobs.items()}
+            awaited = self.jobs.keys() & (orders.jobs_to_flush or ())
+            self.counts["fences"] += bool(awaited)
+            self._copy(awaited if self.heeds_fences else ())
         # Within a step, attention sees what others write. A state must be there beforehand.
         for kinds, action in (
             (["state"], self._read),
@@ -34,7 +41,22 @@ class Contents:
                 for group, table in zip(self.groups, tables, strict=True):
                     if group.kind in kinds:
                         action(group, np.array(table), words, start, end)
-        return self._execute(step, **options)
+        result = self._execute(step, **options)
+        if orders and (
+            report := self._executor._output.kv_connector_output.kv_connector_worker_meta
+        ):
+            self._copy(report.completed_jobs)
+        return result
+
+    def _copy(self, jobs):
+        """A copy moves its bytes at the last moment."""
+        for job, is_store in (self.jobs.pop(number) for number in jobs if number in self.jobs):
+            for source, target in zip(job.src_spec.block_ids, job.dst_spec.block_ids, strict=True):
+                if is_store:
+                    self.cpu[target] = self.memory[source].copy()
+                else:
+                    self.memory[target] = self.cpu[source]
+            self.counts["loads"] += not is_store
 
     def _chunks(self, step):
         starts, running = {}, step.scheduled_cached_reqs

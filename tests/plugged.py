@@ -77,14 +77,14 @@ def random_request(rng):
     return shared + rng.integers(1000, size=rng.integers(1, 40)).tolist(), int(rng.geometric(0.2))
 
 
-def crowd(vllm, requests, between_steps, seed=0, clients=64):
+def crowd(vllm, requests, between_steps, seed=0, clients=64, resets=True, stretch=1):
     """Keep `clients` requests running, and abort and reset now and then. Count the outcomes."""
     rng, engine, scheduler = np.random.default_rng(seed), vllm.llm.llm_engine, vllm.scheduler
     replies, outcomes = {}, Counter()
     while outcomes["sent"] < requests or replies:
         while outcomes["sent"] < requests and len(replies) < clients:
             tokens, length = random_request(rng)
-            reply = rng.integers(1000, size=length).tolist()
+            reply = rng.integers(1000, size=stretch * length).tolist()
             replies[vllm.submit(tokens, reply)] = reply
             outcomes["sent"] += 1
         outcomes["preempted"] += any(request.num_preemptions for request in scheduler.waiting)
@@ -97,7 +97,7 @@ def crowd(vllm, requests, between_steps, seed=0, clients=64):
         for output in vllm.step():
             right = output.outputs[0].token_ids == replies.pop(output.request_id)
             outcomes["right" if right else "wrong"] += 1
-        if rng.random() < 0.02:
+        if rng.random() < 0.02 * resets:
             outcomes["reset"] += engine.reset_prefix_cache(reset_running_requests=True)
     return outcomes
 

@@ -133,7 +133,8 @@ def test_the_stamp_covers_every_class_whose_methods_the_simulator_compiles():
     for timing in ("paced", "batched"):
         engine = SimEngine()
         engine.reset(trace_of("ab"), 64, Timing(timing))
-        found = owners(engine._simulator._parts._numba_type_)
+        structs = engine._simulator._parts, engine._simulator._replicas[0]
+        found = [owner for struct in structs for owner in owners(struct._numba_type_)]
         assert {Path(inspect.getfile(owner)) for owner in found} <= stamped
 
 

@@ -5,15 +5,9 @@ import pytest
 from support import PACED, SERIAL, SHORT, SHORT_POOL, hits, tangled_trace, trace_of
 
 from wakman.cache.events import ADMIT, FINISH, PREEMPT, RESUME
-from wakman.cache.pool import Pool
 from wakman.envs import Timing
 from wakman.envs.engines import make_engine
-from wakman.jit.structs import Struct
-from wakman.policies import Arm
-from wakman.simulator.paced import PacedReplica
-from wakman.simulator.requests import requests_of
-from wakman.simulator.simulation import PacedParts, run_paced
-from wakman.traffic import Trace, generate
+from wakman.traffic import Trace, Turns, generate
 
 
 def events_of(trace, cache_tokens, timing=PACED):
@@ -93,20 +87,13 @@ def test_a_request_that_is_preempted_before_its_first_token_gains_none():
 
 
 def test_events_number_requests_by_admission_and_ids_stay_with_their_requests():
-    class Backward:
-        def __init__(self, count):
-            self.left = count
-
-        def next_time(self):
-            return 0.0 if self.left else np.inf
-
-        def send(self):
-            self.left -= 1
-            return self.left
-
-    trace, pool = trace_of("a", "ab", "abc"), Pool(16, 4, Arm("lru"))
-    replica = PacedReplica(pool.compiled, requests_of(trace, SERIAL, 1), 16)
-    logged, *_ = run_paced(Struct(PacedParts(Backward(3), replica)), 0, np.inf)
-    admissions = replica.log[:logged][::2]
-    assert replica.ids.tolist() == [2, 1, 0] and admissions["request"].tolist() == [0, 1, 2]
-    assert admissions["hit_tokens"].tolist() == [0, 8, 4]
+    trace = trace_of("a", "ab", "abc")
+    trace = replace(
+        trace, turns=Turns(np.array([-1, 0, -1]), np.array([0, 5.0, 0]), np.full(3, -1))
+    )
+    engine = make_engine()
+    engine.reset(trace, 64, Timing("batched"))
+    admissions = engine.advance(np.inf).records[::2]
+    assert admissions["request"].tolist() == [0, 1, 2]
+    assert admissions["prompt_tokens"].tolist() == [5, 13, 9]
+    assert engine.hit_tokens.tolist() == [0, 8, 4]

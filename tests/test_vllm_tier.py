@@ -1,4 +1,4 @@
-"""A real vLLM with its own CPU tier: the weightless worker, and the savings behind that tier."""
+"""A real vLLM with its own CPU tier: the weightless worker, our policies there, and the savings."""
 
 import json
 import time
@@ -6,12 +6,22 @@ from contextlib import closing
 
 import numpy as np
 import pytest
-from plugged import BLOCK, Clock, command, logged, plugged, prompt, serve
+from contents import Contents
+from plugged import BLOCK, Clock, command, crowd, logged, plugged, prompt, serve
+from support import POLICIES, SERIAL, tangled_trace
 
-from wakman.rig.in_process import WEIGHTLESS_COSTS, InProcessVllm
+from wakman.agents.evaluation import evaluate, make_agent
+from wakman.agents.service import service_of
+from wakman.envs import CpuTier, Load, Slo, Timing
+from wakman.envs.engines import make_engine
+from wakman.policies.registry import parse_arms
+from wakman.rig.in_process import WEIGHTLESS_COSTS, InProcessVllm, tier_options
 from wakman.scripts.main import main
+from wakman.traffic import Workload, generate
 from wakman.traffic.costs import Costs
-from wakman.vllm.connectors import ordered_connector
+from wakman.vllm import plugin as plugin_module
+from wakman.vllm.connectors import TIER_POLICY, ordered_connector, tier_policy_of
+from wakman.vllm.entry_points import SCHEDULER
 
 pytestmark = pytest.mark.vllm
 
@@ -57,7 +67,7 @@ def replay(vllm, selector, together):
 def test_the_savings_are_those_against_stock_with_the_same_tier(times, together):
     runs = []
     for selector in ("lru", "return_time"):
-        with start(times * POOL, async_scheduling=together > 1) as vllm:
+        with start(times * POOL, extra=TIER_POLICY, async_scheduling=together > 1) as vllm:
             runs.append(replay(vllm, selector, together))
     (stock, stocks_cached), (ours, cached) = runs
     # Four prompts are a sixth of the smaller tier, so their order within a step shows.
@@ -78,6 +88,112 @@ def test_a_load_takes_its_time_and_spares_the_prefill(connector, monkeypatch):
         assert serve(vllm, *(prompt(name, 100) for name in range(5))) == [0] * 5
         began = time.monotonic()
         assert serve(vllm, prompt(0, 100)) == [100] and time.monotonic() - began >= 0.2
+
+
+@pytest.mark.parametrize("times", [2, 10])
+def test_each_request_has_the_simulators_hits_in_both_tiers(times):
+    trace, arms = tangled_trace(times, 600), parse_arms(["lru", "return_time", "s3fifo", "gdsf"])
+    with closing(make_engine("vllm")) as vllm:
+        # A switch to `lru` takes up vLLM's own books, whose order is not quite our tier's.
+        for choices in ([0], [1], [0, *np.random.default_rng(0).integers(1, 4, size=30)]):
+            for engine in (vllm, simulator := make_engine()):
+                engine.reset(trace, 24 * 16, SERIAL, tier=CpuTier(times * 24 * 16))
+                for step, choice in enumerate(choices):
+                    engine.advance(8 * step)
+                    engine.switch(arms[choice])
+                engine.finish()
+            assert vllm.hit_tokens.tolist() == simulator.hit_tokens.tolist()
+            assert vllm.cpu_hit_tokens.tolist() == simulator.cpu_hit_tokens.tolist()
+            assert np.count_nonzero(vllm.cpu_hit_tokens) > 100
+
+
+@pytest.mark.parametrize(("times", "users"), [(2, 40), (10, 30)])
+def test_under_load_the_turns_are_the_simulators(times, users):
+    costs = {"per_token": 4e-3, "step": 0.2, "per_loaded": 1e-4}
+    timing, turns = Timing("batched", costs=costs, max_num_batched_tokens=256), []
+    trace = generate(Workload("coding-agents", length_scale=0.02, block_size=16), 0, timing=timing)
+    load, tier = Load(users=users, seconds=800), CpuTier(times * 16_384)
+    with closing(make_engine("vllm")) as vllm:
+        for name in ("lru", "auto"):
+            for engine in (vllm, make_engine()):
+                agent = make_agent(name, parse_arms("serving"))
+                evaluate(agent, engine, trace, 16_384, timing, load=load, tier=tier)
+                turns.append(service_of(engine, load, Slo()).columns["turns"])
+                assert np.count_nonzero(engine.cpu_hit_tokens) > 100
+    assert turns[::2] == pytest.approx(turns[1::2], rel=0.05)
+
+
+class TestPlugin:
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def vllm():
+        options = tier_options(150, BLOCK) | {"async_scheduling": True}
+        with closing(InProcessVllm(None, 40, BLOCK, options)) as vllm:
+            vllm.contents, steps = Contents(vllm), iter(range(10**9))
+            vllm.executor.keep_time(steps.__next__, 0.0)
+            vllm.executor.copies.store_seconds = 3  # This clock counts steps.
+            yield vllm
+
+    def test_no_read_is_wrong_under_constant_switching_and_preemption(self, vllm):
+        rng, names = np.random.default_rng(0), [*POLICIES, "return_time+reserve(seconds=2)"]
+        with plugged(vllm, time.monotonic, selector="lru", arms=names) as plugin:
+
+            def switch(outcomes):
+                command(plugin, policy=rng.choice(names))
+                requests = vllm.scheduler.requests.values()
+                outcomes["resuming"] += any(request.num_preemptions for request in requests)
+
+            outcomes = crowd(vllm, 600, switch, clients=32, resets=False, stretch=6)
+            assert command(plugin)["mode"] == "managing" and plugin.admission_hooks.may_hold
+            vllm.clear()
+            assert not plugin.tier.pool.table.refs.any() and not plugin.tier_hooks._prompts
+        assert outcomes["resuming"] > 20 and not outcomes["wrong"]
+        assert vllm.contents.counts["loads"] > 50 and not vllm.contents.counts["wrong"]
+
+    def hurry(self, vllm):
+        """Documents stay popular among prompts that are of no further use. Return the counts."""
+        vllm.contents.counts.clear()
+        with plugged(vllm, clock := Clock(), selector="arc", arms=["arc"]) as plugin:
+            for clock.now in range(400):
+                name = clock.now // 2 % 9 if clock.now % 2 else clock.now + 100
+                vllm.submit(prompt(name, 4), [1])
+                vllm.step()
+            serve(vllm, *(prompt(name + 100, 4) for name in range(350, 400, 2)))
+            assert command(plugin)["mode"] == "managing"
+        return vllm.contents.counts.copy()
+
+    def test_a_block_in_mid_copy_is_spared_or_else_the_worker_must_wait(self, vllm, monkeypatch):
+        monkeypatch.setattr(vllm.executor.copies, "store_seconds", 9)
+        spared = self.hurry(vllm)
+        monkeypatch.setattr(plugin_module, "copies_of", lambda scheduler: ())
+        reused = self.hurry(vllm)
+        assert reused["fences"] > 5 * spared["fences"] + 50 and spared["loads"]
+        assert not reused["wrong"] and not spared["wrong"]
+        monkeypatch.setattr(vllm.contents, "heeds_fences", False)
+        assert self.hurry(vllm)["wrong"]
+        vllm.contents.counts.clear()
+
+    def test_after_a_fault_in_the_tier_both_tiers_go_on_as_stock(self, vllm, monkeypatch):
+        with logged() as lines, plugged(vllm, selector="arc") as plugin:
+            serve(vllm, *(prompt(name, 10) for name in range(20)))
+            monkeypatch.setattr(plugin.tier, "offer", None)
+            serve(vllm, *(prompt(name, 10) for name in range(20, 40)))
+            assert command(plugin)["mode"] == "fallback" and "fell back" in lines[0]
+            assert tier_policy_of(vllm.scheduler).hooks is None
+            assert serve(vllm, prompt(30, 10), prompt(20, 10)) == [10, 0]
+
+
+@pytest.mark.parametrize("extra", [{}, {"eviction_policy": "lru"}], ids=["default", "lru"])
+def test_the_one_flag_governs_the_tier_unless_it_is_asked_for_lru(extra, monkeypatch):
+    monkeypatch.setenv("WAKMAN_SELECTOR", "arc")
+    monkeypatch.setenv("WAKMAN_ARMS", "lru,arc")
+    with start(2 * POOL, extra=extra, scheduler_cls=SCHEDULER) as vllm:
+        serve(vllm, *(prompt(name, 100) for name in (0, 0, 1, 1, 2, 2, 3, 3, *range(4, 12))))
+        hits = serve(vllm, *(prompt(name, 100) for name in (3, 2, 1, 0)))
+        given = vllm.scheduler.vllm_config.kv_transfer_config.kv_connector_extra_config
+        assert vllm.scheduler.wakman.tier.is_stock == bool(extra)
+        assert given.keys() == {"cpu_bytes_to_use", *extra}
+        assert (sum(hits) > POOL) == (not extra)  # ARC keeps through a scan what came twice.
 
 
 def test_behind_a_connector_that_we_cannot_model_no_savings_are_claimed():

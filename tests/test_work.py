@@ -13,10 +13,10 @@ from wakman.cache import table as tables
 from wakman.cache.layout import FULL
 from wakman.cache.pool import Pool, compiled_pool
 from wakman.policies import Arm, Policy
-from wakman.simulator.load import RecordedLoad
+from wakman.simulator.machine import Machine
 from wakman.simulator.paced import PacedReplica
 from wakman.simulator.requests import requests_of
-from wakman.simulator.simulation import PacedParts, Simulator, run_paced
+from wakman.simulator.simulation import Simulator, no_tier
 
 
 class Scanning(Policy):
@@ -50,11 +50,17 @@ def last_lines(make_policy, trace, capacity, counted):
     policy = make_policy(table)
     policy.start(table, np.empty(0, np.int32), 0.0)
     pool = compiled_pool(table, FULL, hooks_of(policy, table))
-    replica = PacedReplica(pool, requests_of(trace, SERIAL, 1), 4 * len(trace))
-    parts = PacedParts(RecordedLoad(trace.arrival), replica)
+    replica = PacedReplica(pool, no_tier().compiled, requests_of(trace, SERIAL, 1), 4 * len(trace))
+
+    def serve(ids):
+        for id_ in ids:
+            replica.submit(id_, trace.arrival[id_])
+            while replica.next_time() < np.inf:
+                replica.step()
+
     with np.errstate(over="ignore"):
-        run_paced.py_func(parts, 0, trace.arrival[-counted])
-    return pool, lines_of(run_paced.py_func, parts, 0, np.inf)
+        serve(range(len(trace) - counted))
+    return pool, lines_of(serve, range(len(trace) - counted, len(trace)))
 
 
 @pytest.mark.parametrize("name", [*COMPILED, "gdsf", "scanning"])
@@ -108,7 +114,7 @@ def test_an_invalidated_block_does_not_start_the_policy_again():
             calls.append(("discard", blocks.tolist()))
 
     pool = Pool(16, 4, Noting)
-    Simulator(trace_of("abc"), pool, SERIAL).advance(np.inf)
+    Simulator(trace_of("abc"), [Machine(pool)], SERIAL).advance(np.inf)
     pool.discard(np.array([1, 1, 15], np.int32))
     assert calls == ["start", ("claim", [1]), ("discard", [1])]
     assert pool.table.counts[tables.EVICTABLE] == 2
@@ -116,6 +122,6 @@ def test_an_invalidated_block_does_not_start_the_policy_again():
 
 def test_arc_counts_its_lists_rightly_after_an_invalidation():
     pool = Pool(16, 4, Arm("arc"))
-    Simulator(trace_of("abc", "ab", "xy"), pool, SERIAL).advance(np.inf)
+    Simulator(trace_of("abc", "ab", "xy"), [Machine(pool)], SERIAL).advance(np.inf)
     pool.discard(np.array([1, 2], np.int32))
     assert pool.policy.sizes.tolist() == [2, 1]

@@ -1,8 +1,12 @@
 """The CPU tier: a second pool, filled as vLLM's `OffloadingConnector` fills it.
 
 Prompts are written through, and replies are left out. The tier keeps no second copy of a block. A
-request *offers* its prompt's blocks as they are computed or loaded, and holds them until it ends.
+request *offers* its prompt's blocks as they are computed or loaded, and holds them meanwhile.
 After a load it offers nothing of its hit on the GPU, so its chain here may have gaps of NONE.
+
+vLLM may evict the blocks of a request that still runs, which matters once a reply takes as long as
+the tier to turn over. So a request lets go of its prompt when it has offered all of it, and at its
+end makes what is left the most recent.
 """
 
 from typing import Any, NamedTuple
@@ -17,6 +21,7 @@ from wakman.jit import gil_kernel, subroutine
 from wakman.jit.structs import Struct
 
 _GHOST_POOLS = 4
+_LET_GO = -2  # In a chain, in place of a block.
 
 
 class CpuTier(NamedTuple):
@@ -72,14 +77,29 @@ class CompiledTier:
                 position = np.int64(self.stored[start])
                 self.pool.store(self.blocks[start : index + 1], hashes, 0, position, request)
                 start = index + 1
+        if held < end == request.prompt_tokens // table.block_size:
+            self._let_go(chain[:end], request)
         return end, missing
 
     @subroutine
-    def release(self, chain: Int32s, request: Request) -> None:
+    def release(self, chain: Int32s, hashes: Int64s, request: Request) -> None:
+        count, number = 0, request.number
+        for position in range(len(chain)):
+            if chain[position] == _LET_GO:
+                chain[position] = block = cached_block(self.pool.table, hashes[position], 0)
+                number = NONE  # To a predictor, this is no second use.
+                if block != NONE:
+                    self.blocks[count], count = block, count + 1
+        self.pool.claim(self.blocks[:count], False, request)
+        _, now, prompt_tokens, generated_tokens = request
+        self._let_go(chain, Request(number, now, prompt_tokens, generated_tokens))
+
+    @subroutine
+    def _let_go(self, chain: Int32s, request: Request) -> None:
         count = 0
-        for block in chain:
-            if block != NONE:
-                self.blocks[count], count = block, count + 1
+        for position in range(len(chain)):
+            if chain[position] >= 0:
+                self.blocks[count], count, chain[position] = chain[position], count + 1, _LET_GO
         self.pool.release(self.blocks[:count], request)
 
 
@@ -129,14 +149,14 @@ class Tier:
         end, count = self.pool.run(_offer, self._struct, chain, hashes, held, first, *request)
         return end, self.compiled.stored[:count]
 
-    def release(self, chain: Int32s, request: Request) -> None:
-        self.pool.run(_release, self._struct, chain, *request)
+    def release(self, chain: Int32s, hashes: Int64s, request: Request) -> None:
+        self.pool.run(_release, self._struct, chain, hashes, *request)
 
     def compile(self) -> None:
         """See to it that no request waits for the compiler. These calls change nothing."""
         chain, hashes, nobody = np.empty(0, np.int32), np.empty(0, np.int64), Request(0, 0.0, 0, 0)
         self.offer(chain, hashes, 0, self.reach(hashes, 0), nobody)
-        self.release(chain, nobody)
+        self.release(chain, hashes, nobody)
         self.pool.discard(self.find(hashes))
 
 
@@ -168,6 +188,12 @@ def _offer(
 
 @gil_kernel
 def _release(
-    tier: CompiledTier, chain: Int32s, number: int, now: float, prompt: int, reply: int
+    tier: CompiledTier,
+    chain: Int32s,
+    hashes: Int64s,
+    number: int,
+    now: float,
+    prompt: int,
+    reply: int,
 ) -> None:
-    tier.release(chain, Request(number, now, prompt, reply))
+    tier.release(chain, hashes, Request(number, now, prompt, reply))

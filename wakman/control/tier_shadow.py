@@ -64,4 +64,4 @@ class TierShadow:
     def _release(self, request: Request) -> None:
         self._store()
         if own := self._prompts.pop(request.number, None):
-            self._tier.release(own.chain[: own.held], request)
+            self._tier.release(own.chain[: own.held], own.hashes, request)

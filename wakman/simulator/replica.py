@@ -81,7 +81,8 @@ class Replica:
         record = self.requests.records[id_]
         if record["tier_blocks"]:
             chain = self.requests.tier_chains[self.requests.holdings[id_]["base"] :]
-            self.tier.release(chain[: record["tier_blocks"]], request)
+            hashes = self.requests.hashes[self._chain(id_)]
+            self.tier.release(chain[: record["tier_blocks"]], hashes, request)
             record["tier_blocks"] = 0
 
     def _let_go(self, id_: int, computed: int, is_complete: bool, request: Request) -> None:

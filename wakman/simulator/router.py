@@ -71,7 +71,7 @@ class Router:
             if self._has_seen(chosen, slot):
                 break
             self.keys[slot], self.is_used[slot] = hashes[position], True
-            self.seen_by[slot, chosen // 64] |= 1 << chosen % 64
+            self.seen_by[slot, chosen // 64] |= np.int64(1) << chosen % 64
         return chosen
 
     def _is_balanced(self, least_busy: int) -> bool:

@@ -97,6 +97,7 @@ class PoolHooks:
                 wrap(owner, name, partial(self._stand_aside, name, getattr(owner, name)))
 
     def switch(self, policy: PolicyFactory, now: float, warm: bool = True) -> None:
+        self.release_copied()
         self.pool.switch(policy, now, warm)
 
     def forget_all(self) -> None:
@@ -214,7 +215,7 @@ class PoolHooks:
     def _claimed(self, blocks: Sequence[Any]) -> None:
         """It is no hit when a request resumes, or a connector pins blocks to copy them."""
         requests = self._requests
-        self._release_copied()
+        self.release_copied()
         arguments = (blocks, requests.admitting, requests.view(requests.focus))
         if not self._mirror.claim(*arguments):
             self._store_replies(*self._replies)
@@ -291,7 +292,7 @@ class PoolHooks:
         request = (
             deferred._replace(now=requests.clock()) if deferred else requests.view(requests.focus)
         )
-        self._release_copied()
+        self.release_copied()
         is_lru = isinstance(self.pool.policy, Lru)  # That must keep vLLM's order.
         if self._copying and not is_lru and self._is_copying(tail_first):
             self._spared.append(([block for block in tail_first if block.block_hash], request))
@@ -301,8 +302,8 @@ class PoolHooks:
     def _is_copying(self, blocks: Sequence[Any]) -> bool:
         return any(block.block_id in self._copying for block in blocks)
 
-    def _release_copied(self) -> None:
-        """Copies end in the order in which they began."""
+    def release_copied(self) -> None:
+        """Give the policy the chains whose copies have ended, which they do in order."""
         while self._spared and not self._is_copying(self._spared[0][0]):
             self._mirror.release(*self._spared.pop(0))
 
@@ -312,7 +313,7 @@ class PoolHooks:
 
     def _free_count(self, needed: int) -> int:
         """Return vLLM's count of free blocks, less those that we can still spare."""
-        self._release_copied()
+        self.release_copied()
         self._release_spared(needed)
         return int(self.pool.table.free_count()) if self._spared else self._queue.num_free_blocks
 

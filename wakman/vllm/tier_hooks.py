@@ -100,7 +100,7 @@ class TierHooks:
             held, stored = self.tier.offer(own.chain, own.keys[:last], own.held, first - 1, view)
             own.held, hashes = held, own.request.block_hashes
             keys = [hashes[position] + _GROUP for position in stored.tolist()]
-            self._note_stores(own.chain[stored].tolist(), keys)
+            self._note_stores(self.tier.find(own.keys[stored]).tolist(), keys)
             if held >= last:
                 return
         # vLLM may store what we have no room for, or the rest of a request that has ended.
@@ -132,7 +132,7 @@ class TierHooks:
 
     def _release(self, name: str) -> None:
         own = self._prompts.pop(name)
-        self.tier.release(own.chain[: own.held], self._requests.view(own.request))
+        self.tier.release(own.chain[: own.held], own.keys, self._requests.view(own.request))
 
     def _choose(self, count: int, protected: set[bytes]) -> list[bytes]:
         """A chunk in mid-copy is spared, and so is one that a client has asked vLLM to retain."""
