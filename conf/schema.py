@@ -7,7 +7,16 @@ from wakman.agents.bandits import LinUcbSettings, ThompsonSettings
 from wakman.agents.dqn import DqnSettings
 from wakman.agents.ppo import PpoSettings
 from wakman.cache.layout import FULL
-from wakman.conf.traffic_schema import Analyze, Calibrate, Convert, Fetch, Output, TrafficSettings
+from wakman.conf.traffic_schema import (
+    Analyze,
+    Cache,
+    Calibrate,
+    Convert,
+    Fetch,
+    Output,
+    TraceSettings,
+    TrafficSettings,
+)
 from wakman.envs.engines import EngineSettings
 from wakman.errors import WakmanError, check_patience, require_positive
 from wakman.names import DEFAULT_ARMS, MAX_HOLD
@@ -106,6 +115,31 @@ class Train(PolicyRunSettings):
 
 
 @dataclass
+class Planning(TraceSettings):
+    cache: Cache = field(default_factory=Cache)
+    model: str | None = None
+    timing: Timing = field(default_factory=Timing)
+    load: Load = field(default_factory=Load)
+    slo: Slo = field(default_factory=Slo)
+    percentile: int = 90
+    fleet: Fleet = field(default_factory=Fleet)
+    tiers: list[float] = field(default_factory=lambda: [2.0, 4.0, 8.0])
+    max_hold: float = MAX_HOLD
+    workers: int | None = None
+
+    def __post_init__(self) -> None:
+        if not self.timing.batched:
+            raise WakmanError("plan needs timing=batched, which gives each turn its time")
+        if self.percentile not in (50, 90, 99):
+            raise WakmanError(f"percentile must be 50, 90 or 99, not {self.percentile}")
+        for times in self.tiers:
+            require_positive("each of tiers", times)
+        require_positive("max_hold", self.max_hold, or_zero=True)
+        if self.workers is not None:
+            require_positive("workers", self.workers)
+
+
+@dataclass
 class Export(Output):
     run: str | None = None
     extensions: list[str] = field(default_factory=list)
@@ -137,6 +171,7 @@ SCHEMAS = {
     "convert": Convert,
     "fetch": Fetch,
     "calibrate": Calibrate,
+    "plan": Planning,
     "compare": Compare,
     "train": Train,
     "export": Export,

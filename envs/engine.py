@@ -22,7 +22,7 @@ from wakman.simulator.users import line_up
 from wakman.traffic.conversations import with_turns
 from wakman.traffic.costs import Costs, load_costs
 from wakman.traffic.fleet import Fleet
-from wakman.traffic.load import USERS_SECONDS, Load
+from wakman.traffic.load import USERS_SECONDS, Load, scaled_times
 from wakman.traffic.timing import Timing
 from wakman.traffic.trace import Trace
 
@@ -263,7 +263,8 @@ class Engine(ABC):
             trace, self.sources = line_up(trace, fits, *staying)
         elif load.scale != 1:
             waited = None if trace.waited_seconds is None else trace.waited_seconds / load.scale
-            trace = replace(trace, arrival=trace.arrival / load.scale, waited_seconds=waited)
+            arrival = scaled_times(trace.arrival, load.scale)
+            trace = replace(trace, arrival=arrival, waited_seconds=waited)
         self.trace = trace
         self.waiting = WaitingLoad(
             trace, fits[self.sources], users, costs.latency, timeout, retries, gap

@@ -15,6 +15,7 @@ PLAIN_VERBS = ("check", "serve", "doctor")
 _SWEPT_VERBS = ("compare", "train")
 VERBS = (
     "analyze",
+    "plan",
     "convert",
     "fetch",
     "calibrate",

@@ -4,6 +4,7 @@ usage: wakman VERB [KEY=VALUE ...] [--config-dir DIR] [--cfg] [--multirun]
        wakman serve|doctor MODEL [OPTION ...]
 
   analyze   say what to run on your traffic, and what it will save
+  plan      say how much load a replica carries, how many you need, and what to change
   convert   turn a log of chat requests into a trace of keyed hashes
   fetch     download the public traces that the results use
   calibrate fit the time of a step to a real server's latencies

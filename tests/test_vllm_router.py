@@ -27,7 +27,7 @@ COSTS = Costs(0.03, 0, 1e-4, 0, 0)
 
 
 def conversations(users, chats):
-    """Each user has some chats, all with a shared opening. Return the trace, and each prompt's text."""
+    """Each user has some chats, with a shared opening. Return the trace, and each prompt's text."""
     rng, rows = np.random.default_rng(0), []
     for user in range(users):
         for turn in range(chats * TURNS):

@@ -16,6 +16,7 @@ from wakman.api.verbs import (
     convert,
     export,
     fetch,
+    plan,
     report,
     train,
 )
@@ -30,6 +31,7 @@ __all__ = [
     "convert",
     "export",
     "fetch",
+    "plan",
     "replay",
     "report",
     "selector_of",

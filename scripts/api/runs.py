@@ -10,7 +10,7 @@ from wakman.runs.tables import read_table
 
 
 class Run:
-    """A run is what `compare`, `train`, `analyze`, `calibrate` or `bench` wrote."""
+    """A run is what `compare`, `train`, `analyze`, `plan`, `calibrate` or `bench` wrote."""
 
     def __init__(self, path: str | PathLike[str]) -> None:
         self.path = Path(path)

@@ -26,6 +26,11 @@ def analyze(trace: str | PathLike[str], **settings: Any) -> Run:
     return Run(run_with_keywords("analyze", {"trace": trace, **settings}))
 
 
+def plan(trace: str | PathLike[str], **settings: Any) -> Run:
+    """Plan for an SLO. The record has the `answer`, each `capacity` and the `replicas_needed`."""
+    return Run(run_with_keywords("plan", {"trace": trace, **settings}))
+
+
 def calibrate(log: str | PathLike[str], **settings: Any) -> Run:
     """Fit the costs of a step. The run serves as `timing.costs`, and its record has the `error`."""
     return Run(run_with_keywords("calibrate", {"log": log, **settings}))

@@ -20,6 +20,7 @@ from wakman.runs.tables import Row
 from wakman.scripts.benchmarks import (
     aisimulate,
     episode,
+    fleet,
     long_queue,
     manager,
     overload,
@@ -40,7 +41,7 @@ _WITH_USERS = {
 }
 CASES = (
     *(*replay.PEERS, *replay.RANDOM_CASES, "vllm_manager", "env", "serving_env"),
-    *(*_WITH_USERS, "pool", "workers", "serving", "admission", "long_queue"),
+    *(*_WITH_USERS, "pool", "workers", "serving", "admission", "long_queue", "fleet"),
 )
 
 _MIX = "30-30-40"
@@ -113,6 +114,8 @@ class CaseRunner:
             return _WITH_USERS[case](with_turns(trace), cache_tokens, load, rounds), seconds
         if case == "serving_env":
             return episode.race_serving(rounds), 0.0
+        if case == "fleet":
+            return fleet.race(self._selector, few), 0.0
         if case == "long_queue":
             return long_queue.race(rounds), 0.0
         if case in ("pool", "serving", "admission"):

@@ -23,7 +23,7 @@ def race(trace: Trace, cache_tokens: int, rounds: int) -> Race:
     with closing(InProcessVllm(None, capacity, trace.block_size, {})) as vllm:
         trace, _ = trace.fitting(vllm.max_tokens, serial=True)
         served, blocks = servable(trace.select(trace.offsets[:-1] < _MAX_BLOCKS), capacity)
-        hits = simulator_of("lru", served, capacity).advance(math.inf)["hit_tokens"].sum()
+        hits = simulator_of("lru", served, capacity).advance(math.inf)[0]["hit_tokens"].sum()
         runners = [partial(time_ours, "lru", served, capacity), partial(_time, vllm, served, hits)]
         ours, theirs = len(blocks) / in_turn(runners, rounds)
     note = f"{len(blocks):,} blocks through a pool of {capacity:,}, with the same hits in both"

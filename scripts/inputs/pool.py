@@ -37,7 +37,7 @@ def model_plan(invocation: Invocation[Any]) -> Plan | None:
             raise WakmanError(
                 f"cache.{keys[0]} and the like need model=PATH, of a model's config.json"
             )
-        if settings.model and invocation.verb != "analyze":
+        if settings.model and invocation.verb not in ("analyze", "plan"):
             raise WakmanError(f"model={settings.model} is no folder or file")
         return None
     gpus = cache.tensor_parallel_size or 1, cache.pipeline_parallel_size or 1

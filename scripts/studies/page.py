@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 
 from wakman.arrays import Floats
-from wakman.report.advice import duration
 from wakman.report.intervals import half_width
 from wakman.report.summary import Estimate
 from wakman.report.tables import Table
+from wakman.report.wording import duration
 from wakman.runs.tables import Row, read_table
 
 _WORST = 8

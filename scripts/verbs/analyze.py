@@ -43,6 +43,7 @@ from wakman.report.advice import AnalysisText
 from wakman.report.analysis_page import render_analysis
 from wakman.report.cautions import costs_facts, extrapolations, warn
 from wakman.report.plain_text import printable
+from wakman.report.wording import served_name
 from wakman.runs.folder import run_folder
 from wakman.runs.invocation import Invocation
 from wakman.runs.provenance import provenance
@@ -77,7 +78,7 @@ def run(invocation: Invocation[Analyze]) -> Path:
             costs = costs_facts(settings.timing, _longest_tokens(traffic, pools, layout))
         advice = AnalysisText(
             found,
-            _served_name(settings.model),
+            served_name(settings.model),
             plan.token_bytes if plan else None,
             settings.prefill_rate,
             pool_is_assumed=not (is_given or is_recorded),
@@ -121,10 +122,3 @@ def _ways_of_replying(settings: Analyze, is_recorded: bool) -> list[str]:
     if settings.replies or settings.timing.serial:  # Serial timing generates nothing.
         return [settings.replies or "intact"]
     return list(REPLIES)
-
-
-def _served_name(model: str | None) -> str:
-    """Return the model's name for the command to paste. A config alone does not tell it."""
-    if model is None or Path(model).suffix.lower() == ".json":
-        return "MODEL"
-    return f"./{model}" if model.startswith("-") else model

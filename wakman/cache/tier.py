@@ -74,7 +74,7 @@ class CompiledTier:
         for index in range(missing):
             chain[self.stored[index]] = self.blocks[index]
             if index + 1 == missing or self.stored[index + 1] != self.stored[index] + 1:
-                position = np.int64(self.stored[start])
+                position: Any = np.int64(self.stored[start])
                 self.pool.store(self.blocks[start : index + 1], hashes, 0, position, request)
                 start = index + 1
         if held < end == request.prompt_tokens // table.block_size:

@@ -8,6 +8,7 @@ import numpy as np
 
 from wakman.report.plain_text import printable
 from wakman.report.tables import PREFILL_SAVED, Table
+from wakman.report.wording import duration, figure, size
 from wakman.runs.analysis import Analysis, Subset
 from wakman.runs.tables import to_csv
 from wakman.traffic.generating.workload import KINDS
@@ -23,6 +24,7 @@ _MIN_SPAN_SECONDS = 600
 _LONG_WAIT = 5.0
 _MAX_LABEL_LENGTH, _MAX_GROUPS = 60, 12
 _WIDTH = 100
+_PLAN = "For capacity at an SLO, a CPU tier or a fleet, run `wakman plan` on this trace."
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,20 @@ class AnalysisText:
     def savings(self) -> list[str]:
         if self.obstacle:
             return ["The other policies' figures would hold only once that is no longer so."]
-        return [*self._tokens_saved(), self._modelled_prefill()]
+        return [*self._tokens_saved(), self._modelled_prefill(), *self._default(), _PLAN]
+
+    def _default(self) -> list[str]:
+        """Return the figure of `auto` at its worst, since that is what the bare flag runs."""
+        found = self.analysis
+        if found.contender == "auto":
+            return []
+        ways = [case.replies for case in found.outcomes if case[:2] == ("auto", 1.0)]
+        rates = [(found.rate("lru", 1.0, way), found.rate("auto", 1.0, way)) for way in ways]
+        lru, auto = min(rates, key=lambda pair: pair[1] - pair[0])
+        return [
+            f"The default, auto, would take the hit rate from {lru:.1%} to {auto:.1%} "
+            f"({_points(auto - lru)} points{', a loss' * (auto < lru)})."
+        ]
 
     def _tokens_saved(self) -> list[str]:
         found = self.analysis
@@ -95,9 +110,9 @@ class AnalysisText:
         if self.prefill_rate is None:
             return [*lines, "For GPU-hours, add prefill_rate=N: one GPU's tokens a second."]
         hours = saved / self.prefill_rate / _HOUR
-        daily = f", or {_figure(hours * _DAY / span)} a day" if span >= _MIN_SPAN_SECONDS else ""
+        daily = f", or {figure(hours * _DAY / span)} a day" if span >= _MIN_SPAN_SECONDS else ""
         rate = f"{self.prefill_rate:,.10g} tokens a second"
-        return [*lines, f"At {rate} that is {_figure(hours)} GPU-hours{daily}."]
+        return [*lines, f"At {rate} that is {figure(hours)} GPU-hours{daily}."]
 
     def caveats(self) -> list[str]:
         found = self.analysis
@@ -133,7 +148,7 @@ class AnalysisText:
         elif found.median_wait > _LONG_WAIT:
             lines.append(
                 f"This pool cannot keep up: half the requests wait {duration(found.median_wait)} "
-                "for blocks. If several servers shared the traffic, add their pools together."
+                "for blocks. If several servers shared the traffic, tell `wakman plan` how many."
             )
         if found.arrival.max() < _MIN_SPAN_SECONDS:
             lines.append("The trace is short, so its cold start weighs on every figure.")
@@ -202,7 +217,7 @@ class AnalysisText:
             [
                 agent,
                 f"{found.rate(agent):.1%}",
-                _figure(found.outcome(agent).prefill.prefill_seconds_saved),
+                figure(found.outcome(agent).prefill.prefill_seconds_saved),
                 _points(found.rate(agent) - found.rate("lru")),
                 f"{100 * found.regrets[agent]:.2f}",
             ]
@@ -212,8 +227,7 @@ class AnalysisText:
         return Table(header, rows, "Every choice, by its worst case from half to twice the pool")
 
     def size(self, tokens: int) -> str:
-        memory = f" ({_figure(tokens * self.token_bytes / 2**30)} GiB)" if self.token_bytes else ""
-        return f"{tokens:,} tokens{memory}"
+        return size(tokens, self.token_bytes)
 
     def text(self) -> str:
         """Return the text for a terminal. The answer comes last, where it stays in sight."""
@@ -239,17 +253,11 @@ class AnalysisText:
         name = self.analysis.contender
         lru, ours = (self.analysis.outcome(agent).prefill for agent in ("lru", name))
         return (
-            f"Of {_figure(sum(lru))} s of modelled prefill, LRU saves "
-            f"{_figure(lru.prefill_seconds_saved)} s and {name} "
-            f"{_figure(ours.prefill_seconds_saved)} s, "
+            f"Of {figure(sum(lru))} s of modelled prefill, LRU saves "
+            f"{figure(lru.prefill_seconds_saved)} s and {name} "
+            f"{figure(ours.prefill_seconds_saved)} s, "
             f"with the costs {printable(self.costs or 'reference')}."
         )
-
-
-def duration(seconds: float) -> str:
-    if seconds >= 2 * _HOUR:
-        return f"{seconds / _HOUR:,.1f} h"
-    return f"{seconds / 60:.0f} min" if seconds >= 180 else f"{_figure(seconds, 2)} s"
 
 
 def _label(group: Subset) -> str:
@@ -258,9 +266,3 @@ def _label(group: Subset) -> str:
 
 def _points(difference: float) -> str:
     return f"{100 * difference:+z.2f}"
-
-
-def _figure(value: float, digits: int = 3) -> str:
-    if value >= 10**digits:
-        return f"{value:,.0f}"
-    return np.format_float_positional(value, digits, fractional=False, trim="-")

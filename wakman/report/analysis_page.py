@@ -5,9 +5,10 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from matplotlib.ticker import EngFormatter, NullLocator, PercentFormatter
 
-from wakman.report.advice import AnalysisText, duration
+from wakman.report.advice import AnalysisText
 from wakman.report.drawing import PALETTE, drawing, line_style, svg_of
 from wakman.report.html import render_html
+from wakman.report.wording import duration
 from wakman.runs.analysis import Analysis
 from wakman.traffic.generating.workload import KINDS
 

@@ -1,15 +1,17 @@
 """What a reader must know before trusting a run's figures, and above all its times."""
 
+import json
 import sys
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from os import PathLike
 from typing import Any
 
 from wakman.report.plain_text import printable
 from wakman.report.service import seconds
 from wakman.runs.tables import Row
-from wakman.traffic.costs import load_costs
+from wakman.traffic.costs import costs_file, load_costs
 from wakman.traffic.timing import Timing
 
 _FAR_BEYOND = 2
@@ -29,6 +31,18 @@ def costs_facts(timing: Timing, longest_tokens: int) -> dict[str, Any]:
         "fitted_context": round(load_costs(timing.costs).fitted_context),
         "longest_tokens": longest_tokens,
     }
+
+
+def measured_error(source: Any) -> float | None:
+    """Return the largest error of some costs on the runs held out from their fit, if they tell."""
+    if isinstance(source, str | PathLike) and source != "reference":
+        with suppress(
+            KeyError, TypeError, ValueError, AttributeError
+        ):  # Its facts are free in form.
+            errors = json.loads(costs_file(source).read_bytes())["about"]["error"].values()
+            error = max(abs(error) for error in errors if error is not None)
+            return float(error) if error < 1e6 else None
+    return None
 
 
 def source_of_times(records: Sequence[Record]) -> list[str]:

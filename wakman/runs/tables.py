@@ -16,7 +16,7 @@ KIND_COLUMNS = ("single_turn_tokens", "multi_turn_tokens", "agentic_tokens")
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")
 _TEXT_COLUMNS = (
     *("job", "workload", "agent", "kind", "policy", "feature", "replies", "case", "unit"),
-    *("measure", "layout"),
+    *("measure", "layout", "way", "router"),
 )
 
 

@@ -137,7 +137,8 @@ def run_batched(parts: Parts, first: BatchedReplica, until: float) -> float:
     load, wakes, is_alone, is_full = parts.load, parts.wakes, len(parts.addresses) == 1, False
     while True:
         heard = max(min(load.next_time(), load.next_deadline()), first.now * is_alone)
-        place, now = np.int64(wakes.items[0]), min(heard, wakes.priorities[0])
+        place: Any = np.int64(wakes.items[0])
+        now = min(heard, wakes.priorities[0])
         if now >= until or is_full:
             for place in range(len(parts.addresses)):
                 replica = struct_at(first, parts.addresses[place])
@@ -167,7 +168,7 @@ def _hear_clients(parts: Parts, first: BatchedReplica, now: float) -> None:
     while min(load.next_time(), load.next_deadline()) <= now:
         is_abort = load.next_deadline() <= now
         if is_abort:
-            id_ = np.int64(load.deadlines.items[0])
+            id_: Any = np.int64(load.deadlines.items[0])
             has_token = load.progress[id_]["first_token"] < math.inf
             load.expire(has_token)
             if has_token:

@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass, replace
 
+import numpy as np
+
+from wakman.arrays import Floats
 from wakman.errors import WakmanError, require_positive, whole_number
 from wakman.traffic.generating.workload import ADDED_WORKLOADS, Workload
 from wakman.traffic.timing import Timing
@@ -65,6 +68,21 @@ class Load:
         generated = max(workload.seconds, seconds) if self.users else seconds
         traffic = replace(workload, rate=workload.rate * self.scale, seconds=generated)
         return traffic, replace(self, scale=1.0, seconds=seconds)
+
+
+def clock_tick(arrival: Floats) -> float:
+    """Return the tick of a clock so coarse that most requests share their time, or else 0."""
+    gaps = np.diff(arrival)
+    return float(np.median(gaps[gaps > 0])) if 0 < np.count_nonzero(gaps) < len(gaps) / 2 else 0.0
+
+
+def scaled_times(arrival: Floats, scale: float) -> Floats:
+    """Return the times of a trace that goes this many times as fast.
+
+    A slower one must not keep a coarse clock's bursts whole, so those spread over the added time.
+    """
+    added = clock_tick(arrival) * max(1 / scale - 1, 0)
+    return np.sort(arrival / scale + added * np.random.default_rng(0).random(len(arrival)))
 
 
 @dataclass

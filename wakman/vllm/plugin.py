@@ -154,8 +154,9 @@ class Plugin:
             return
         self.reason = describe(error)
         if isinstance(error, OrderNeededError) and self.worker:
-            for part in filter(None, (self.admission_hooks, self.tier_hooks)):
-                part.detach()
+            for part in (self.admission_hooks, self.tier_hooks):
+                if part:
+                    part.detach()
             self.mode, self.pool_hooks = "observing", None
             self.admission_hooks = self.tier_hooks = None
             self.worker.orders = self.worker.orders._replace(pinned=LRU)

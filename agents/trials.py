@@ -1,0 +1,185 @@
+"""Simulates one set-up under one load, and searches for the most that meets an SLO."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+from wakman.agents.evaluation import Agent, evaluate
+from wakman.agents.service import service_of
+from wakman.cache.layout import Layout
+from wakman.cache.pool import PolicyFactory
+from wakman.cache.tier import CpuTier
+from wakman.envs.sim_engine import SimEngine
+from wakman.policies.registry import LRU
+from wakman.runs.capacity import ADMISSION, STOCK, Setup, Sizing, Trial
+from wakman.selection.auto import Auto
+from wakman.selection.monitor import STEP_SECONDS
+from wakman.simulator.load import USER_GAP_SECONDS
+from wakman.traffic import Trace
+from wakman.traffic.costs import load_costs
+from wakman.traffic.fleet import MAX_REPLICAS, Fleet
+from wakman.traffic.load import Load, Slo
+from wakman.traffic.timing import Timing
+
+_FEW_REPLICAS, _TIMES_THE_GUESS = 8, 4  # The search for a fleet gives up beyond both.
+_PRECISION, _FIRST_LEAP = 1.04, 1.2
+_BELOW, _ABOVE, _RECHECKS = 0.9, 1.2, 3
+_WARM_UP_SECONDS, _COUNTED_SECONDS = 1200.0, 6000.0
+# With more steps than these, most of `auto`'s are idle. Today's replicas get the larger number.
+_MAX_STEPS, _QUICK_STEPS = 100_000, 12_000
+
+
+@dataclass(frozen=True)
+class Task:
+    """What all the trials of a plan share. `load` and `replicas` are today's."""
+
+    trace: Trace
+    timing: Timing
+    layout: Layout
+    load: Load
+    replicas: int
+    slo: Slo
+    percentile: int
+    max_hold: float
+    cpu_policy: PolicyFactory | None = None
+
+    @property
+    def level(self) -> float:
+        return self.load.users or self.load.scale
+
+    def load_at(self, level: float, replicas: int) -> Load:
+        """Users count once all have come, and a while has passed."""
+        if not self.load.users:
+            return replace(self.load, scale=level)
+        if self.load.seconds:
+            return replace(self.load, users=int(level))
+        coming = math.ceil(1.5 * level * USER_GAP_SECONDS / replicas)
+        warm_up = max(self.load.warm_up_seconds or _WARM_UP_SECONDS, coming)
+        seconds = warm_up + _COUNTED_SECONDS
+        return replace(self.load, users=int(level), seconds=seconds, warm_up_seconds=float(warm_up))
+
+    def rounded(self, level: float) -> float:
+        return round(level) if self.load.users else float(f"{level:.3g}")
+
+    def run(self, setup: Setup, replicas: int, level: float) -> Trial:
+        engine, load, timing = SimEngine(), self.load_at(level, replicas), self.timing
+        if setup.slowdown != 1:
+            timing = replace(timing, costs=load_costs(timing.costs).scaled(setup.slowdown))
+        pinned = None if setup.way == STOCK else self.cpu_policy
+        evaluate(
+            self._agent(setup.way, replicas, load),
+            *(engine, self.trace, setup.cache_tokens, timing, self.layout),
+            load=load,
+            max_hold=self.max_hold,
+            tier=CpuTier(setup.cpu_tokens, pinned) if setup.cpu_tokens else None,
+            fleet=Fleet(replicas, setup.router),
+        )
+        counted, row = service_of(engine, load, self.slo)
+        cached = engine.hit_tokens[counted].sum() + row["cpu_hit_tokens"]
+        ttft = row[f"ttft_p{self.percentile}"]
+        return Trial(
+            *(setup, replicas, level, ttft <= self.slo.ttft, ttft, row["ttft_p99"]),
+            turns_a_minute=60 * row["turns"] / row["seconds"],
+            goodput=60 * row["good_turns"] / row["seconds"],
+            hit_rate=float(cached / engine.trace.prompt_tokens[counted].sum()),
+            rejected=row["rejected"],
+            longest_tokens=row["longest_tokens"],
+        )
+
+    def _agent(self, way: str, replicas: int, load: Load) -> Agent:
+        if way == STOCK:
+            return LRU
+        seconds = load.seconds or self.trace.arrival[-1] / load.scale
+        steps = _MAX_STEPS if replicas == self.replicas else max(_QUICK_STEPS, len(self.trace))
+        step = max(STEP_SECONDS, float(seconds) * replicas / steps)
+        return Auto("serving", step_seconds=step) if way == ADMISSION else Auto(step_seconds=step)
+
+
+@dataclass
+class Search:
+    """It looks among the loads from `lowest` to `highest`, and runs each trial once."""
+
+    task: Task
+    setup: Setup
+    lowest: float
+    highest: float
+    _trials: dict[tuple[int, float], Trial] = field(default_factory=dict)
+
+    def sizing(self, guess: float, counts_replicas: bool = True) -> Sizing:
+        task, most = self.task, self._most_load(guess)
+        fewest = None
+        if counts_replicas and most:
+            fewest = self._fewest_replicas(task.replicas * task.level / most.load)
+        is_open = most is not None and most.load >= self.highest
+        return Sizing(most, is_open, fewest, tuple(self._trials.values()))
+
+    def replicas_alone(self, guess: int) -> Sizing:
+        fewest = self._fewest_replicas(guess)
+        return Sizing(None, False, fewest, tuple(self._trials.values()))
+
+    def _trial(self, replicas: int, level: float) -> Trial:
+        if (replicas, level) not in self._trials:
+            self._trials[replicas, level] = self.task.run(self.setup, replicas, level)
+        return self._trials[replicas, level]
+
+    def _most_load(self, guess: float) -> Trial | None:
+        """Near a cliff a little more load can do better by luck, so both sides are checked."""
+        task = self.task
+
+        def within(level: float) -> float:
+            return min(max(task.rounded(level), self.lowest), self.highest)
+
+        def holds(level: float) -> bool:
+            return self._trial(task.replicas, level).meets_slo
+
+        level = _last_true(holds, within, guess)
+        for recheck in range(_RECHECKS + 1):
+            if level is None:
+                return None
+            if not holds(below := within(_BELOW * level)):
+                level = _last_true(holds, within, below)
+            elif (
+                recheck < _RECHECKS - 1
+                and level < (above := within(_ABOVE * level))
+                and holds(above)
+            ):
+                level = _last_true(holds, within, above)
+            else:
+                break
+        return None if level is None else self._trial(task.replicas, level)
+
+    def _fewest_replicas(self, guess: float) -> Trial | None:
+        """It searches for the largest share of today's load that a replica can take."""
+
+        most = min(max(_TIMES_THE_GUESS * math.ceil(guess), _FEW_REPLICAS), MAX_REPLICAS)
+
+        def within(share: float) -> float:
+            return 1 / min(max(round(1 / share), 1), most)
+
+        def trial(share: float) -> Trial:
+            return self._trial(round(1 / share), self.task.level)
+
+        share = _last_true(lambda share: trial(share).meets_slo, within, 1 / math.ceil(guess))
+        return None if share is None else trial(share)
+
+
+def _last_true(
+    holds: Callable[[float], bool], within: Callable[[float], float], guess: float
+) -> float | None:
+    """Return about the largest value that holds, of those that `within` rounds to.
+
+    It leaps from the guess until the answer changes, and then halves the gap.
+    """
+    near = within(guess)
+    goes_up, leap = holds(near), _FIRST_LEAP
+    while True:
+        far = within(near * leap if goes_up else near / leap)
+        if far == near == within(near * 1e9 if goes_up else near / 1e9):
+            return near if goes_up else None
+        if holds(far) != goes_up:
+            break
+        near, leap = far, leap**2
+    low, high = sorted((near, far))
+    while high > _PRECISION * low and low < (middle := within(math.sqrt(low * high))) < high:
+        low, high = (middle, high) if holds(middle) else (low, middle)
+    return low

@@ -1,0 +1,5 @@
+defaults:
+  - schema
+  - cache: full
+  - timing: batched
+  - _self_
