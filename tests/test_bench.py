@@ -7,7 +7,7 @@ from support import EXAMPLES
 
 from wakman import WakmanError, api
 from wakman.scripts.benchmarks import cases as benchmark_cases
-from wakman.scripts.benchmarks import episode, long_queue, pool, serving, workers
+from wakman.scripts.benchmarks import episode, fleet, long_queue, pool, serving, workers
 from wakman.traffic import Workload
 
 SMALL = {"workload": "small", "cache": {"tokens": 2048}, "repeats": 2}
@@ -20,7 +20,7 @@ def check(run, cases):
     for row in rows:
         assert row["ratio"] == pytest.approx(row["ours"] / row["peer"])
         assert row["loading_seconds"] >= 0 <= row["compiling_seconds"] and row["unit"]
-        if row["case"] not in ("overload", "pool", "workers"):
+        if row["case"] not in ("overload", "pool", "workers", "fleet"):
             assert row["low"] <= row["ratio"] <= row["high"]
 
 
@@ -31,9 +31,11 @@ def test_the_cases_that_need_no_vllm_run_and_the_others_are_named(tmp_path, monk
     monkeypatch.setattr(pool, "TRAFFIC", Workload(seconds=600))
     monkeypatch.setattr(workers, "SWEEP", ("workload=small", "agents=[lru]", "arms=[lru]"))
     monkeypatch.setattr(workers, "SEEDS", 1)
+    monkeypatch.setattr(fleet, "REPLICAS", 3)
+    monkeypatch.setattr(fleet, "SECONDS", 30)
     monkeypatch.setattr(episode, "SCENARIOS", ["agents-8"])
     cases = ["lru", "s3fifo", "arc", "return_time", "lru_random", "s3fifo_random", "arc_random"]
-    cases += ["env", "serving_env", "aisimulate", "duration", "pool", "workers"]
+    cases += ["env", "serving_env", "aisimulate", "duration", "pool", "workers", "fleet"]
     check(api.bench(out=tmp_path, **SMALL), cases)
     assert "serving needs vllm; run: pip install 'wakman[vllm]'" in capsys.readouterr().err
 

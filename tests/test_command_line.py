@@ -257,7 +257,10 @@ def test_the_installed_command_fails_with_no_traceback():
 
 @pytest.mark.parametrize(
     "verb",
-    ["analyze", "convert", "fetch", "calibrate", "compare", "train", "export", "report", "bench"],
+    [
+        *("analyze", "plan", "convert", "fetch", "calibrate"),
+        *("compare", "train", "export", "report", "bench"),
+    ],
 )
 def test_every_key_in_the_help_exists(verb, capsys):
     assert main([verb, "--help"]) == 0

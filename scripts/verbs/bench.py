@@ -15,14 +15,15 @@ cases=[A,B]       all whose peer is installed, by default, which takes about hal
                     serving: vLLM with the plugin against stock
                     admission: the same, with an admission policy
                     long_queue: a step of that while 2,000 requests wait, against stock's
+                    fleet: a request on 64 simulated replicas against one on a single replica
                     a policy from extensions: against the built-in lfu
 trace=PATH        in place of an hour of 30-30-40, or for users of coding-agents;
-                  serving_env and the last five cases have traffic and pools of their own
+                  serving_env and the last six cases have traffic and pools of their own
 cache.tokens=N    the pool's usable size (524288, and for users 1048576)
 load.users=N      how many users wait (24), for load.seconds (7200)
 extensions=[F]    Python files that register policies or selectors
-selector=NAME     for serving and admission (auto)
-repeats=N         timed rounds (9); overload, pool and workers have a third as many
+selector=NAME     for serving, admission and fleet (auto)
+repeats=N         timed rounds (9); overload, pool, workers and fleet have a third as many
 out=DIR           for bench.csv (a new folder in runs/)
 overwrite=true    replace an earlier run in that folder
 """

@@ -113,8 +113,6 @@ class PlanText:
             for way, (slower, faster) in found.spreads.items()
         ]
         notes = [
-            f"The SLO is that {self.percentile}% of turns get their first token within "
-            f"{duration(self.slo_ttft)}.",
             f"The model is {'not named' if self.model == 'MODEL' else printable(self.model)}, "
             f"and a replica's pool is {size(today.setup.cache_tokens, self.token_bytes)}.",
             *self.assumptions,
@@ -194,7 +192,10 @@ class PlanText:
         if best != STOCK:
             carried += f", and {self.share(ways[best])} under {NAMES[best]}"
             needed += f", and {_count(ways[best])} under {NAMES[best]}"
-        return f"{carried}. {needed}, with none to spare."
+        return (
+            f"The SLO is that {self.percentile}% of turns get their first token within "
+            f"{duration(self.slo_ttft)}. {carried}. {needed}, with none to spare."
+        )
 
     def _today(self) -> str:
         today, stock = self.found.today, self.found.ways[STOCK]

@@ -131,8 +131,9 @@ def run_paced(parts: Parts, first: PacedReplica, until: float) -> float:
 def run_batched(parts: Parts, first: BatchedReplica, until: float) -> float:
     """Do as `run_paced` does. A step is never cut in two, so the last may end after `until`.
 
-    Any request might be routed to a replica, so in a fleet it puts off its plain steps until it is
-    next needed. One that is alone takes them at once, and hears of its clients between steps.
+    Any request might be routed to a replica, so in a fleet it puts off the steps that only decode
+    until it is next needed. One that is alone takes them at once, and hears of its clients between
+    steps.
     """
     load, wakes, is_alone, is_full = parts.load, parts.wakes, len(parts.addresses) == 1, False
     while True:
@@ -142,22 +143,23 @@ def run_batched(parts: Parts, first: BatchedReplica, until: float) -> float:
         if now >= until or is_full:
             for place in range(len(parts.addresses)):
                 replica = struct_at(first, parts.addresses[place])
-                replica.coast(min(now, until))
-                wakes.replace(place, place, replica.next_time(until), place)
+                replica.catch_up(min(now, until))
+                wakes.replace(place, place, replica.next_time(min(now, until)), place)
             _hand_over(parts, first)
             return now
         if heard == now:
             _hear_clients(parts, first, now)
             continue
         replica = struct_at(first, parts.addresses[place])
-        replica.coast(now)
-        replica.step(now)
-        for id_ in replica.finished[: replica.finished_count]:
-            parts.router.finish(id_)
-            load.finish(id_, replica.now)
+        replica.catch_up(now)
+        if replica.now <= now:
+            replica.step(now)
+            for id_ in replica.finished[: replica.finished_count]:
+                parts.router.finish(id_)
+                load.finish(id_, replica.now)
         if is_alone:
             replica.coast(min(until, load.next_time(), load.next_deadline()))
-        wakes.replace(place, place, replica.next_time(until), place)
+        wakes.replace(place, place, replica.next_time(now if is_alone else until), place)
         is_full = replica.logged + replica.step_events > len(replica.log)
 
 
