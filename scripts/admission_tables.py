@@ -11,6 +11,7 @@ from wakman.report.service import ServiceSummary, batched_rows
 from wakman.report.study import read_study
 from wakman.report.tables import Table
 from wakman.runs.record import record_in
+from wakman.runs.tables import read_table
 
 _HEADERS = (
     *("turns", "over lru's", "by seed", "good turns", "output tokens a second", "fewest turns"),
@@ -99,6 +100,16 @@ def by_family(folder: Path) -> Iterator[str]:
     ]
     yield Table(["cache", "agent", *_HEADERS], rows).markdown()
     yield "There are 20 users. Every family has the `reference` costs, and not its own."
+
+
+def with_a_tier(folder: Path) -> Iterator[str]:
+    rows, agents = [], dict.fromkeys(row["agent"] for row in read_table(folder / "results.csv"))
+    for each in _jobs(folder).values():
+        for agent in agents:
+            loaded = each.mean(agent, "cpu_hit_rate")
+            rows.append([*_setting(each), agent, f"{loaded:.0f}%", *_cells(each, agent)])
+    yield Table(["users", "max_hold", "agent", "loaded", *_HEADERS], rows).markdown()
+    yield f"{_UNITS} The share of the prompt tokens that was loaded from the tier stands first."
 
 
 def with_timeouts(folder: Path) -> Iterator[str]:

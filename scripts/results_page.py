@@ -117,6 +117,18 @@ def _families(folder: Path) -> Iterator[str]:
     yield "Each has three seeds and the same `cache.tokens`, which is not the same memory."
 
 
+def _routers(folder: Path) -> Iterator[str]:
+    jobs = record_in(folder)["jobs"]
+    summaries = {job.removeprefix("fleet.router="): _summary(folder, job) for job in jobs}
+    if record_in(summed := folder.with_name(f"{folder.name}-summed")).get("finished"):
+        summaries[f"one pool of their sum ({summed.name})"] = _summary(summed)
+    rows = [
+        [name, each.rates["lru"].mean(), each.gain("arc"), each.gain("auto")]
+        for name, each in summaries.items()
+    ]
+    yield Table(["fleet.router", "lru", "gain of arc", "gain of auto"], rows).markdown()
+
+
 def _by_mix(summary: Summary, agent: str) -> str:
     gains = (summary.rates[agent] - summary.rates["lru"]).mean(1)
     return f"{gains.min():+.1f} to {gains.max():+.1f}"
@@ -237,6 +249,9 @@ _SECTIONS: dict[str, tuple[str, Callable[[Path], Iterator[str]]]] = {
     "trace-admission-costs": ("Admission: other costs", admission_tables.by_costs),
     "trace-admission-timeouts": ("Admission: clients that give up", admission_tables.with_timeouts),
     "admission": ("Admission, on generated coding agents", admission_tables.by_users),
+    "trace-tier": ("A CPU tier: eviction alone", admission_tables.with_a_tier),
+    "trace-tier-admission": ("A CPU tier: admission", admission_tables.with_a_tier),
+    "trace-fleet": ("Eight replicas, on the conversation trace", _routers),
     "models": ("Models: the 20 mixes", _families),
     "trace-models": ("Models: admission, on real conversations", admission_tables.by_family),
     "deployment": ("Deployment: the 20 mixes", _ranking),

@@ -168,6 +168,8 @@ class Shell:
         if {"workload=serving", "arms=serving"} & set(words):  # Those scenarios have no keys.
             one_each = ["agent.envs=1", "judge_seeds=[]"] * (verb == "train")
             return [*words, *SHORTER[verb], *one_each, "workers=1"]
+        if verb == "plan":
+            return [*words, "tiers=[2]", "workers=1"]
         if verb in ("compare", "train") and "--multirun" not in words:
             words = [*words, "workers=1"]  # Starting more would take longer than the work.
         if verb == "compare" and not any(word.startswith(OWN_TRAFFIC) for word in words):

@@ -127,7 +127,7 @@ def test_the_environment_has_the_tier_and_can_be_restored():
     assert runs[0] == runs[1] and runs[0][-1] > runs[0][0]
 
 
-def test_compare_reports_the_tiers_hits_and_counts_them_as_saved_prefill(tmp_path):
+def test_compare_reports_the_tiers_hits_and_counts_them_as_saved_prefill(tmp_path, capsys):
     words = ["compare", "workload=small", "agents=[lru]", "arms=[lru]", "seeds=[0]", "report=false"]
     words, rows = [*words, "cache.tokens=2048"], []
     for name, more in {"none": [], "tier": ["cache.cpu_tokens=1000000"]}.items():
@@ -135,6 +135,7 @@ def test_compare_reports_the_tiers_hits_and_counts_them_as_saved_prefill(tmp_pat
         rows.append(read_csv(tmp_path / name / "results.csv")[0])
     assert "cpu_hit_tokens" not in rows[0] and int(rows[1]["cpu_hit_tokens"]) > 0
     assert float(rows[1]["prefill_seconds"]) < float(rows[0]["prefill_seconds"])
+    assert capsys.readouterr().out.count("in the CPU tier") == 2  # A column, and a note.
 
 
 @pytest.mark.parametrize(

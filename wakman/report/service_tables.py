@@ -5,7 +5,7 @@ from typing import Any
 
 from wakman.report.plain_text import printable
 from wakman.report.service import ALL, ServiceSummary
-from wakman.report.tables import PREFILL_SAVED, Table
+from wakman.report.tables import CPU_HITS, PREFILL_SAVED, Table
 
 _MAX_PRINTED_WORKLOADS = 8
 _HEADER_WIDTH = 8
@@ -58,6 +58,7 @@ def _cells(service: ServiceSummary, agent: str, among: slice | list[int]) -> dic
         "ms a token": 1000 * overall("tpot_mean"),
         "fewest turns": overall("fewest_turns"),
         "hit rate": overall("hit_rate"),
+        CPU_HITS: float(service.grid(agent, "cpu_hit_rate")[among].mean()),
         # A mean over just the runs that have it would not be on the same traffic for all agents.
         PREFILL_SAVED: float(service.grid(agent, "prefill_seconds_saved")[among].mean()),
     }

@@ -96,8 +96,10 @@ class Summary:
         return [*self.definitions(), *self.caveats()]
 
     def definitions(self) -> list[str]:
+        has_tier = not np.isnan(self.grid(self.agents[0], "cpu_hit_rate")).all()
         return [
-            "A hit rate is cached tokens in percent of prompt tokens.",
+            "A hit rate is cached tokens in percent of prompt tokens."
+            + " It leaves out those in the CPU tier." * has_tier,
             f"Regret is in points behind the best fixed arm ({', '.join(self.arms)}) "
             "on each workload; below 0 is ahead.",
         ]
@@ -156,6 +158,9 @@ class Summary:
 def _value(row: Row, column: str) -> float:
     if column == "hit_rate":
         return 100 * row["hit_tokens"] / row["prompt_tokens"]
+    if column == "cpu_hit_rate":
+        has_tier = row.get("cpu_tokens")
+        return 100 * row["cpu_hit_tokens"] / row["prompt_tokens"] if has_tier else math.nan
     return math.nan if row.get(column) is None else row[column]
 
 

@@ -14,6 +14,7 @@ from wakman.report.summary import Estimate, Summary
 from wakman.runs.tables import Row, rows_csv
 
 PREFILL_SAVED = "modelled prefill saved, s"
+CPU_HITS = "in the CPU tier"
 
 
 class Table(NamedTuple):
@@ -67,6 +68,7 @@ def ranking(summary: Summary) -> Table:
         regrets, trained = summary.regrets(agent), summary.by_training_seed(agent)
         rows.append([agent, summary.rates[agent].mean(), summary.gain(agent)])
         rows[-1] += [summary.estimate(regrets), regrets.mean(1).max()]
+        extras[CPU_HITS].append(summary.mean(agent, "cpu_hit_rate"))
         extras["switches"].append(summary.mean(agent, "switches"))
         extras["first token, ms"].append(1000 * summary.mean(agent, "ttft_mean"))
         spread = max(trained) - min(trained) if len(trained) > 1 else math.nan
