@@ -5,8 +5,8 @@ request *offers* its prompt's blocks as they are computed or loaded, and holds t
 After a load it offers nothing of its hit on the GPU, so its chain here may have gaps of NONE.
 
 vLLM may evict the blocks of a request that still runs, which matters once a reply takes as long as
-the tier to turn over. So a request lets go of its prompt when it has offered all of it. At its end
-vLLM's LRU makes what is left the most recent, which our policies do not: it is no use of a block.
+the tier to turn over. So a request lets go of its prompt when it has offered all of it, and at its
+end makes what is left the most recent.
 """
 
 from typing import Any, NamedTuple
@@ -86,10 +86,8 @@ class CompiledTier:
         count, number = 0, request.number
         for position in range(len(chain)):
             if chain[position] == _LET_GO:
-                number = NONE  # To a predictor, this is no second use.
-                if not self.is_stock[0]:
-                    continue
                 chain[position] = block = cached_block(self.pool.table, hashes[position], 0)
+                number = NONE  # To a predictor, this is no second use.
                 if block != NONE:
                     self.blocks[count], count = block, count + 1
         self.pool.claim(self.blocks[:count], False, request)
