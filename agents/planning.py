@@ -1,5 +1,6 @@
 """Finds what today's set-up carries, stock and with wakman, and what each change would do."""
 
+import math
 import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -31,9 +32,19 @@ def plan_capacity(
 ) -> Capacities:
     """`today` is stock. Unless the model `is_managed`, there is no other way to run it."""
     now = task.run(today, task.replicas, task.level)
+    if 100 * now.rejected > 100 - task.percentile:
+        raise WakmanError(
+            f"no load can meet this SLO: {now.rejected:.0%} of the requests are too large for a "
+            f"pool of {today.cache_tokens:,} tokens; give a larger one"
+        )
     lowest, guess, highest = _loads(task)
     search = partial(Search, task, lowest=lowest, highest=highest)
-    stock = search(today).sizing(guess)
+    # Near a cliff luck could put the capacity on the wrong side of today's load.
+    if now.meets_slo:
+        stock = search(today, lowest=task.level).sizing(guess)
+    else:
+        below = task.level - 1 if task.load.users else task.rounded(0.98 * task.level)
+        stock = search(today, highest=max(below, lowest)).sizing(guess)._replace(is_open=False)
     if not stock.most:
         _check_slo(task, today, lowest)
     guess = stock.load or lowest
@@ -60,10 +71,10 @@ def plan_capacity(
     jobs: dict[Setup, Callable[[Search], Sizing]] = {}
     for way in dict.fromkeys((best, STOCK)):  # The slowest searches start first.
         near, fewest = ways[way].load or guess, ways[way].fewest
+        count = fewest.replicas if fewest else math.ceil(task.replicas * task.level / near)
         for setup in memories:
             jobs[setup._replace(way=way)] = partial(Search.sizing, guess=near)
         for setup in routers:
-            count = fewest.replicas if fewest else task.replicas
             jobs[setup._replace(way=way)] = partial(Search.replicas_alone, guess=count)
         for slowdown in slowdowns:
             jobs[today._replace(way=way, slowdown=slowdown)] = partial(
@@ -91,16 +102,20 @@ def _loads(task: Task) -> tuple[float, float, float]:
         return 1, task.level, max(_MAX_USERS * task.replicas, task.level)
     trace, costs = task.trace, load_costs(task.timing.costs)
     assert trace.turns is not None
-    span = float(trace.arrival[trace.turns.first_turns()].max() - trace.arrival[0])
-    if not span:
+    starts = trace.arrival[trace.turns.first_turns()]
+    span = float(starts.max() - trace.arrival[0])
+    # Once all conversations overlap, starting them sooner adds no load.
+    lasting = 2 * float((trace.arrival - starts).mean())
+    if span / task.level <= lasting:
         raise WakmanError(
-            "all of this trace's conversations start at once, so it has no rate to scale; "
+            f"this trace's conversations last about {lasting:,.0f} s, and all start within "
+            f"{span / task.level:,.0f} s, so it has no steady rate to scale; "
             "give today's load as load.users"
         )
     prefill = modelled_prefill(costs, trace.prompt_tokens, np.zeros(len(trace), np.int64))
     busy = span / (prefill.prefill_seconds + len(trace) * costs.floor(1)) * task.replicas
     lowest = task.rounded(min(_LIGHTEST * busy, task.level))
-    return lowest, busy, task.rounded(max(span / _SHORTEST_SECONDS, task.level))
+    return lowest, busy, task.rounded(max(span / max(_SHORTEST_SECONDS, lasting), task.level))
 
 
 def _check_slo(task: Task, today: Setup, lowest: float) -> None:

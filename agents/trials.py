@@ -7,7 +7,6 @@ from dataclasses import dataclass, field, replace
 from wakman.agents.evaluation import Agent, evaluate
 from wakman.agents.service import service_of
 from wakman.cache.layout import Layout
-from wakman.cache.pool import PolicyFactory
 from wakman.cache.tier import CpuTier
 from wakman.envs.sim_engine import SimEngine
 from wakman.policies.registry import LRU
@@ -41,22 +40,23 @@ class Task:
     slo: Slo
     percentile: int
     max_hold: float
-    cpu_policy: PolicyFactory | None = None
 
     @property
     def level(self) -> float:
         return self.load.users or self.load.scale
 
     def load_at(self, level: float, replicas: int) -> Load:
-        """Users count once all have come, and a while has passed."""
-        if not self.load.users:
-            return replace(self.load, scale=level)
-        if self.load.seconds:
-            return replace(self.load, users=int(level))
-        coming = math.ceil(1.5 * level * USER_GAP_SECONDS / replicas)
-        warm_up = max(self.load.warm_up_seconds or _WARM_UP_SECONDS, coming)
-        seconds = warm_up + _COUNTED_SECONDS
-        return replace(self.load, users=int(level), seconds=seconds, warm_up_seconds=float(warm_up))
+        """Users count once all have come, and a while has passed. A trace keeps its stretch."""
+        load = self.load
+        if not load.users:
+            slower = load.scale / level
+            seconds, warm_up = load.seconds and load.seconds * slower, load.warm_up_seconds * slower
+            return replace(load, scale=level, seconds=seconds, warm_up_seconds=warm_up)
+        warm_up, counted = load.warm_up_seconds or _WARM_UP_SECONDS, _COUNTED_SECONDS
+        if load.seconds:
+            warm_up, counted = load.warm_up_seconds, load.seconds - load.warm_up_seconds
+        warm_up = float(max(warm_up, math.ceil(1.5 * level * USER_GAP_SECONDS / replicas)))
+        return replace(load, users=int(level), seconds=warm_up + counted, warm_up_seconds=warm_up)
 
     def rounded(self, level: float) -> float:
         return round(level) if self.load.users else float(f"{level:.3g}")
@@ -65,24 +65,26 @@ class Task:
         engine, load, timing = SimEngine(), self.load_at(level, replicas), self.timing
         if setup.slowdown != 1:
             timing = replace(timing, costs=load_costs(timing.costs).scaled(setup.slowdown))
-        pinned = None if setup.way == STOCK else self.cpu_policy
         evaluate(
             self._agent(setup.way, replicas, load),
             *(engine, self.trace, setup.cache_tokens, timing, self.layout),
             load=load,
             max_hold=self.max_hold,
-            tier=CpuTier(setup.cpu_tokens, pinned) if setup.cpu_tokens else None,
+            tier=CpuTier(setup.cpu_tokens) if setup.cpu_tokens else None,
             fleet=Fleet(replicas, setup.router),
         )
         counted, row = service_of(engine, load, self.slo)
         cached = engine.hit_tokens[counted].sum() + row["cpu_hit_tokens"]
         ttft = row[f"ttft_p{self.percentile}"]
+        meets_slo = ttft <= self.slo.ttft
+        if row["rejected"]:  # They have no time, and count as misses.
+            meets_slo &= 100 * row["good_turns"] >= self.percentile * row["requests"]
         return Trial(
-            *(setup, replicas, level, ttft <= self.slo.ttft, ttft, row["ttft_p99"]),
+            *(setup, replicas, level, meets_slo, ttft, row["ttft_p99"]),
             turns_a_minute=60 * row["turns"] / row["seconds"],
             goodput=60 * row["good_turns"] / row["seconds"],
             hit_rate=float(cached / engine.trace.prompt_tokens[counted].sum()),
-            rejected=row["rejected"],
+            rejected=row["rejected"] / row["requests"],
             longest_tokens=row["longest_tokens"],
         )
 

@@ -96,9 +96,9 @@ class Train(PolicyRunSettings):
     def __post_init__(self) -> None:
         super().__post_init__()
         require_positive("steps", self.steps)
-        if self.fleet.replicas > 1:
+        if self.fleet != Fleet():
             raise WakmanError(
-                "a selector governs one replica, so train it with no fleet.replicas; "
+                "a selector governs one replica, so train it with no fleet keys; "
                 "`wakman compare` then gives each replica of a fleet its own copy"
             )
         if self.checkpoint_steps is not None:
@@ -130,6 +130,10 @@ class Planning(TraceSettings):
     def __post_init__(self) -> None:
         if not self.timing.batched:
             raise WakmanError("plan needs timing=batched, which gives each turn its time")
+        if self.cache.cpu_policy:
+            raise WakmanError("plan takes no cache.cpu_policy: a tier evicts as its pool does")
+        if self.load.timeout and self.load.timeout <= self.slo.ttft:
+            raise WakmanError("load.timeout must be above slo.ttft, or no turn could miss the SLO")
         if self.percentile not in (50, 90, 99):
             raise WakmanError(f"percentile must be 50, 90 or 99, not {self.percentile}")
         for times in self.tiers:

@@ -14,6 +14,7 @@ from wakman.agents import analysis
 from wakman.agents.evaluation import make_agent
 from wakman.agents.hold_out import hold_out
 from wakman.agents.recommendation import worst_regrets
+from wakman.api import Run
 from wakman.cache.layout import FULL
 from wakman.envs import PolicySwitchEnv
 from wakman.policies.registry import Arm, parse_arms
@@ -71,7 +72,7 @@ def test_it_says_what_to_run_and_what_that_saves(capsys):
     saved = found[best, 1024, "intact"] - found["lru", 1024, "intact"]
     assert saved > 3000 and f"Run {best}." in printed and f"saves {saved:,} tokens" in printed
     assert f"{saved / 0.5 / 3600:.3g} GPU-hours" in printed
-    assert record["serve"] in printed
+    assert record["serve"] in printed and "run `wakman plan`" in printed
     words = ["vllm", "serve", "my model", "--scheduler-cls", "wakman.vllm.Scheduler"]
     assert shlex.split(record["serve"]) == [f"WAKMAN_SELECTOR={best}"] * (best != "auto") + words
 
@@ -181,6 +182,21 @@ def test_each_replica_is_replayed_on_its_own_pool(capsys):
     assert found["lru", 2 * POOL, "recorded"] == alone and "The server itself hit" in printed
     assert main(["compare", "trace=pods", "agents=[lru]", "arms=[lru]", "workers=1", "out=c"]) == 0
     assert sum(int(row["hit_tokens"]) for row in read_csv(Path("c/results.csv"))) == alone
+
+
+def test_with_a_fleet_key_the_recordings_are_routed_anew(capsys):
+    for engine in range(2):
+        record(Path("pods/r.rec"), secret=SECRET, engine=engine)
+    words, runs = ["trace=pods", "agents=[lru]", "arms=[lru]", "workers=1", "report=false"], []
+    for out, keys in enumerate([[], ["fleet.router=cache_aware"], ["fleet.replicas=1"]]):
+        assert main(["compare", *words, *keys, f"out=run{out}"]) == 0
+        runs.append(Run(f"run{out}"))
+    assert "routed anew to 2 replicas" in capsys.readouterr().err
+    apart, routed, _ = (sum(row["hit_tokens"] for row in run.table("results")) for run in runs)
+    assert routed > 1.05 * apart and runs[1].table("results")[0]["requests"] == 120
+    assert len({run.record["fingerprint"] for run in runs}) == 3
+    assert main(["train", "trace=pods", "agent=linucb", "fleet.router=sticky"]) == 2
+    assert "governs one replica" in capsys.readouterr().err
 
 
 def test_replicas_are_merged_only_where_they_share_a_key(capsys):

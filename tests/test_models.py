@@ -34,6 +34,8 @@ def without_vllm(tmp_path, monkeypatch):
         "newer": HYBRID.described() | {"format_version": 2},
         "cut": {"format": "wakman-doctor", "format_version": 1},
         "windows": WINDOWS,
+        "plain": SIZES,
+        "latent": FAMILY_CONFIGS["deepseek_v3"],
         "mamba": SIZES | {"model_type": "nemotron_h"},
         "nameless": SIZES | {"layers_block_type": ["mamba"]},
         "linear": SIZES | {"layer_types": ["linear_attention"]},
@@ -76,6 +78,13 @@ def test_a_config_gives_the_bytes_of_a_token(config, options, token_bytes, layou
 def test_each_way_to_give_a_size_makes_the_same_pool(size):
     tokens, layout = pool_of("model=hybrid.json", size)
     assert layout == HYBRID.layout and shape_of(tokens, 832, layout).capacity == 641
+
+
+@pytest.mark.parametrize(("model", "token_bytes"), [("plain", 2048), ("latent", 4 * 576 * 2)])
+def test_a_tier_keeps_one_copy_of_what_two_gpus_hold(model, token_bytes):
+    words = [f"model={model}.json", "cache.tensor_parallel_size=2", "cache.cpu_gib=9"]
+    chosen_traffic(invocation := invocation_of("compare", words))
+    assert invocation.settings.cache.cpu_tokens == 9 * 2**30 // token_bytes
 
 
 def test_blocks_are_the_traffics_without_a_model():

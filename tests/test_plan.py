@@ -8,12 +8,12 @@ import pytest
 from support import read_csv
 
 from wakman import api
-from wakman.agents.trials import _last_true
+from wakman.agents.trials import Task, _last_true
 from wakman.report.plan_text import PlanText
 from wakman.runs.capacity import Capacities, Setup, Sizing, Trial
 from wakman.scripts.main import main
 from wakman.traffic.costs import Costs, costs_json
-from wakman.traffic.load import clock_tick, scaled_times
+from wakman.traffic.load import Load, Slo, clock_tick, scaled_times
 
 COSTS = Costs(0.25, 0, 2e-3, 0, 0)
 
@@ -102,6 +102,18 @@ def test_the_page_opens_with_the_answer_and_keeps_a_name_as_text(planned, open_p
     )
 
 
+def test_the_line_to_paste_starts_the_server_that_was_simulated(planned):
+    assert "--max-num-seqs 256 --max-num-batched-tokens 8192" in planned.record["serve"]
+
+
+def test_a_search_keeps_the_stretch_that_counts_and_lets_every_user_come():
+    def load_at(level, **load):
+        return Task(None, None, None, Load(**load), 2, Slo(), 90, 300.0).load_at(level, 2)
+
+    assert load_at(4, seconds=800, warm_up_seconds=200) == Load(None, 4, 200, 50)
+    assert load_at(400, users=2, seconds=300) == Load(400, 1, 3300, 3000)
+
+
 def test_users_are_counted_whole(words, tmp_path, capsys):
     more = ["load.users=4", "load.seconds=900", "tiers=[]", "workers=1", f"out={tmp_path}"]
     assert main(["plan", *words, *more]) == 0
@@ -128,7 +140,7 @@ def text_of(stock, eviction, admission, tier, ours_with_tier=None, **more):
     ]
     now = sizing(1).most._replace(meets_slo=stock >= 1)
     found = Capacities(now, None, False, ways, memories, [], {}, 0.2)
-    return PlanText(found, 5.0, 90, 300.0, "org/model", 2**16, **more)
+    return PlanText(found, 5.0, 90, 300.0, "org/model", 2**16, cpu_token_bytes=2**16, **more)
 
 
 @pytest.mark.parametrize(
@@ -140,6 +152,7 @@ def text_of(stock, eviction, admission, tier, ours_with_tier=None, **more):
             "",
         ),
         ((1, 1, 1, 2, 3), "More memory is the answer, and wakman helps only with it", ""),
+        ((1, 1, 1, 1, 3), "More memory is the answer, and wakman helps only with it", ""),
         ((1, 1, 1.04, 1), "Neither wakman nor more memory", ""),
         ((1, 1.3, 1.35, 1), "Run wakman: on the same GPUs it carries 1.3 times", "--scheduler-cls"),
         ((1, 1, 2, 1.5), "Run wakman with admission", "WAKMAN_ARMS=serving"),
@@ -156,6 +169,23 @@ def test_the_answer_follows_the_capacities(loads, opening, flags):
     assert ("--kv-offloading-size 256" in plan.text()) == (loads[3] > loads[0])
 
 
+def test_a_router_that_needs_fewer_replicas_is_in_the_answer_and_the_lines():
+    plan = text_of(0.2, 0.2, 0.2, 0.2)
+    stock, today = plan.found.ways["stock"], plan.found.today.setup
+    for router, count in {"cache_aware": 9, "sticky": 5, "round_robin": 6}.items():
+        sizing = stock._replace(fewest=stock.most._replace(replicas=count))
+        plan.found.routers.append((today._replace(router=router), sizing, sizing))
+    plan.found.ways["stock"] = plan.found.routers[0][1]
+    assert "Behind sticky it needs 5 under stock" in plan.answer()[1]
+    assert "--policy consistent_hash" in plan.lines()[-1][1]
+
+
+def test_a_trace_that_shows_no_more_than_todays_load_is_said_to_be_too_short():
+    plan = text_of(1, 1, 1, 1)
+    plan.found.ways["stock"] = plan.found.ways["stock"]._replace(is_open=True)
+    assert "too short to tell" in plan.answer()[0] and "cliff" not in plan.answer()[2]
+
+
 @pytest.mark.parametrize("seed", range(30))
 def test_a_search_finds_any_edge_from_any_guess(seed):
     edge, guess = 10 ** np.random.default_rng(seed).uniform(-1, 4, 2)
@@ -170,6 +200,7 @@ def test_slower_traffic_keeps_no_bursts_that_only_a_coarse_clock_made():
     assert np.all(np.abs(slow - 10 * arrival) < 30)
     assert np.array_equal(scaled_times(arrival, 2), arrival / 2)
     assert np.array_equal(scaled_times(slow, 0.5), slow / 0.5)
+    assert np.array_equal(scaled_times(200 * arrival, 0.5), 400 * arrival)
 
 
 @pytest.mark.parametrize(
@@ -178,13 +209,16 @@ def test_slower_traffic_keeps_no_bursts_that_only_a_coarse_clock_made():
         ("slo.ttft=0.1", "no load can meet this SLO: even on an idle replica"),
         ("cache.cpu_tokens=128", "CPU tier of 128 tokens is smaller than a request"),
         ("fleet.router=fastest", "unknown router"),
+        ("load.scale=100", "no steady rate to scale"),
+        ("load.timeout=3", "load.timeout must be above slo.ttft"),
+        ("cache.tokens=800", "60% of the requests are too large for a pool of 800 tokens"),
         ("percentile=95", "50, 90 or 99"),
         ("timing=paced", "plan needs timing=batched"),
         ("tiers=[-2]", "each of tiers"),
     ],
 )
 def test_what_cannot_be_planned_is_refused_with_the_cause(words, more, cause, tmp_path, capsys):
-    given = words[::2] if more == "timing=paced" else words
+    given = [word for word in words if not word.startswith(more.partition("=")[0])]
     assert main(["plan", *given, more, "workers=1", f"out={tmp_path}"]) == 2
     assert cause in capsys.readouterr().err
 

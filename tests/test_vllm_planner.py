@@ -30,6 +30,8 @@ SOURCES = {
 MTP = ["--speculative-config", '{"method": "mtp", "num_speculative_tokens": 2}']
 VARIANTS = {
     "many gpus": ["llama", "-tp", "8"],
+    "latent copies": ["deepseek_v3", "-tp", "2"],
+    "sparse shards": ["sparse indexer", "-tp", "8"],
     "pipeline": ["llama", "-pp", "2"],
     "partial hits": ["states", "--prefix-match-unit", "16"],
     "no caching": ["states", "--no-enable-prefix-caching"],
@@ -62,6 +64,9 @@ def test_the_arithmetic_equals_vllms_plan(answers, name):
 def test_gpus_share_or_copy_a_cache_as_vllm_has_it(answers):
     ours = work_out(FAMILY_CONFIGS["llama"], tensor_parallel=8)
     assert ours == planned(answers["many gpus"])._replace(managers=())
+    latent = work_out(FAMILY_CONFIGS["deepseek_v3"], tensor_parallel=2)
+    assert latent == planned(answers["latent copies"])._replace(managers=())
+    assert planned(answers["sparse shards"]).cpu_token_bytes == 5136
     whole, halved = planned(answers["llama"]), planned(answers["pipeline"])
     assert (2 * halved.block_bytes, halved.token_bytes) == (whole.block_bytes, whole.token_bytes)
     assert "would refuse to start" in answers["odd gpus"]["error"]
@@ -137,6 +142,7 @@ def test_public_models_are_managed_and_the_presets_are_their_plans(public_models
     folders = sorted(path.parent for path in public_models.glob("*/config.json"))
     commands = {folder.name: [folder] for folder in folders}
     others = {"kimi-k3": SOURCES["kimi-k3"], "copied heads": ["Qwen3-235B-A22B", "-tp", "8"]}
+    others["sparse shards"] = ["DeepSeek-V3.2", "-tp", "8"]
     others["drafter"] = ["Qwen3.5-27B", *MTP]
     commands |= {name: [public_models / model, *rest] for name, (model, *rest) in others.items()}
     found = answers_to(commands, tmp_path)

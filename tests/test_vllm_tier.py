@@ -22,6 +22,7 @@ from wakman.traffic.costs import Costs
 from wakman.vllm import plugin as plugin_module
 from wakman.vllm.connectors import TIER_POLICY, ordered_connector, tier_policy_of
 from wakman.vllm.entry_points import SCHEDULER
+from wakman.vllm.scheduler import _control
 
 pytestmark = pytest.mark.vllm
 
@@ -149,6 +150,21 @@ class TestPlugin:
             assert not plugin.tier.pool.table.refs.any() and not plugin.tier_hooks._prompts
         assert outcomes["resuming"] > 20 and not outcomes["wrong"]
         assert vllm.contents.counts["loads"] > 50 and not vllm.contents.counts["wrong"]
+
+    def test_a_reset_empties_the_tier_and_its_shadow_or_else_nothing(self, vllm):
+        prompts, pin = [prompt(name, 10) for name in range(12)], {"policy": "lru", "reset": True}
+        with plugged(vllm, clock := Clock(), selector="lru") as plugin:
+            vllm.scheduler.wakman = plugin
+            serve(vllm, *prompts)
+            vllm.submit(prompt(99, 2), [1] * 20)
+            vllm.step()
+            assert _control(vllm._core, pin)["code"] == 409
+            assert serve(vllm, prompts[3])[0] == 10
+            assert "code" not in _control(vllm._core, pin)
+            clock.now = 5
+            assert serve(vllm, *prompts) == [0] * 12
+            plugin.worker.catch_up()
+            assert command(plugin)["prefill_tokens_saved"] == 0
 
     def hurry(self, vllm):
         """Documents stay popular among prompts that are of no further use. Return the counts."""

@@ -84,7 +84,7 @@ def settle_pool(
         tell("Warning: the tokens in vLLM's log are not cache.tokens here; cache.blocks is safer")
     if plan and cache.cpu_gib:
         cache.cpu_tokens, cache.cpu_gib = (
-            int(min(cache.cpu_gib, 2**30) * 2**30 / plan.token_bytes),
+            int(min(cache.cpu_gib, 2**30) * 2**30 / plan.cpu_token_bytes),
             None,
         )
         if not cache.cpu_tokens:

@@ -93,7 +93,7 @@ def chosen_trace(invocation: Invocation[TraceSettings]) -> LoadedTraffic:
     if settings.trace is None:
         raise WakmanError("name a file or a folder of traffic, as trace=PATH")
     traffic = read_traffic(settings.trace, ReadOptions(**_given_options(settings)))
-    if invocation.verb == "plan" or any(key.startswith("fleet.") for key in invocation.given):
+    if invocation.verb == "plan" or (invocation.verb == "compare" and invocation.fleet_keys):
         traffic = _to_route(invocation, traffic)
     for finding in traffic.findings:
         tell(finding)

@@ -93,7 +93,7 @@ def run(invocation: Invocation[Planning]) -> Path:
             )
         task = Task(
             *(with_turns(replica.trace), timing, layout, settings.load, settings.fleet.replicas),
-            *(settings.slo, settings.percentile, settings.max_hold, tier and tier.policy),
+            *(settings.slo, settings.percentile, settings.max_hold),
         )
         obstacle, workers = model.reason if model else "", settings.workers or cpu_count()
         spread = _UNMEASURED_ERROR if error is None else max(error, _MIN_ERROR)
@@ -103,11 +103,26 @@ def run(invocation: Invocation[Planning]) -> Path:
             *(found, settings.slo.ttft, settings.percentile, settings.max_hold),
             *(served_name(settings.model), model.token_bytes if model else None, obstacle),
             [*assumptions, _costs_note(facts["costs"], error), *extrapolations([facts])],
+            cpu_token_bytes=model.cpu_token_bytes if model else None,
+            options=_vllm_options(settings),
         )
         plan = replace(plan, check=_check(invocation, task, plan.way, found.ways[plan.way]))
         _write(folder, invocation, plan, traffic.findings, facts | {"costs_error": error})
     print(f"{plan.text()}\n\nWrote report.html and plan.csv to {printable(str(folder.path))}")
     return folder.path
+
+
+def _vllm_options(settings: Planning) -> list[str]:
+    """Return those that the simulated server has, so that the lines to paste start its like."""
+    cache, timing = settings.cache, settings.timing
+    values = {
+        "tensor-parallel-size": cache.tensor_parallel_size,
+        "pipeline-parallel-size": cache.pipeline_parallel_size,
+        "dtype" if "float" in str(cache.dtype) else "kv-cache-dtype": cache.dtype,
+        "max-num-seqs": timing.max_num_seqs,
+        "max-num-batched-tokens": timing.max_num_batched_tokens,
+    }
+    return [word for name, value in values.items() if value for word in (f"--{name}", str(value))]
 
 
 def _costs_note(name: str, error: float | None) -> str:
@@ -124,8 +139,8 @@ def _check(invocation: Invocation[Planning], task: Task, way: str, sizing: Sizin
     if not sizing.most:
         return ""
     load = task.load_at(sizing.load, task.replicas)
-    keys = ("users", "seconds", "warm_up_seconds") if load.users else ("scale",)
-    ours: dict[str, Any] = {f"load.{key}": getattr(load, key) for key in keys}
+    keys = ("users" if load.users else "scale", "seconds", "warm_up_seconds")
+    ours: dict[str, Any] = {f"load.{key}": value for key in keys if (value := getattr(load, key))}
     ours |= {"agents": ["lru" if way == STOCK else "auto"]}
     ours |= {"arms": "serving"} if way == ADMISSION else {}
     ours |= {"fleet.replicas": task.replicas} if task.replicas > 1 else {}

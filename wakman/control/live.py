@@ -4,6 +4,7 @@ import math
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from itertools import groupby
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -45,9 +46,10 @@ class LiveControl:
             shape, orders, guard_seconds, self._breakdown, model=model, cpu_blocks=cpu_blocks
         )
         assert self.controller.savings is not None
-        self._prefill = self.controller.savings.prefill = prefill or PrefillAccount()
+        self._savings = self.controller.savings
+        self._prefill = self._savings.prefill = prefill or PrefillAccount()
         self._origin: float | None = None
-        self._resets, self._unsure_until = 0, -math.inf
+        self._resets, self._unsure_until = (0, 0), -math.inf
 
     @property
     def next_choice(self) -> float:
@@ -66,10 +68,12 @@ class LiveControl:
         if shedding:
             self._unsure_until = now - origin + _SECONDS_TO_RECOVER
             self.controller.guard.stand_by()
-        for resets, group in groupby(samples, key=lambda sample: sample.resets):
-            if resets != self._resets:
-                self._resets = resets
+        for resets, group in groupby(samples, key=attrgetter("resets", "tier_resets")):
+            if resets[0] != self._resets[0]:
                 self.controller.clear_shadows()
+            if resets[1] != self._resets[1]:
+                self._savings.clear_tier(self.controller.now)
+            self._resets = resets
             if moves := [each for each in group if each.is_event or each.record[1] == PROGRESS]:
                 batch = _Batch(moves, origin, self._unsure_until, self._tallies)
                 self._run(batch, math.nextafter(batch.times[-1], math.inf))
@@ -78,8 +82,7 @@ class LiveControl:
 
     def report(self) -> dict[str, Any]:
         controller = self.controller
-        monitor, guard, savings = controller.monitor, controller.guard, controller.savings
-        assert savings is not None
+        monitor, guard, savings = controller.monitor, controller.guard, self._savings
         names = (*monitor.feature_names, *(LOAD_FEATURES if self._tallies() else ()))
         values = [round(value, 4) for value in monitor.values(names).tolist()]
         state = "paused" if controller.now < self._unsure_until else "watching"

@@ -48,6 +48,7 @@ class Sample(NamedTuple):
     """False for `PROGRESS`, and for the end of a request that was waiting to resume."""
     cached_tokens: int | None = None
     """How far it has really come. An event counts a prompt as computed from its admission on."""
+    tier_resets: int = 0
 
 
 class Notes(NamedTuple):

@@ -81,6 +81,10 @@ class Savings:
             leads = np.bincount(np.unique(events.records["request"], return_inverse=True)[1], leads)
         return leads, prompt_tokens
 
+    def clear_tier(self, now: float) -> None:
+        if self._tier:
+            self._tier.clear(now)
+
     def report(self) -> dict[str, Any]:
         hits, loads = (
             self._hit_tokens - self._lru_hit_tokens,

@@ -44,6 +44,11 @@ class TierShadow:
                 self._release(request)
         return loaded
 
+    def clear(self, now: float) -> None:
+        for number in list(self._prompts):
+            self._release(Request(number, now, 0, 0))
+        self._tier.pool.clear(now)
+
     def _admit(self, request: Request, hashes: Int64s, hits: int) -> int:
         if self._unstored and request.now > self._unstored[0].now + _STEP_SECONDS:
             self._store()

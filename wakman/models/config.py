@@ -78,7 +78,8 @@ def work_out(
     else:
         groups, layers = _groups(config)
         values = layers * _layer_values(config, tensor_parallel)
-    return Plan(groups, values * value_bytes * _BLOCK_SIZE, tensor_parallel)
+    plan = Plan(groups, values * value_bytes * _BLOCK_SIZE, tensor_parallel)
+    return plan._replace(is_replicated=bool(config.get("kv_lora_rank")) and tensor_parallel > 1)
 
 
 def _needs_vllm(subject: str) -> WakmanError:

@@ -31,6 +31,8 @@ class Plan(NamedTuple):
     """All of vLLM's groups, if it was asked."""
     connector: str = ""
     """Any KV connector whose hits we cannot model."""
+    is_replicated: bool = False
+    """Whether its GPUs all hold the same latent cache, of which a CPU tier keeps one copy."""
 
     @property
     def layout(self) -> Layout:
@@ -46,6 +48,10 @@ class Plan(NamedTuple):
     def token_bytes(self) -> float:
         """What one token of `cache.tokens` takes, over all groups and GPUs."""
         return self.block_bytes * self.gpus * group_count(self.layout) / self.block_size
+
+    @property
+    def cpu_token_bytes(self) -> float:
+        return self.token_bytes / (self.gpus if self.is_replicated else 1)
 
     def described(self) -> dict[str, Any]:
         parts = {

@@ -1,5 +1,6 @@
 """Puts a plan into the words and tables that the terminal and the page share."""
 
+import math
 import shlex
 import textwrap
 from collections.abc import Sequence
@@ -33,6 +34,9 @@ class PlanText:
     assumptions: Sequence[str] = ()
     check: str = ""
     """This command runs the recommended set-up at its capacity."""
+    cpu_token_bytes: float | None = None
+    options: Sequence[str] = ()
+    """These are vLLM's own, for each line that starts a server."""
 
     @property
     def way(self) -> str:
@@ -49,7 +53,22 @@ class PlanText:
         stock = self.found.ways[STOCK].load
         most = max((sizing.load for _, sizing, _ in tiers), default=0.0)
         rows = [row for row in sorted(tiers) if not beats(most, row[1].load)]
-        return next((row for row in [*rows, pool] if beats(row[1].load, stock)), None)
+        paying = [row for row in [*rows, pool] if beats(row[1].load, stock)]
+        if self.way == STOCK:  # Then memory may pay with wakman alone.
+            paying += [row for row in [*sorted(tiers), pool] if beats(row[2].load, stock)]
+        return next(iter(paying), None)
+
+    def router(self) -> tuple[Setup, Sizing, Sizing] | None:
+        """Return the router that needs the fewest replicas, if that is clearly not today's."""
+
+        def needed(row: tuple[Setup, Sizing, Sizing]) -> float:
+            fewest = row[1 if self.way == STOCK else 2].fewest
+            return fewest.replicas if fewest else math.inf
+
+        rows, today = self.found.routers, self.found.today.setup
+        best = min(rows, key=needed, default=None)
+        usual = next((needed(row) for row in rows if row[0] == today), 0)
+        return best if best and needed(best) < math.inf and beats(usual, needed(best)) else None
 
     def answer(self) -> list[str]:
         """Return the paragraphs that a plan opens with."""
@@ -58,16 +77,17 @@ class PlanText:
     def lines(self) -> list[tuple[str, str]]:
         """Return each command to paste, after what it is for."""
         today, lines = self.found.today.setup, []
-        lines.append(("On today's memory", self._serve(today, self.way, self.found.ways[self.way])))
+        first = self._serve(today, self.way, self.found.ways[self.way])
+        unknown = " (give model=PATH for the tier's size in GiB)" * (not self.cpu_token_bytes)
+        lines.append((f"On today's memory{unknown * bool(today.cpu_tokens)}", first))
         if (row := self.memory()) and row[0].cache_tokens == today.cache_tokens:
             setup, stock, ours = row
             way, sizing = (
                 (self.found.best, ours) if beats(ours.load, stock.load) else (STOCK, stock)
             )
-            unknown = " (give model=PATH for its size in GiB)" * (not self.token_bytes)
             lines.append((f"With {self._change(setup)}{unknown}", self._serve(setup, way, sizing)))
         if self._is_fleet(self.found.ways[self.way]):
-            policy = _ROUTER_POLICIES.get(today.router, today.router)
+            policy = _ROUTER_POLICIES.get(self._router_name, self._router_name)
             lines.append(("The router", f"vllm-router --policy {policy} --worker-urls URL ..."))
         return lines + [("To run the first in the simulator, at its capacity", self.check)] * bool(
             self.check
@@ -95,9 +115,10 @@ class PlanText:
         def cells(sizing: Sizing) -> list[str]:
             return [_count(sizing), f"{sizing.fewest.hit_rate:.0%}" if sizing.fewest else "-"]
 
-        today = self.found.today.setup
+        today = self.found.today
+        mark = " (today's)" if today.replicas > 1 else " (assumed)"
         rows = [
-            [setup.router + " (today's)" * (setup == today), *self._both(cells(stock), cells(ours))]
+            [setup.router + mark * (setup == today.setup), *self._both(cells(stock), cells(ours))]
             for setup, stock, ours in self.found.routers
         ]
         header = self._both(["stock needs", "and hits"], ["wakman needs", "and hits"])
@@ -122,7 +143,8 @@ class PlanText:
             "hits to its router. So they may differ from today's load over one replica's.",
         ]
         if today.rejected:
-            notes.append(f"{today.rejected:,} requests are too large for the pool, and left out.")
+            share = figure(100 * today.rejected, 2)
+            notes.append(f"{share}% of the requests are too large for the pool, and miss the SLO.")
         if found.best == ADMISSION:
             notes.append("Beside other memory and routers, wakman runs with admission.")
         return notes
@@ -156,6 +178,11 @@ class PlanText:
         ways, row = self.found.ways, self.memory()
         stock, ours = ways[STOCK], ways[self.found.best]
         left = f"wakman leaves this model stock, because {self.obstacle}. " * bool(self.obstacle)
+        if stock.is_open and self._is_too_short:
+            return (
+                f"{left}Stock vLLM carries today's load, and this trace is too short to tell how "
+                "much more. Give a longer one, or today's load as load.users."
+            )
         if stock.is_open:
             return (
                 f"{left}Change nothing: stock vLLM carries all the load that this trace can show."
@@ -192,10 +219,27 @@ class PlanText:
         if best != STOCK:
             carried += f", and {self.share(ways[best])} under {NAMES[best]}"
             needed += f", and {_count(ways[best])} under {NAMES[best]}"
+        needed += ", with none to spare."
+        if row := self.router():
+            counts = f"{_count(row[1])} under stock"
+            counts += f", and {_count(row[2])} under {NAMES[best]}" * (best != STOCK)
+            needed += (
+                f" That is behind the router {self.found.today.setup.router}. "
+                f"Behind {row[0].router} it needs {counts}."
+            )
         return (
             f"The SLO is that {self.percentile}% of turns get their first token within "
-            f"{duration(self.slo_ttft)}. {carried}. {needed}, with none to spare."
+            f"{duration(self.slo_ttft)}. {carried}. {needed}"
         )
+
+    @property
+    def _is_too_short(self) -> bool:
+        return self.found.today.load >= _NEAR * self.found.ways[STOCK].load
+
+    @property
+    def _router_name(self) -> str:
+        row = self.router()
+        return (row[0] if row else self.found.today.setup).router
 
     def _today(self) -> str:
         today, stock = self.found.today, self.found.ways[STOCK]
@@ -212,6 +256,8 @@ class PlanText:
                 else ""
             )
             return f"{start} Stock vLLM is past the cliff{times}: {waits}.{self._relief()}"
+        if stock.is_open and self._is_too_short:
+            return f"{start} Stock vLLM meets the SLO: {waits}."
         share = today.load / max(stock.load, today.load)
         where = "near the cliff" if share >= _NEAR and not stock.is_open else "clear of the cliff"
         return (
@@ -248,23 +294,25 @@ class PlanText:
         if not setup.cpu_tokens:
             return "no CPU tier" + " (today)" * (setup == today)
         amount = f"{setup.cpu_tokens:,} tokens"
-        if self.token_bytes:
+        if self.cpu_token_bytes:
             amount = f"{self._gib(setup)} GiB"
         return f"a CPU tier of {amount}" + " (today)" * (setup == today)
 
     def _gib(self, setup: Setup) -> str:
-        return figure(setup.cpu_tokens * self.token_bytes / 2**30) if self.token_bytes else "GIB"
+        each = self.cpu_token_bytes
+        return figure(setup.cpu_tokens * each / 2**30) if each else "GIB"
 
     def _is_fleet(self, sizing: Sizing) -> bool:
         return self.found.today.replicas > 1 or bool(sizing.fewest and sizing.fewest.replicas > 1)
 
     def _serve(self, setup: Setup, way: str, sizing: Sizing) -> str:
-        words = ["vllm", "serve", printable(self.model)]
+        words = ["vllm", "serve", printable(self.model), *self.options]
         words += ["--scheduler-cls", SCHEDULER] * (way != STOCK)
         words += ["--kv-offloading-size", self._gib(setup).replace(",", "")] * bool(
             setup.cpu_tokens
         )
-        words += ["--enable-scale-out"] * (self._is_fleet(sizing) and setup.router == "cache_aware")
+        if self._is_fleet(sizing) and self._router_name == "cache_aware":
+            words.append("--enable-scale-out")
         variables = f"WAKMAN_ARMS=serving WAKMAN_MAX_HOLD={self.max_hold:g} " * (way == ADMISSION)
         return variables + shlex.join(words)
 

@@ -12,6 +12,7 @@ from typing import Any
 from unittest.mock import MagicMock
 
 import torch
+from torch.distributed import _symmetric_memory
 from torch.overrides import TorchFunctionMode
 
 _CAPABILITY, _MEMORY, _UNITS = (9, 0), 80 * 2**30, 132
@@ -39,6 +40,9 @@ def _stand_in_for_cuda() -> None:
         (torch.cuda, "Event", MagicMock),
         (torch.cuda, "get_device_capability", lambda *_: _CAPABILITY),
         (torch.cuda, "current_device", lambda: 0),
+        (_symmetric_memory, "empty", lambda *shape, dtype, **_: torch.empty(*shape, dtype=dtype)),
+        (_symmetric_memory, "rendezvous", lambda *_, **__: MagicMock(buffer_ptrs=[0])),
+        (torch.accelerator, "synchronize", lambda *_: None),
         (torch.accelerator, "current_device_index", lambda: 0),
     ):
         setattr(owner, name, value)

@@ -61,7 +61,7 @@ def plan_here(arguments: Sequence[str]) -> Plan:
     pool = kv_cache_utils.generate_scheduler_kv_cache_config(pools)
     block_bytes, manager = _MEMORY // pool.num_blocks, _manager(config, pool)
     obstacle, made = find_obstacle(config, manager), manager.coordinator.single_type_managers
-    layout = None
+    layout, gpus = None, config.parallel_config.world_size
     try:
         layout, _ = layout_of(manager)  # It refuses groups that do not go together.
         ours = tuple(filter(None, map(group_of, made))) * manager.enable_caching
@@ -70,7 +70,7 @@ def plan_here(arguments: Sequence[str]) -> Plan:
     return Plan(
         ours,
         block_bytes,
-        config.parallel_config.world_size,
+        gpus,
         manager.coordinator.retention_interval is None,
         *(obstacle or ("", False)),
         tuple(
@@ -78,6 +78,7 @@ def plan_here(arguments: Sequence[str]) -> Plan:
             for each in made
         ),
         unknown_connector(config, layout),
+        bool(config.model_config.use_mla) and pool.kv_tp_replicas == gpus > 1,
     )
 
 

@@ -33,7 +33,8 @@ class Trial(NamedTuple):
     goodput: float
     hit_rate: float
     """Of both tiers together."""
-    rejected: int
+    rejected: float
+    """The share of the requests that are too large for the pool."""
     longest_tokens: int
 
 

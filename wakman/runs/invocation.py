@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from copy import deepcopy
 from functools import cached_property, reduce
 from operator import getitem
+from pathlib import Path
 from typing import Any, Final, Generic, Protocol, TypeVar
 
 import yaml
@@ -43,7 +44,14 @@ class Invocation(Generic[Settings_co]):
     @cached_property
     def fingerprint(self) -> str:
         """The digest ignores `set_default`, so a sweep knows it before the job has run."""
-        return fingerprint(self._first_values)
+        values, trace = self._first_values, self._first_values.get("trace")
+        if self.fleet_keys and trace and Path(trace).is_dir():  # Even a default reroutes them.
+            values = values | {"rerouted": self.fleet_keys}
+        return fingerprint(values)
+
+    @property
+    def fleet_keys(self) -> list[str]:
+        return sorted(key for key in self.given if key.startswith("fleet."))
 
     @property
     def typed(self) -> set[str]:

@@ -11,6 +11,7 @@ from wakman.traffic.timing import Timing
 
 USERS_SECONDS = 3600.0
 _MAX_USERS, _MAX_RETRIES = 1_000_000, 100
+_LONGEST_TICK = 5.0  # Bursts that lie further apart are real batches.
 
 
 @dataclass
@@ -73,7 +74,8 @@ class Load:
 def clock_tick(arrival: Floats) -> float:
     """Return the tick of a clock so coarse that most requests share their time, or else 0."""
     gaps = np.diff(arrival)
-    return float(np.median(gaps[gaps > 0])) if 0 < np.count_nonzero(gaps) < len(gaps) / 2 else 0.0
+    tick = float(np.median(gaps[gaps > 0])) if 0 < np.count_nonzero(gaps) < len(gaps) / 2 else 0.0
+    return tick if tick <= _LONGEST_TICK else 0.0
 
 
 def scaled_times(arrival: Floats, scale: float) -> Floats:

@@ -101,10 +101,12 @@ class Plugin:
         model = EngineModel(_timing_of(prefill.costs, limits), settings.max_hold)
         try_selectors(registry, hooks.block_size, model)
         cpu_blocks = _cpu_blocks(scheduler, hooks.layout)
+        if cpu_blocks and hasattr(tier_policy := tier_policy_of(scheduler), "hooks"):
+            hooks.tier_policy = tier_policy
         if not (obstacle or settings.observe):
             copying = copies_of(scheduler) if cpu_blocks else ()
             self.pool_hooks = PoolHooks(hooks, self.fall_back, copying=copying)
-            if cpu_blocks and hasattr(tier_policy_of(scheduler), "hooks"):
+            if hooks.tier_policy:
                 pinned = LRU if keeps_lru(scheduler.vllm_config) else None
                 self.tier_hooks = TierHooks(scheduler, hooks, pinned, self.fall_back)
                 how = "keeps LRU, as asked" if pinned else "evicts as the pool does"

@@ -54,6 +54,8 @@ class RequestHooks:
         self.clock, self._sink, self._key_tenant = clock, sink, key_tenant
         self._between_requests, self._on_fault = between_requests, on_fault
         self.requests = self.prompt_tokens = self.hit_tokens = self.resets = 0
+        self.tier_policy: Any = None
+        """That of vLLM's CPU tier, if it is ours, which counts the tier's resets."""
         self.focus: Any = None
         """The request that the pool's calls are now about, since they do not say."""
         self.deferred: dict[int, Request] = {}
@@ -280,4 +282,5 @@ class RequestHooks:
             *(request.num_prompt_tokens, request.num_output_tokens, visit.taken_tokens),
             *(visit.hit_tokens if kind == ADMIT else 0, self.capacity - free_blocks),
         )
-        self._sink(Sample(record, keys, visit, self.resets, is_event, cached_tokens))
+        tier_resets = self.tier_policy.resets if self.tier_policy else 0
+        self._sink(Sample(record, keys, visit, self.resets, is_event, cached_tokens, tier_resets))

@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import Any
 
 from wakman.control.log import logger
@@ -93,8 +92,15 @@ def _start(engine: int, scheduler: Any, config: Any, given: Mapping[str, Any]) -
 
 def _control(core: Any, command: dict[str, Any]) -> dict[str, Any]:
     """Answer the route. This runs on the scheduler's thread, between steps."""
-    plugin, reset = core.scheduler.wakman, core.reset_prefix_cache
-    return plugin.control(command, partial(reset, reset_connector=True) if plugin.tier else reset)
+    plugin = core.scheduler.wakman
+
+    def reset() -> bool:
+        """Asked for both at once, vLLM would empty the tier even where it cannot empty the pool."""
+        if not core.reset_prefix_cache():
+            return False
+        return not plugin.tier or core.reset_prefix_cache(reset_connector=True)
+
+    return plugin.control(command, reset)
 
 
 def _stock_class(config: Any, users_class: str | None) -> Any:

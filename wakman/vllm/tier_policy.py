@@ -12,6 +12,7 @@ from vllm.v1.kv_offload.cpu.policies.lru import LRUCachePolicy
 
 class TierPolicy(LRUCachePolicy):
     hooks: Any = None
+    resets = 0
 
     def on_request_access(self, keys: Iterable[Any], req_context: Any) -> None:
         super().on_request_access(keys := list(keys), req_context)
@@ -37,5 +38,6 @@ class TierPolicy(LRUCachePolicy):
 
     def clear(self) -> None:
         super().clear()
+        self.resets += 1
         if self.hooks:
             self.hooks.cleared()
