@@ -29,7 +29,7 @@ SAMPLES = ROOT / "tests" / "samples"
 MANUAL = (ROOT / "docs" / "python.md").read_text()
 MODULES = ["wakman", *re.findall(r"^\| `(wakman\.\w+)` \|", MANUAL, re.M)]
 MADE_BY_US = dict(re.findall(r"^\| `([A-Z]\w+)` \| (.*)", MANUAL, re.M))
-FIELDS_ONLY = ("Costs", "Load", "Timing", "Trace", "Turns", "Workload")
+FIELDS_ONLY = ("Costs", "CpuTier", "Fleet", "Load", "Timing", "Trace", "Turns", "Workload")
 
 
 def parameters_of(name, function):
