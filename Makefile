@@ -94,6 +94,6 @@ $(VENV)/.base: pyproject.toml constraints.txt | $(BIN)/uv
 	touch $@
 
 $(VENV)/.all: pyproject.toml constraints.txt | $(BIN)/uv
-	$(INSTALL) --editable ".[convert,rl,slurm,wandb,vllm,dev]"
+	$(INSTALL) --editable ".[convert,parquet,rl,slurm,wandb,vllm,dev]"
 	$(INSTALL_PEERS)
 	touch $@ $(VENV)/.base

@@ -78,6 +78,21 @@ def weka(rows=ROWS):
     return {"block_size": BLOCK, "requests": [*map(entry, rows[:-10]), subagent]}
 
 
+def dynamo(turns=TURNS):
+    """Dynamo writes a record as each request ends, and its hashes take all 64 bits."""
+    records = []
+    for row, session, _ in turns:
+        received, took = 1_780_000_000_000 + row["timestamp"], 30 * row["output_length"]
+        replay = {"trace_block_size": BLOCK, "input_length": row["input_length"]}
+        replay["input_sequence_hashes"] = [2**64 - i for i in row["hash_ids"]]
+        request = {"request_received_ms": received, "output_tokens": row["output_length"]}
+        record = {"schema": "dynamo.request.trace.v1", "event_type": "request_end"}
+        record |= {"event_time_unix_ms": received + took}
+        record |= {"agent_context": {"session_id": f"agent-{session}"}}
+        records.append(record | {"request": request | {"total_time_ms": took, "replay": replay}})
+    return sorted(records, key=lambda record: record["event_time_unix_ms"])
+
+
 def new_parts():
     """Each turn has just the tokens that it adds to its session."""
     rows, ids = [], iter(range(10**6, 10**9))
@@ -88,6 +103,13 @@ def new_parts():
             row = row | {"input_length": tokens, "hash_ids": own}
         rows.append(row | {"session_id": f"s{session}"})
     return rows
+
+
+def facts(trace):
+    """All that a trace holds, but for the names of its hashes."""
+    _, firsts, numbers = np.unique(trace.hashes, return_index=True, return_inverse=True)
+    arrays = (trace.arrival, trace.prompt_tokens, trace.output_tokens, firsts[numbers])
+    return trace.block_size, *(array.tolist() for array in arrays)
 
 
 def save(path, content):

@@ -133,7 +133,7 @@ def test_no_conversation_and_a_mix_are_refused():
 
 def test_the_new_keys_leave_an_older_runs_fingerprint_as_it_was():
     new, old = (invocation_of("compare", []).values for _ in range(2))
-    del old["subagent_clock"], old["workload"]["coding"]
+    del old["subagent_clock"], old["skip_bad_rows"], old["workload"]["coding"]
     assert fingerprint(new) == fingerprint(old)
     new["workload"]["coding"]["enabled"] = True
     assert fingerprint(new) != fingerprint(old)

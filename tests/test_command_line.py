@@ -140,12 +140,14 @@ def test_an_experiment_or_a_set_of_arms_comes_from_a_file_or_a_config_folder():
         ("compare wandb=offline", "wandb", "wandb"),
         ("compare -m hydra/launcher=submitit_local", "submitit", "slurm"),
         ("convert log=log model=m out=trace", "transformers", "convert"),
+        ("analyze trace=log.parquet", "pyarrow", "parquet"),
     ],
 )
 def test_a_missing_extra_gets_its_install_line(
     command, module, extra, monkeypatch, capsys, own_environment
 ):
     Path("log").write_text("{}")
+    Path("log.parquet").write_text("PAR1")
     monkeypatch.setitem(sys.modules, module, None)
     assert main(command.split()) == 2
     assert capsys.readouterr().err.endswith(f"; run: pip install 'wakman[{extra}]'\n")

@@ -6,7 +6,20 @@ from datetime import UTC, datetime, timedelta, timezone
 
 import numpy as np
 import pytest
-from logs import BLOCK, ROWS, TURNS, bailian, changed, lines, mutated, new_parts, save, table, weka
+from logs import (
+    BLOCK,
+    ROWS,
+    TURNS,
+    bailian,
+    changed,
+    facts,
+    lines,
+    mutated,
+    new_parts,
+    save,
+    table,
+    weka,
+)
 from support import PACED, hits, tangled_trace
 
 from wakman.errors import WakmanError
@@ -34,13 +47,6 @@ def told(tmp_path):
         return " ".join(read_traffic(path, ReadOptions(**options)).findings)
 
     return told
-
-
-def facts(trace):
-    """All that a trace holds, but for the names of its hashes."""
-    _, firsts, numbers = np.unique(trace.hashes, return_index=True, return_inverse=True)
-    arrays = (trace.arrival, trace.prompt_tokens, trace.output_tokens, firsts[numbers])
-    return trace.block_size, *(array.tolist() for array in arrays)
 
 
 def dated(spell, zone=UTC):
@@ -94,6 +100,12 @@ SPELLINGS = {
     "utf-16": gzip.compress(table(ROWS, "\t").encode("utf-16")),
     "utf-16 unmarked": lines(ROWS).encode("utf-16-be"),
     "code page": table([row | {"user": "Zoë"} for row in ROWS]).encode("cp1252"),
+    "json in a code page": lines(row | {"user": "Zoe"} for row in ROWS)
+    .replace("Zoe", "Zoë")
+    .encode("cp1252"),
+    "json as python writes it": lines(
+        row | {"ttft": float("nan"), "cut": "\ud83d"} for row in ROWS
+    ),
     "crlf": lines(ROWS).replace("\n", "\r\n\r\n"),
     "upper": lines(ROWS).upper().strip(),
     "extra": lines({"time": "noon", "more": {"hash_ids": 1}} | row for row in ROWS),
@@ -164,7 +176,7 @@ def test_each_inference_can_be_overridden(read, told):
 
 def test_turns_that_could_be_whole_or_new_get_a_message(read):
     first = FEW[1] | {"session_id": "a"}
-    content = lines([first, first | {"timestamp": 9, "input_length": 700, "hash_ids": [8, 9]}])
+    content = lines([first, first | {"timestamp": 900, "input_length": 700, "hash_ids": [8, 9]}])
     with pytest.raises(WakmanError, match=r"line 2: cannot tell .* turns=whole or turns=new"):
         read(content)
     assert read(content, turns="new").prompt_tokens.tolist() == [600, 1300]
@@ -178,7 +190,7 @@ def test_a_delay_counts_from_the_end_of_the_reply(read):
 
 
 def test_equal_timestamps_keep_the_files_order(read):
-    trace = read(lines(changed(timestamp=lambda ms: 5)))
+    trace = read(lines(changed(timestamp=lambda ms: ms // 10**5 * 10**5)))
     assert trace.prompt_tokens.tolist() == [row["input_length"] for row in ROWS]
 
 
@@ -301,7 +313,7 @@ def test_input_beyond_a_limit_is_refused_in_little_memory(
         tracemalloc.stop()
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error", "ignore::UserWarning")
 def test_no_damage_gives_a_traceback(tmp_path):
     parts = new_parts()[:12]
     delayed = {

@@ -103,7 +103,7 @@ def chosen_trace(invocation: Invocation[TraceSettings]) -> LoadedTraffic:
         timing = getattr(settings, "timing", None)
         if timing and timing.batched and first.step_limits:
             take_step_limits(invocation, timing, first.step_limits)
-    elif invocation.verb not in ("analyze", "plan") and settings.replies is None:
+    elif not (invocation.verb in ("analyze", "plan") or settings.replies or traffic.tells_replies):
         tell("Replies are taken to return intact")
     return traffic
 

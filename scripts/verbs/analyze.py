@@ -1,6 +1,7 @@
 """wakman analyze: say what to run on your traffic, and what it will save.
 
-trace=PATH        a file or folder, plain or gzipped: recordings, or Mooncake, Qwen-Bailian or WEKA
+trace=PATH        a file or folder: recordings, or logs in JSON, CSV or Parquet
+skip_bad_rows=true  leave out the rows of a log that cannot be used, and count them
 model=PATH        the model's folder, its config.json, or what `wakman doctor --json` printed;
                   a name serves for the line to paste alone
 cache.gib_per_gpu=X  the KV cache's memory as vLLM logs it, with cache.tensor_parallel_size=N
@@ -18,7 +19,7 @@ overwrite=true    replace an earlier run in that folder
 
 What is inferred from the trace is printed, and these override it, for `compare` and `train` too:
 
-format=NAME       mooncake, bailian, weka or recording
+format=NAME       mooncake, bailian, weka, dynamo, vidur or recording
 block_size=N      the tokens that an id stands for
 time_unit=UNIT    s, ms, us or ns
 chained=BOOL      whether an equal id means an equal prefix
@@ -66,7 +67,7 @@ def run(invocation: Invocation[Analyze]) -> Path:
         settings.cache.tokens if is_given else replica.cache_tokens or settings.cache.tokens
         for replica in traffic.replicas
     ]
-    replies = _ways_of_replying(settings, is_recorded)
+    replies = _ways_of_replying(settings, traffic.tells_replies)
     layout, workers = settings.cache.layout(), settings.workers or cpu_count()
     check_pool(min(pools), block_size, layout)
     with run_folder(invocation, ["report.html", "analysis.csv", _PREDICTOR]) as folder:
@@ -84,6 +85,7 @@ def run(invocation: Invocation[Analyze]) -> Path:
             pool_is_assumed=not (is_given or is_recorded),
             costs=costs.get("costs"),
             obstacle=plan.reason if plan else "",
+            has_clock=traffic.has_clock,
         )
         warn(warnings := extrapolations([costs]))
         print(advice.text())
@@ -115,9 +117,9 @@ def _longest_tokens(traffic: LoadedTraffic, pools: Sequence[int], layout: Layout
     )
 
 
-def _ways_of_replying(settings: Analyze, is_recorded: bool) -> list[str]:
+def _ways_of_replying(settings: Analyze, is_told: bool) -> list[str]:
     """Return each way in which replies may come back, as far as the trace and settings tell."""
-    if is_recorded:
+    if is_told:
         return ["recorded"]
     if settings.replies or settings.timing.serial:  # Serial timing generates nothing.
         return [settings.replies or "intact"]

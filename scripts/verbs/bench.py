@@ -19,6 +19,7 @@ cases=[A,B]       all whose peer is installed, by default, which takes about hal
                     a policy from extensions: against the built-in lfu
 trace=PATH        in place of an hour of 30-30-40, or for users of coding-agents;
                   serving_env and the last six cases have traffic and pools of their own
+skip_bad_rows=true  leave out the rows of a log that cannot be used, and count them
 cache.tokens=N    the pool's usable size (524288, and for users 1048576)
 load.users=N      how many users wait (24), for load.seconds (7200)
 extensions=[F]    Python files that register policies or selectors

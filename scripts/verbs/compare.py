@@ -4,6 +4,7 @@ workload=NAME     paper20 (the default), coding-agents, drift, ablations, random
                   such as 70-0-30, a .yaml, or serving: the benchmark's suite, with its own pools,
                   costs and loads, and by default timing=batched and arms=serving
 trace=PATH        a file or folder in place of a workload, read as `wakman analyze --help` tells
+skip_bad_rows=true  leave out the rows of a log that cannot be used, and count them
 block_size=N      tokens a block; 16 for a workload, and inferred for a trace
 replies=HOW       intact or rewritten: whether a reply comes back as it was generated
 agents=[A,B]      policies, selectors, belady, infinite, oracle, or paths of selector files; in

@@ -2,6 +2,7 @@
 
 trace=PATH        today's traffic, read as `wakman analyze --help` tells; the recordings of several
                   replicas are joined, and routed anew
+skip_bad_rows=true  leave out the rows of a log that cannot be used, and count them
 model=PATH        the model's folder, its config.json, or what `wakman doctor --json` printed;
                   a name serves for the lines to paste alone
 cache.gib_per_gpu=X  a replica's pool, or cache.gib, cache.blocks or cache.tokens, as for `analyze`
@@ -73,9 +74,11 @@ def run(invocation: Invocation[Planning]) -> Path:
         assumptions.append(
             "wakman cannot model a CPU tier for this model's cache, so none is tried."
         )
-    if not (is_recorded or settings.replies):
+    if not (traffic.tells_replies or settings.replies):
         assumptions.append("Replies are taken to return intact; if not, add replies=rewritten.")
-    if not settings.load.users and (tick := clock_tick(replica.trace.arrival)):
+    if not traffic.has_clock:
+        assumptions.append("The log has no clock, so its own rate and its pauses are made up.")
+    elif not settings.load.users and (tick := clock_tick(replica.trace.arrival)):
         assumptions.append(
             f"The trace's clock ticks only every {duration(tick)}, so at its own rate requests "
             "come in bursts that the server may not have had."

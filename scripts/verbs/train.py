@@ -10,6 +10,7 @@ init=DIR          continue from this earlier run, which may have used another en
 workload=NAME     random (the default), or any other that `compare` takes; for arms=serving it is
                   serving-random, and `serving` trains on that too but judges on the suite
 trace=PATH        a file or folder in place of a workload, read as `wakman analyze --help` tells
+skip_bad_rows=true  leave out the rows of a log that cannot be used, and count them
 judge_seeds=[0]   of the traces of a workload on which the selector is then judged ([0,1,2])
 hold_out=SHARE    the last part of a trace, kept from training to judge the selector on (0.3)
 cache.tokens=N    the middle pool size (524288); `model` and the other `cache` keys as in `compare`

@@ -39,6 +39,8 @@ class AnalysisText:
     """In batched timing, this names the costs that gave the times."""
     obstacle: str = ""
     """This says why a server would leave the model stock, if it would."""
+    has_clock: bool = True
+    """Without one, the trace's span is made up, so no figure is given against it."""
 
     def overload(self) -> str:
         """Return what must be said first of a batching engine that cannot keep up, or nothing."""
@@ -96,8 +98,9 @@ class AnalysisText:
             ]
         prefilled = int(found.prompt_tokens.sum()) - found.outcome("lru").hit_tokens
         verb = "would save" if found.recommended == "lru" else "saves"
+        stretch = duration(span) if self.has_clock else "log"
         lines = [
-            f"{found.contender} {verb} {saved:,} tokens of prefill in this {duration(span)}, "
+            f"{found.contender} {verb} {saved:,} tokens of prefill in this {stretch}, "
             f"which is {saved / prefilled:.1%} of what LRU prefills."
         ]
         if (scale := found.matching_scale) is None:
@@ -110,7 +113,8 @@ class AnalysisText:
         if self.prefill_rate is None:
             return [*lines, "For GPU-hours, add prefill_rate=N: one GPU's tokens a second."]
         hours = saved / self.prefill_rate / _HOUR
-        daily = f", or {figure(hours * _DAY / span)} a day" if span >= _MIN_SPAN_SECONDS else ""
+        is_long = self.has_clock and span >= _MIN_SPAN_SECONDS
+        daily = f", or {figure(hours * _DAY / span)} a day" if is_long else ""
         rate = f"{self.prefill_rate:,.10g} tokens a second"
         return [*lines, f"At {rate} that is {figure(hours)} GPU-hours{daily}."]
 

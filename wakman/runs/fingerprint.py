@@ -33,6 +33,7 @@ ADDED_KEYS: dict[str, Any] = {
     "load.retries": 2,
     "max_hold": 300.0,
     "reward": None,
+    "skip_bad_rows": None,
     "slo.ttft": 5.0,
     "subagent_clock": None,
     "workload.coding": asdict(Coding()),

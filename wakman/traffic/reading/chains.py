@@ -1,4 +1,4 @@
-"""Builds a trace from a log that has prompt hashes only."""
+"""Builds a trace from a log that has ids for its blocks."""
 
 from typing import NamedTuple
 
@@ -55,6 +55,14 @@ def chain_prompts(arrival: Floats, prompts: Prompts, block_size: int, replies: s
         copy_runs(trace.hashes, offsets[later], counts, trace.hashes, offsets[earlier])
     _number_as_they_appear(trace.hashes)
     return trace
+
+
+def chain_with_replies(arrival: Floats, prompts: Prompts, block_size: int) -> Trace:
+    """Give every distinct prefix a hash, where the ids go on through the replies."""
+    inputs, outputs = prompts.prompt_tokens, prompts.output_tokens
+    whole = prompts._replace(prompt_tokens=inputs + outputs, output_tokens=np.zeros_like(outputs))
+    hashes = chain_prompts(arrival, whole, block_size, "rewritten").hashes
+    return Trace(arrival, inputs, outputs, hashes, block_size)
 
 
 def check_blocks(count: int) -> None:

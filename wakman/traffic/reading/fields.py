@@ -8,7 +8,7 @@ from array import array
 from contextlib import suppress
 from datetime import UTC, datetime
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from wakman.errors import WakmanError, unknown
 from wakman.traffic.reading import limits
@@ -21,18 +21,27 @@ _TIMES = ("timestamp", "t", "arrival time", "arrival", "start time", "created at
 _UNIT_WORDS = {"s": "s", "sec": "s", "seconds": "s", "ms": "ms", "us": "us", "ns": "ns"}
 # Where a row has several names for a field, the first counts.
 _NAMES = {
-    "timestamp": (*_TIMES, "time", *(f"{a} {b}" for a in (*_TIMES, "time") for b in _UNIT_WORDS)),
-    "input_length": ("input length", "in", "input tokens", "prompt tokens", "context tokens"),
+    "timestamp": (
+        *(*_TIMES, "time", *(f"{a} {b}" for a in (*_TIMES, "time") for b in _UNIT_WORDS)),
+        *("created time", "arrived at"),
+    ),
+    "input_length": (
+        *("input length", "in", "input tokens", "prompt tokens", "context tokens"),
+        *("num prefill tokens", "request tokens"),
+    ),
     "output_length": (
         *("output length", "out", "output tokens", "completion tokens", "generated tokens"),
+        *("num decode tokens", "response tokens"),
     ),
-    "hash_ids": ("hash ids", "block hashes"),
+    "hash_ids": ("hash ids", "block hashes", "block hash ids"),
     "session_id": ("session id", "conversation id"),
     "tenant": ("tenant", "tenant id"),
     "user": ("user", "user id"),
-    **{name: (name,) for name in ("type", "model", "delay", "chat_id", "parent_chat_id")},
+    "delay": ("delay", "delay ms"),
+    **{name: (name,) for name in ("type", "model", "chat_id", "parent_chat_id")},
     **{name: (name,) for name in ("requests", "block_size", "time_unit", "hash_id_scope")},
 }
+_UNIT_FIELDS = {"timestamp": "time_unit", "delay": "delay_unit"}
 _PUNCTUATION = re.compile(r"[\W_]+")
 _FIELDS = {
     _PUNCTUATION.sub("", name): (field, rank, name)
@@ -49,41 +58,49 @@ _POINTED = re.compile(r"[1-9]\d{0,2}\.\d{3}")
 _DATE = re.compile(r"(\d{4})[-/](\d\d)[-/](\d\d.*?)\s*(Z|UTC|GMT)?")
 
 
+class Names(NamedTuple):
+    fields: dict[str, str]
+    """Each field that we read has its name in the row here."""
+    units: dict[str, str]
+    """These are the `time_unit` and the `delay_unit`, where the names tell them."""
+
+
+def plain_name(name: str) -> str:
+    return _PUNCTUATION.sub("", name[:100].lower())
+
+
 def field_of(name: str) -> str | None:
-    known = _lookup(name)
+    known = _FIELDS.get(plain_name(name))
     return known[0] if known else None
 
 
 def known_fields(values: dict[str, Any]) -> dict[str, Any]:
-    """Return the fields that we read, under our names. A unit in the time's name is kept too."""
-    names, unit = _names_of(tuple(values))
-    fields = {field: values[name] for field, name in names if values[name] is not None}
-    return {"time_unit": unit, **fields} if unit else fields
-
-
-def _lookup(name: str) -> tuple[str, int, str] | None:
-    return _FIELDS.get(_PUNCTUATION.sub("", name[:100].lower()))
+    """Return the fields that we read, under our names. A unit in a time's name is kept too."""
+    names, units = names_of(tuple(values))
+    fields = {field: values[name] for field, name in names.items() if values[name] is not None}
+    return units | fields if units else fields
 
 
 @lru_cache(maxsize=16)
-def _names_of(names: tuple[str, ...]) -> tuple[list[tuple[str, str]], str | None]:
+def names_of(names: tuple[str, ...]) -> Names:
     chosen: dict[str, tuple[int, str]] = {}
-    unit = None
-    for (field, rank, plain), name in sorted((k, name) for name in names if (k := _lookup(name))):
+    units = {}
+    known = sorted((each, name) for name in names if (each := _FIELDS.get(plain_name(name))))
+    for (field, rank, plain), name in known:
         if field not in chosen:
             chosen[field] = (rank, name)
-            if field == "timestamp":
-                unit = _UNIT_WORDS.get(plain.rpartition(" ")[2])
+            if field in _UNIT_FIELDS and (unit := _UNIT_WORDS.get(plain.rpartition(" ")[2])):
+                units[_UNIT_FIELDS[field]] = unit
         elif chosen[field][0] == rank:
             raise WakmanError(f"{field} is given twice, as {chosen[field][1]!r} and {name!r}")
     for name in names:
-        if duration := _DURATIONS.get(_PUNCTUATION.sub("", name[:100].lower())):
+        if duration := _DURATIONS.get(plain_name(name)):
             chosen.setdefault(duration, (0, name))
-    return [(field, name) for field, (_, name) in chosen.items()], unit
+    return Names({field: name for field, (_, name) in chosen.items()}, units)
 
 
 def shown(value: Any) -> str:
-    return json.dumps(value)[:40]
+    return json.dumps(value, default=str)[:40]
 
 
 def parse_number(name: str, value: Any, separator: str = "", whole: bool = False) -> float:
@@ -223,7 +240,7 @@ def parse_id(value: Any, name: str = "hash_ids") -> int:
         value = int(value)
     if type(value) is int and -(2**63) <= value < 2**64:
         return value - 2**64 if value >= 2**63 else value
-    if type(value) not in (int, str):
+    if type(value) not in (int, str, bytes):
         raise WakmanError(f"{name} must be made of integers or strings, not {shown(value)}")
     digest = hashlib.blake2b(str(value).encode(errors="surrogatepass"), digest_size=8).digest()
     return int.from_bytes(digest, signed=True)

@@ -1,51 +1,78 @@
-"""Gathers the requests of Mooncake, Qwen-Bailian and WEKA logs into columns."""
+"""Gathers the requests of a log's files into columns."""
 
 import math
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from wakman.arrays import NONE, Floats, Int64s, offsets_of
 from wakman.errors import WakmanError
 from wakman.traffic.reading import limits
+from wakman.traffic.reading.bad_rows import SKIP_HINT, BadRows
 from wakman.traffic.reading.chains import Prompts, check_blocks
+from wakman.traffic.reading.entries import NO_TIME, NUMBER, Entry, declared_in, parse_entry
 from wakman.traffic.reading.fields import (
     LABELS,
-    check_points,
-    check_time_unit,
     duration_of,
     field_of,
-    known_fields,
     number_or_nan,
     parse_id,
-    parse_ids,
-    parse_length,
-    parse_number,
     parse_time,
+    shown,
 )
-from wakman.traffic.reading.rows import Row, read_rows
+from wakman.traffic.reading.formats import NEEDED, format_and_fields, is_group, lack_of
+from wakman.traffic.reading.parquet import is_parquet, read_parquet_rows
+from wakman.traffic.reading.rows import Row, UnknownTableError, read_rows
 from wakman.traffic.reading.subagents import LoggedAgent
 
-LOG_FORMATS = ("mooncake", "bailian", "weka")
-NO_HASHES = (
-    "no hash_ids, so the log does not show which prompts share a prefix; record your traffic with "
-    "`wakman serve MODEL --observe --record FILE`, or give a log of prompts to `wakman convert`"
-)
+NO_TIMESTAMP = "no timestamp, though other requests have one"
 
-_NEEDED = ("timestamp", "input_length", "output_length", "hash_ids")
 _LENGTHS = ("prompt_tokens", "output_tokens")
 _COLUMNS = ("file", "line", *_LENGTHS, "id_count")
-_WEKA_NAMES = {"t", "in"}
+_NEEDED = frozenset(NEEDED)
+
+
+class Blocks(NamedTuple):
+    """This tells what a log's ids stand for."""
+
+    size: int
+    cover_replies: bool
+
+    def fit(self, counts: Any, prompt_tokens: Any, output_tokens: Any) -> Any:
+        """Tell whether so many ids suit these lengths. A partial last block may have one or not."""
+        return abs(counts * self.size - self._tokens(prompt_tokens, output_tokens)) < self.size
+
+    def misfit(self, count: int, prompt_tokens: int, output_tokens: int) -> str:
+        tokens = self._tokens(prompt_tokens, output_tokens)
+        what = "tokens of prompt and reply" if self.cover_replies else "tokens"
+        return f"{count} hash_ids do not make {tokens} {what} in blocks of {self.size}"
+
+    def _tokens(self, prompt_tokens: Any, output_tokens: Any) -> Any:
+        return prompt_tokens + output_tokens if self.cover_replies else prompt_tokens
 
 
 class Log:
-    """A log holds the requests of some files, in their order, with times as they were written."""
+    """A log holds the requests of some files, in their order, with times as they were written.
 
-    def __init__(self, files: Sequence[Path], format: str | None, findings: list[str]) -> None:
-        self._files, self._forced = files, format
+    Some faults show only against all the rows. A second reading leaves out the rows that do not fit
+    `blocks`, and with `is_timed` those that have no time.
+    """
+
+    def __init__(
+        self,
+        files: Sequence[Path],
+        format: str | None,
+        skip_bad_rows: bool,
+        blocks: Blocks | None = None,
+        is_timed: bool = False,
+    ) -> None:
+        self._files, self._forced, self._blocks, self._is_timed = files, format, blocks, is_timed
+        self._skips, self._bad_rows, self._other_events = skip_bad_rows, BadRows(), 0
+        self._row_words: list[str] = []
+        self.findings: list[str] = []
         self._columns = {name: array("q") for name in _COLUMNS}
         self._times, self._ids = array("d"), array("q")
         self._sparse: dict[str, tuple[array[int], array[int]]] = {}
@@ -60,16 +87,11 @@ class Log:
         self.agents: list[LoggedAgent] = []
         """Each row of a WEKA log names one of these as its `agent`."""
         for self._file, path in enumerate(files):
-            before = len(self)
-            for row in read_rows(path, findings):
-                self._read(row, before)
-            if len(self) == before and len(files) > 1:
-                findings.append(f"{path} holds no requests")
-        if len(rows := self.optional("unreadable")[0]):
-            findings.append(
-                f"A delay or a duration that is no number is ignored in {len(rows):,} of the "
-                f"requests, first in {self.place(rows[0])}"
-            )
+            self._rows_before = len(self)
+            self._read_file(path)
+            if len(self) == self._rows_before and len(files) > 1:
+                self.findings.append(f"{path} holds no requests")
+        self._conclude()
 
     def __len__(self) -> int:
         return len(self._times)
@@ -110,29 +132,116 @@ class Log:
         files, lines = (np.asarray(self._columns[name]) for name in ("file", "line"))
         shares_line = np.count_nonzero((files == file) & (lines == line)) > 1
         request = f", request {row - np.searchsorted(files, file) + 1}" if shares_line else ""
-        return f"{self._files[file]}, line {line}{request}"
+        return f"{self._line(file, line)}{request}"
 
-    def _read(self, row: Row, rows_before: int) -> None:
+    def _line(self, file: int, line: int) -> str:
+        return f"{self._files[file]}, {self._row_words[file]} {line}"
+
+    def _place_of_next(self, row: Row) -> str:
+        """Return the place of the request that is being read."""
+        count = len(self) - self._rows_before
+        is_later = count and self._columns["line"][-1] == row.line
+        request = f", request {count + 1}" if is_later else ""
+        return f"{self._line(self._file, row.line)}{request}"
+
+    def _read_file(self, path: Path) -> None:
         try:
-            fields = known_fields(row.values)
-            format = self._forced or _format_of(row.values, fields)
-            self._agree("format", format)
-            if format == "weka" or _is_group(fields):
-                self._add_group(row, fields, format == "weka")
+            for row in self._rows_of(path):
+                try:
+                    self._read(row, row.values)
+                except WakmanError as error:
+                    raise WakmanError(f"{self._place_of_next(row)}: {error}") from None
+        except UnknownTableError as table:
+            lack = lack_of(set(map(field_of, table.names)), table.names)
+            columns = ", ".join(map(shown, table.names[:8])) + ", ..." * (len(table.names) > 8)
+            raise WakmanError(f"{table.place}: in this table of {columns}: {lack}") from None
+
+    def _rows_of(self, path: Path) -> Iterator[Row]:
+        def leave_out(line: int, cause: str) -> None:
+            self._bad_rows.add(self._line(self._file, line), cause)
+
+        if is_parquet(path):
+            self._row_words.append("row")
+            return read_parquet_rows(path)
+        self._row_words.append("line")
+        return read_rows(path, self.findings, leave_out if self._skips else None)
+
+    def _conclude(self) -> None:
+        if self._bad_rows and not len(self):
+            raise WakmanError(f"{self._bad_rows.first()}; no row can be used")
+        if self._other_events and not len(self):
+            raise WakmanError(
+                f"{self._files[0]} is a trace of Dynamo's with no request_end record, and only "
+                "those have the hashes"
+            )
+        self.agreed.setdefault("the time", NO_TIME)
+        self.findings += self._bad_rows.warnings(len(self))
+        if self._other_events:
+            self.findings.append(f"Not read, as no request_end: {self._other_events:,} events")
+        if len(rows := self.optional("unreadable")[0]):
+            self.findings.append(
+                f"A delay or a duration that is no number is ignored in {len(rows):,} of the "
+                f"requests, first in {self.place(rows[0])}"
+            )
+
+    def _read(self, row: Row, values: Any, origin: float = 0, agent: int = NONE) -> None:
+        """Add a row, or one of the requests within it. A fault of its own leaves no trace of it."""
+        is_nested = values is not row.values
+        try:
+            if not isinstance(values, dict):
+                raise WakmanError("each of the requests must be an object")
+            format, fields = format_and_fields(values)
+            format = self.agreed["format"] if is_nested else self._forced or format
+            if fields is None:
+                self._other_events += 1
+                return
+            declared, entry, start = declared_in(fields), None, 0.0
+            if is_group(fields):
+                start = parse_time(fields.get("timestamp"))[0] if is_nested else 0.0
+            elif format == "weka" and not is_nested:
+                raise WakmanError("a WEKA conversation needs a list of requests")
             else:
-                self._add(row, fields)
+                entry = self._checked(fields, values, row.separator)
         except WakmanError as error:
-            is_later = len(self) > rows_before and self._columns["line"][-1] == row.line
-            request = f", request {len(self) - rows_before + 1}" if is_later else ""
-            place = f"{self._files[self._file]}, line {row.line}{request}"
-            raise WakmanError(f"{place}: {error}") from None
+            self._leave_out(row, str(error))
+            return
+        for name, value in (("format", format), *declared):
+            self._agree(name, value)
+        if entry:
+            if format == "weka":
+                fields.pop("type", None)  # It tells whether the reply was streamed.
+            self._add(row, fields, entry, origin, agent)
+        elif not is_nested:
+            self._add_group(row, fields, format == "weka")
+        else:
+            if agent != NONE:
+                seconds = math.inf if math.isnan(took := duration_of(fields)) else took
+                agent = self._add_agent(LoggedAgent(self._conversations, agent, start, seconds))
+            for inner in fields["requests"]:
+                self._read(row, inner, origin + start, agent)
+
+    def _checked(self, fields: dict[str, Any], values: dict[str, Any], separator: str) -> Entry:
+        if not fields.keys() >= _NEEDED:
+            raise WakmanError(lack_of(fields, values))
+        entry = parse_entry(fields, separator, self._session_times)
+        if self._is_timed and entry.spelling == NO_TIME and entry.delay is None:
+            raise WakmanError(NO_TIMESTAMP)
+        sizes = len(entry.ids), entry.prompt_tokens, entry.output_tokens
+        if self._blocks and not self._blocks.fit(*sizes):
+            raise WakmanError(self._blocks.misfit(*sizes))
+        return entry
+
+    def _leave_out(self, row: Row, cause: str) -> None:
+        if not self._skips:
+            # A fault in the very first row is more likely the whole file's.
+            raise WakmanError(cause + (SKIP_HINT if len(self) else ""))
+        self._bad_rows.add(self._place_of_next(row), cause)
 
     def _add_group(self, row: Row, group: dict[str, Any], is_conversation: bool) -> None:
-        if not _is_group(group):
-            raise WakmanError("a WEKA conversation needs a list of requests")
         first, first_id = len(self), len(self._ids)
         main = self._add_agent(LoggedAgent(self._conversations, NONE)) if is_conversation else NONE
-        self._add_nested(row, group, 0.0, main)
+        for inner in group["requests"]:
+            self._read(row, inner, 0.0, main)
         if is_conversation:
             for index in range(first, len(self)):
                 self._note("conversation", self._conversations, index)
@@ -144,51 +253,24 @@ class Log:
         self.agents.append(agent)
         return len(self.agents) - 1
 
-    def _add_nested(self, row: Row, group: dict[str, Any], origin: float, agent: int) -> None:
-        self._declare(group)
-        for entry in group["requests"]:
-            if not isinstance(entry, dict):
-                raise WakmanError("each of the requests must be an object")
-            fields = known_fields(entry)
-            if not _is_group(fields):
-                if self.agreed["format"] == "weka":
-                    fields.pop("type", None)  # It tells whether the reply was streamed.
-                self._add(row, fields, origin, agent)
-                continue
-            time, inner = parse_time(fields.get("timestamp"))[0], NONE
-            if agent != NONE:
-                seconds = math.inf if math.isnan(took := duration_of(fields)) else took
-                inner = self._add_agent(LoggedAgent(self._conversations, agent, time, seconds))
-            self._add_nested(row, fields, origin + time, inner)
-
-    def _add(self, row: Row, fields: dict[str, Any], origin: float = 0, agent: int = NONE) -> None:
+    def _add(
+        self, row: Row, fields: dict[str, Any], entry: Entry, origin: float, agent: int
+    ) -> None:
         if len(self) >= limits.MAX_REQUESTS:
             raise WakmanError(f"the trace is over the limit of {limits.MAX_REQUESTS:,} requests")
-        optional = {
-            name: parse_id(fields[name], name)
-            for name in ("session_id", "chat_id", "parent_chat_id")
-            if fields.get(name, "") != ""
-        }
+        time, spelling, delay, prompt_tokens, output_tokens, ids, optional = entry
+        check_blocks(len(self._ids) + len(ids))
         session = optional.get("session_id")
-        is_delayed = fields.get("timestamp", "") == "" and "delay" in fields
-        if is_delayed and session in self._session_times:
-            time = self._session_times[session]
-            self.delays[len(self)] = max(parse_number("delay", fields["delay"], row.separator), 0)
-            _require(fields, _NEEDED[1:], row)
+        if delay is not None:
+            self.delays[len(self)] = delay
+        elif spelling == NO_TIME:
+            self._note("untimed", 1, len(self))
         else:
-            _require(fields, _NEEDED, row)
-            time, spelling = parse_time(fields["timestamp"], row.separator)
-            if spelling == "a number":
+            self._agree("the time", spelling)
+            if spelling == NUMBER:
                 if agent != NONE and self.agents[agent].parent != NONE:
                     self.agents[agent].times[len(self)] = time
                 time += origin
-            self._agree("the time", spelling)
-            check_points(fields["timestamp"], fields["input_length"])
-        self._declare(fields)
-        prompt_tokens = parse_length("input_length", fields["input_length"], 1, row.separator)
-        output_tokens = parse_length("output_length", fields["output_length"], 0, row.separator)
-        ids = parse_ids(fields["hash_ids"])
-        check_blocks(len(self._ids) + len(ids))
 
         for name in LABELS:
             if type(label := fields.get(name)) in (str, int) and (label := str(label).strip()):
@@ -229,40 +311,6 @@ class Log:
                 self._measures[name][0].append(len(self))
                 self._measures[name][1].append(max(value, 0))
 
-    def _declare(self, fields: dict[str, Any]) -> None:
-        if "block_size" in fields:
-            self._agree("block_size", parse_length("block_size", fields["block_size"], 1))
-        if "time_unit" in fields:
-            self._agree("time_unit", check_time_unit(fields["time_unit"]))
-
     def _agree(self, name: str, value: Any) -> None:
         if self.agreed.setdefault(name, value) != value:
             raise WakmanError(f"{name} is {value} here, and {self.agreed[name]} before")
-
-
-def _is_group(fields: dict[str, Any]) -> bool:
-    return isinstance(fields.get("requests"), list) and "input_length" not in fields
-
-
-def _format_of(values: dict[str, Any], fields: dict[str, Any]) -> str:
-    if not _is_group(fields):
-        is_bailian = "chat_id" in fields and "parent_chat_id" in map(field_of, values)
-        return "bailian" if is_bailian else "mooncake"
-    first = next(iter(fields["requests"]), None)
-    if not isinstance(first, dict) or _WEKA_NAMES.intersection(map(str.lower, first)):
-        return "weka"
-    return _format_of(first, known_fields(first))
-
-
-def _require(fields: dict[str, Any], needed: Sequence[str], row: Row) -> None:
-    missing = [name for name in needed if name not in fields]
-    if not missing:
-        return
-    names = {name.lower() for name in row.values}
-    if "hash_ids" in missing and not names.isdisjoint(["messages", "prompt", "request", "body"]):
-        raise WakmanError(
-            "this is a request's text; turn the log into a trace with `wakman convert`"
-        )
-    if missing == ["hash_ids"]:
-        raise WakmanError(NO_HASHES)
-    raise WakmanError(f"no {', '.join(missing)}; a request needs {', '.join(_NEEDED)}")

@@ -1,5 +1,6 @@
 """Reads a file or a folder as traffic, whatever its format, and says what it inferred."""
 
+import warnings
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -7,24 +8,28 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from wakman.arrays import NONE, Floats, Int64s
+from wakman.arrays import NONE, Int64s
 from wakman.errors import WakmanError, require_positive, unknown
-from wakman.traffic.reading import inference, limits
-from wakman.traffic.reading.chains import Prompts, chain_prompts
+from wakman.traffic.reading import clocks, inference, limits
+from wakman.traffic.reading.bad_rows import SKIP_HINT
+from wakman.traffic.reading.chains import Prompts, chain_prompts, chain_with_replies
+from wakman.traffic.reading.entries import NO_TIME, NUMBER
 from wakman.traffic.reading.fields import TIME_UNITS, check_time_unit, epoch_unit
+from wakman.traffic.reading.formats import LOG_FORMATS, NO_HASHES
 from wakman.traffic.reading.links import link_turns
-from wakman.traffic.reading.logs import LOG_FORMATS, NO_HASHES, Log
+from wakman.traffic.reading.logs import NO_TIMESTAMP, Blocks, Log
 from wakman.traffic.reading.recordings import is_recording
 from wakman.traffic.reading.replicas import REPLICAS, ReplicaTrace, read_replicas, tenants_of
 from wakman.traffic.reading.sources import find_files
 from wakman.traffic.reading.subagents import SUBAGENT_CLOCKS, choose_clocks
 from wakman.traffic.reading.turns import TURNS, add_histories, find_parents, infer_turns
 from wakman.traffic.recording.tenants import tenant_name
-from wakman.traffic.timing import Timing
 from wakman.traffic.trace import REPLIES, Trace
 
 FORMATS = (*LOG_FORMATS, "recording")
 START_GAP_SECONDS = 30.0
+
+_WARNING = "Warning: "
 
 
 @dataclass
@@ -40,6 +45,7 @@ class ReadOptions:
     replies: str | None = None
     replicas: str | None = None
     subagent_clock: str | None = None
+    skip_bad_rows: bool | None = None
 
     def __post_init__(self) -> None:
         choices = {"format": FORMATS, "turns": TURNS, "replies": REPLIES, "replicas": REPLICAS}
@@ -67,19 +73,27 @@ class LoadedTraffic:
     """These sentences tell the user what was inferred, and what was left out."""
     labels: dict[str, Labels] = field(default_factory=dict)
     """Fields such as `tenant` are kept here, apart from the trace that policies see."""
+    has_clock: bool = True
+    """Without one, the arrivals are made up."""
+    tells_replies: bool = False
+    """The replies' hashes are the source's own, so nothing is assumed about their return."""
 
 
-def read_trace(path: str | Path, **options: Any) -> Trace:
+def read_trace(path: str | Path, skip_bad_rows: bool = False, **options: Any) -> Trace:
     """Read the requests of a log or of one recording.
 
     The options override what is inferred, as the keys of `wakman analyze` do: `format`,
     `block_size`, `time_unit`, `chained`, `turns`, `start_gap`, `replies`, `replicas` and
-    `subagent_clock`.
+    `subagent_clock`. With `skip_bad_rows`, rows that cannot be used are left out. Their count comes
+    as a warning, and so does any doubt about the log's clock.
     """
     for name in options.keys() - vars(ReadOptions()).keys():
         raise unknown("option", name, vars(ReadOptions()))
-    replicas = read_traffic(path, ReadOptions(**options)).replicas
-    if len(replicas) > 1:
+    traffic = read_traffic(path, ReadOptions(**options, skip_bad_rows=skip_bad_rows))
+    for finding in traffic.findings:
+        if finding.startswith(_WARNING):
+            warnings.warn(finding.removeprefix(_WARNING), stacklevel=2)
+    if len(replicas := traffic.replicas) > 1:
         raise WakmanError(f"{path} holds {len(replicas)} recordings; name one, or merge replicas")
     return replicas[0].trace
 
@@ -92,12 +106,14 @@ def read_traffic(path: str | Path, options: ReadOptions | None = None) -> Loaded
         return _read_log(path, files, options, findings)
     replicas = read_replicas(path, files, options.replicas == "merged", findings)
     told = {"block_size": replicas[0].trace.block_size, "time_unit": "s", "chained": True}
+    told["skip_bad_rows"] = False
     for name in (*told, "turns", "start_gap", "replies", "subagent_clock"):
         if getattr(options, name) not in (None, told.get(name)):
             raise WakmanError(f"{path} is a recording, which leaves no room for {name}")
     tenants, codes = np.unique(tenants_of(replicas), return_inverse=True)
     labels = Labels(list(map(tenant_name, tenants.tolist())), codes)
-    return LoadedTraffic(replicas, findings, {"tenant": labels} if tenants.any() else {})
+    named = {"tenant": labels} if tenants.any() else {}
+    return LoadedTraffic(replicas, findings, named, tells_replies=True)
 
 
 def _read_log(
@@ -105,12 +121,9 @@ def _read_log(
 ) -> LoadedTraffic:
     if options.replicas:
         raise WakmanError(f"replicas applies to recordings, and {path} is a log")
-    log = Log(files, options.format, findings)
-    if not len(log):
-        raise WakmanError(f"{path} holds no requests")
-    if not log.id_counts.any():
-        raise WakmanError(f"{log.place(0)}: {NO_HASHES}")
-    block_size, source = inference.choose_block_size(log, options.block_size)
+    log, blocks, source = _usable_log(path, files, options)
+    block_size, tells_replies = blocks.size, blocks.cover_replies and not options.replies
+    findings += log.findings
     told = {"format": (log.agreed["format"], "as given" if options.format else "from its fields")}
     told["block_size"] = (block_size, source)
     if options.subagent_clock and not log.agents:
@@ -124,22 +137,24 @@ def _read_log(
     told["chained"] = _chaining(log, prompts, checked, block_size, options.chained)
     parents = find_parents(log, order)
     if np.any(parents != NONE):
-        turns = options.turns or infer_turns(log, prompts, parents, sample, block_size)
-        told["turns"] = (turns, "as given" if options.turns else "from the ids and lengths")
-        if turns == "new":
+        told["turns"] = _turns(log, prompts, parents, sample, block_size, options.turns)
+        if told["turns"][0] == "new":
+            tells_replies = False
             prompts = add_histories(log, prompts, parents, order, block_size)
             sample = inference.first_part(prompts, order, block_size)
     elif options.turns == "new":
         raise WakmanError(f"{path}: turns=new needs session_id or parent_chat_id to join turns by")
 
-    if log.agreed["the time"] != "a number":
-        told["time_unit"] = ("s", "from dates")
-    elif options.time_unit:
-        told["time_unit"] = (check_time_unit(options.time_unit), "as given")
+    unit, why, is_open = _time_unit(log, prompts, sample, block_size, options.time_unit)
+    is_burst = bool(options.time_unit) and log.agreed["the time"] != NO_TIME
+    if has_clock := is_burst or clocks.has_clock(log):
+        told["time_unit"], seconds = (unit, why), clocks.logged_seconds(log, unit)
     else:
-        told["time_unit"] = inference.infer_time_unit(log, prompts, sample, block_size)
-    unit = told["time_unit"][0]
-    seconds = _seconds(log, unit, prompts, parents)
+        seconds = clocks.made_up_seconds(log)
+        findings.append(clocks.no_clock_warning(log))
+    if is_open:
+        findings.append(clocks.open_unit_warning(log, unit))
+    clocks.add_delays(log, seconds, unit, parents)
     if log.delays:
         findings.append(f"{len(log.delays):,} turns have a delay, counted from a reply's end")
     rows, conversations = log.optional("conversation")
@@ -159,14 +174,66 @@ def _read_log(
             f"{log.place(order[0])}, in {unit}; mend the line, or set time_unit"
         )
     try:
-        replies = options.replies or "intact"
-        trace = chain_prompts(seconds[order].round(6), prompts.take(order), block_size, replies)
+        chained = seconds[order].round(6), prompts.take(order), block_size
+        if tells_replies:
+            trace = chain_with_replies(*chained)
+        else:
+            trace = chain_prompts(*chained, options.replies or "intact")
     except WakmanError as error:
         raise WakmanError(f"{path}: {error}") from None
-    trace = replace(trace, turns=link_turns(log, trace, order, _delays_per_second(log, unit)))
+    trace = replace(trace, turns=link_turns(log, trace, order, clocks.delays_per_second(log, unit)))
     choices = (f"{name}={value} ({why})" for name, (value, why) in told.items())
     findings[:0] = [f"{path}: {trace.outline()}", f"Read with {', '.join(choices)}"]
-    return LoadedTraffic([ReplicaTrace(path.absolute().name, trace)], findings, _labels(log, order))
+    if tells_replies:
+        findings.append("The ids cover the replies too, so they tell which replies return")
+    replica = ReplicaTrace(path.absolute().name, trace)
+    return LoadedTraffic([replica], findings, _labels(log, order), has_clock, tells_replies)
+
+
+def _usable_log(path: Path, files: list[Path], options: ReadOptions) -> tuple[Log, Blocks, str]:
+    """Return a log in which every row suits the others, its blocks, and how those are known."""
+    log = Log(files, options.format, bool(options.skip_bad_rows))
+    if not len(log):
+        raise WakmanError(f"{path} holds no requests")
+    if not log.id_counts.any():
+        raise WakmanError(f"{log.place(0)}: {NO_HASHES}")
+    blocks, source = inference.choose_blocks(log, options.block_size)
+    misfits, fault = np.flatnonzero(~inference.fitting(log, blocks)), ""
+    is_timed = log.agreed["the time"] != NO_TIME
+    if len(misfits):
+        row, prompts = misfits[0], log.prompts()
+        sizes = log.id_counts[row], prompts.prompt_tokens[row], prompts.output_tokens[row]
+        fault = f"{log.place(row)}: {blocks.misfit(*sizes)}; mend the line, or set block_size"
+        if 2 * len(misfits) > len(log):  # Then the size is at fault, and not the rows.
+            raise WakmanError(fault)
+    elif is_timed and len(untimed := log.optional("untimed")[0]):
+        fault = f"{log.place(untimed[0])}: {NO_TIMESTAMP}"
+    if fault:
+        if not options.skip_bad_rows:
+            raise WakmanError(fault + SKIP_HINT)
+        del log  # The two readings need not fit in memory together.
+        log = Log(files, options.format, True, blocks, is_timed)
+    return log, blocks, source
+
+
+def _turns(
+    log: Log, prompts: Prompts, parents: Int64s, sample: Int64s, block_size: int, given: str | None
+) -> tuple[str, str]:
+    if given:
+        return given, "as given"
+    if LOG_FORMATS[format := log.agreed["format"]].has_whole_turns:
+        return "whole", f"as {format} has them"
+    return infer_turns(log, prompts, parents, sample, block_size), "from the ids and lengths"
+
+
+def _time_unit(
+    log: Log, prompts: Prompts, sample: Int64s, block_size: int, given: str | None
+) -> inference.TimeUnit:
+    if log.agreed["the time"] not in (NUMBER, NO_TIME):
+        return inference.TimeUnit("s", "from dates")
+    if given:
+        return inference.TimeUnit(check_time_unit(given), "as given")
+    return inference.infer_time_unit(log, prompts, sample, block_size)
 
 
 def _settle_clocks(log: Log, options: ReadOptions) -> tuple[str, str]:
@@ -175,11 +242,11 @@ def _settle_clocks(log: Log, options: ReadOptions) -> tuple[str, str]:
         log.set_clocks({agent.conversation: given for agent in log.agents})
         return given, "as given"
     unit = check_time_unit(options.time_unit or log.agreed.get("time_unit", "s"))
-    clocks = choose_clocks(log.agents, TIME_UNITS[unit])
-    log.set_clocks(clocks)
-    (usual, _), *others = Counter(clocks.values()).most_common()
+    chosen = choose_clocks(log.agents, TIME_UNITS[unit])
+    log.set_clocks(chosen)
+    (usual, _), *others = Counter(chosen.values()).most_common()
     exceptions = "".join(
-        f", but {clock} in {count:,} of {len(clocks):,}" for clock, count in others
+        f", but {clock} in {count:,} of {len(chosen):,}" for clock, count in others
     )
     return usual, f"from the subagents' starts and durations{exceptions}"
 
@@ -199,21 +266,6 @@ def _chaining(
             "not chained; set chained=false"
         )
     return "false", "so each id is joined to its prefix"
-
-
-def _seconds(log: Log, unit: str, prompts: Prompts, parents: Int64s) -> Floats:
-    with np.errstate(over="ignore"):
-        seconds = (log.times - log.times.min()) / TIME_UNITS[unit]
-    pace, per_second = Timing(), _delays_per_second(log, unit)
-    for row, delay in log.delays.items():
-        before = parents[row]
-        reply = pace.prefill_seconds + pace.seconds_per_token * prompts.output_tokens[before]
-        seconds[row] = seconds[before] + reply + delay / per_second
-    return seconds
-
-
-def _delays_per_second(log: Log, unit: str) -> int:
-    return TIME_UNITS[unit if log.agreed["the time"] == "a number" else "ms"]
 
 
 def _labels(log: Log, order: Int64s) -> dict[str, Labels]:

@@ -3,8 +3,8 @@
 import csv
 import json
 import re
-from collections.abc import Iterator
-from itertools import chain
+from collections.abc import Callable, Iterator
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
@@ -20,7 +20,18 @@ _JSON_START = re.compile(r"\s*(\{|\[\s*(\{|\]|$))")
 # It is not possessive, since before Python 3.11.5 such a group ends in the wrong place.
 _BETWEEN_OBJECTS = re.compile(r"(?:[\s,\ufeff\x1a\x1e]+|(?:#|//|```)[^{\n]*\n)*")
 _PART_OF_A_ROW = re.compile(r'":|\]\s*\}|^[\d\s,;.|\[\]"]*\d\W+\d+\W+\d+\W+\d[\d\s,;.|\[\]"]*$')
+_OPENING_LINE = re.compile(r".*[\[{][ \t]*\n")
 _EXPECTED = "expected one JSON object a line, an array of them, or a table with a header"
+_NO_DATA = {
+    r"version https://(git-lfs|hawser)\.": "a Git LFS pointer to a file that is not yet pulled; "
+    "run `git lfs pull`",
+    r"(/annex|\S*\.git/annex)/objects/": "a git-annex pointer to a file that is not yet fetched; "
+    "run `git annex get`",
+    r"(?i)<(!doctype html|html)": "a web page; download the raw file that it shows",
+}
+
+OnBadRow = Callable[[int, str], None]
+"""It gets the line and the fault of a row that is left out."""
 
 
 class Row(NamedTuple):
@@ -35,15 +46,24 @@ class _LineError(WakmanError):
         super().__init__(f"line {line}: {cause}")
 
 
-def read_rows(path: Path, findings: list[str]) -> Iterator[Row]:
+class UnknownTableError(WakmanError):
+    """A file looks like a table, but too few of its columns have names that we know."""
+
+    def __init__(self, place: str, names: list[str]) -> None:
+        self.place, self.names = place, names
+        super().__init__(f"{place}: {_EXPECTED}")
+
+
+def read_rows(path: Path, findings: list[str], on_bad: OnBadRow | None = None) -> Iterator[Row]:
+    """Yield the rows. With `on_bad`, go on past a broken line if rows end where lines do."""
     with open_text(path) as text:
         try:
-            yield from _rows(path, text, findings)
+            yield from _rows(path, text, findings, on_bad)
         except _LineError as error:
             raise WakmanError(f"{path}, {error}") from None
 
 
-def _rows(path: Path, text: TextIO, findings: list[str]) -> Iterator[Row]:
+def _rows(path: Path, text: TextIO, findings: list[str], on_bad: OnBadRow | None) -> Iterator[Row]:
     titles: list[tuple[int, str]] = []
     for number, line in enumerate(iter(lambda: text.readline(_CHUNK), ""), 1):
         line = line.lstrip("\ufeff")
@@ -55,30 +75,50 @@ def _rows(path: Path, text: TextIO, findings: list[str]) -> Iterator[Row]:
             if titles:
                 findings.append(f"{path}: the lines above line {number} are taken as a title")
             if is_json:
-                yield from _json_rows(text, line, number)
+                yield from _json_rows(text, line, number, on_bad)
             else:
-                yield from _table_rows(text, line, number, separator)
+                yield from _table_rows(text, line, number, separator, on_bad)
             return
-        titles.append((number, line))
         is_comment = line.lstrip().startswith(("#", "//"))
         is_data = not is_comment and _PART_OF_A_ROW.search(line[:200])
+        if on_bad and is_data and number == 1 and line.endswith("}\n"):
+            on_bad(number, "its start is cut off")
+            continue
+        titles.append((number, line))
         if is_data or len(titles) > _MAX_TITLE_LINES or len(line) == _CHUNK:
             break
     if titles:
-        number, line = titles[0]
-        binary = re.search("[\0\udc80-\udcff]", line)
-        raise _LineError(number, "this is not text in UTF-8 or UTF-16" if binary else _EXPECTED)
+        raise _no_rows(path, titles)
 
 
-def _json_rows(text: TextIO, buffer: str, line: int) -> Iterator[Row]:
+def _no_rows(path: Path, lines: list[tuple[int, str]]) -> WakmanError:
+    """Say what a file that starts with these lines is."""
+    number, first = lines[0]
+    for pattern, kind in _NO_DATA.items():
+        if re.match(pattern, first[:200].lstrip()):
+            return WakmanError(f"{path} is {kind}")
+    if re.search("[\0\udc80-\udcff]", first):
+        return _LineError(number, "this is not text in UTF-8 or UTF-16")
+    for (place, line), (_, below) in pairwise(lines):
+        separator = max(",;\t|", key=line.count)
+        names = [name.strip(' "\n') for name in line.split(separator, 1000)]
+        is_header = all(re.match(r"[^\W\d]|$", name) for name in names) and '":' not in line
+        if is_header and 0 < len(names) - 1 <= below.count(separator):
+            return UnknownTableError(f"{path}, line {place}", names)
+    return _LineError(number, _EXPECTED)
+
+
+def _json_rows(text: TextIO, buffer: str, line: int, on_bad: OnBadRow | None) -> Iterator[Row]:
     """Yield each JSON object. An array is streamed, so it needs no more memory than lines do."""
     decode = json.JSONDecoder(object_pairs_hook=_without_repeats).raw_decode
     place, ended, in_array = 0, False, False
     while True:
         start = _BETWEEN_OBJECTS.match(buffer, place).end()  # type: ignore[union-attr]
         line, place = line + buffer.count("\n", place, start), start
-        first = buffer[place : place + 1]
-        if first == ("]" if in_array else "["):
+        first, fault = buffer[place : place + 1], ""
+        # A stray line such as "[INFO] started" opens no array.
+        is_stray = on_bad and first == "[" and not _JSON_START.match(buffer, place)
+        if first == ("]" if in_array else "[") and not is_stray:
             place, in_array = place + 1, not in_array
             continue
         if first == "{" and (ended or buffer.find("}", place) >= 0):
@@ -87,23 +127,32 @@ def _json_rows(text: TextIO, buffer: str, line: int) -> Iterator[Row]:
             except json.JSONDecodeError as error:
                 is_cut = error.pos > len(buffer) - 16 or error.msg.startswith("Unterminated")
                 if ended or not is_cut:
-                    fault = line + buffer.count("\n", place, error.pos)
+                    there = line + buffer.count("\n", place, error.pos)
                     is_end = is_cut and not buffer[error.pos :].strip()
-                    cause = "it is cut short" if is_end else f"{error.msg} (line {fault})"
-                    raise _LineError(line, f"expected one JSON object, but: {cause}") from None
+                    cause = "it is cut short" if is_end else f"{error.msg} (line {there})"
+                    fault = f"expected one JSON object, but: {cause}"
             except RecursionError:
                 raise _too_deep(line) from None
             except ValueError as error:
-                raise _LineError(line, str(error).partition(";")[0]) from None
+                fault = str(error).partition(";")[0]
             else:
                 brackets = buffer.count("{", place, end) + buffer.count("[", place, end)
                 if brackets > limits.MAX_NESTING and _is_too_deep(values):
                     raise _too_deep(line)
                 yield Row(line, values)
-                line, place = line + buffer.count("\n", place, end), end
+                if below := buffer.count("\n", place, end):
+                    on_bad = None  # Where rows span lines, a line's end is no row's.
+                line, place = line + below, end
                 continue
         elif first not in "{" and (first not in "#/`" or buffer.find("\n", place) >= 0):
-            raise _LineError(line, "expected one JSON object for each request")
+            fault = "expected one JSON object for each request"
+        if fault:
+            if not on_bad or in_array or _OPENING_LINE.match(buffer, place):
+                raise _LineError(line, fault)
+            if (end := buffer.find("\n", place)) >= 0:
+                on_bad(line, fault)
+                place = end
+                continue
         if ended:
             if in_array:
                 raise _LineError(line - 1, "the array is never closed, so the file is cut short")
@@ -149,7 +198,9 @@ def _separator_of(line: str) -> str:
     return best if fields(best) >= (4 if best in ": " else 3) and '":' not in line else ""
 
 
-def _table_rows(text: TextIO, first: str, start: int, separator: str) -> Iterator[Row]:
+def _table_rows(
+    text: TextIO, first: str, start: int, separator: str, on_bad: OnBadRow | None
+) -> Iterator[Row]:
     held = 0
 
     def lines() -> Iterator[str]:
@@ -173,7 +224,14 @@ def _table_rows(text: TextIO, first: str, start: int, separator: str) -> Iterato
             if not header:
                 header = _check_header(number, cells)
             elif any(map(str.strip, cells)) and cells[: len(header)] != header:
-                yield Row(number, _by_name(number, header, cells, separator), separator)
+                try:
+                    values = _by_name(header, cells, separator)
+                except WakmanError as error:
+                    if not on_bad:
+                        raise _LineError(number, str(error)) from None
+                    on_bad(number, str(error))
+                else:
+                    yield Row(number, values, separator)
             number, held = start + table.line_num, 0
     except csv.Error as error:
         raise _LineError(number, f"this is no row of a table: {error}") from None
@@ -188,7 +246,7 @@ def _check_header(line: int, names: list[str]) -> list[str]:
     return names
 
 
-def _by_name(line: int, header: list[str], cells: list[str], separator: str) -> dict[str, Any]:
+def _by_name(header: list[str], cells: list[str], separator: str) -> dict[str, Any]:
     while len(cells) > len(header) and not cells[-1].strip():
         cells.pop()
     if len(cells) > len(header):
@@ -198,7 +256,7 @@ def _by_name(line: int, header: list[str], cells: list[str], separator: str) -> 
         end = first + len(cells) - len(header) + 1
         is_last = fields[-1] == "hash_ids" and "[" not in "".join(cells[first + 1 :])
         if not (is_last or cells[first].startswith("[")):
-            raise _LineError(line, f"it has {len(cells)} cells, and the header has {len(header)}")
+            raise WakmanError(f"it has {len(cells)} cells, and the header has {len(header)}")
         cells[first:end] = [separator.join(cells[first:end])]
     return dict(zip(header, cells, strict=False))
 

@@ -17,13 +17,17 @@ from wakman.traffic.reading import limits
 _NO_TRAFFIC = re.compile(
     r"[._].*|~\$.*|(readme|licen[cs]e|notice)(\.\w+)?|.*\.md|thumbs\.db|desktop\.ini", re.IGNORECASE
 )
-_OTHER_PACKINGS = {
-    b"PK\x03\x04": "a zip file or a workbook",
-    b"\x28\xb5\x2f\xfd": "packed with zstd",
-    b"\xfd7zXZ": "packed with xz",
-    b"BZh9": "packed with bzip2",
-    b"PAR1": "a Parquet file",
+_OTHER_KINDS = {
+    rb"PK\x03\x04": "a zip file or a workbook",
+    rb"\x28\xb5\x2f\xfd": "packed with zstd",
+    rb"\xfd7zXZ": "packed with xz",
+    rb"BZh9": "packed with bzip2",
+    rb"PAR1": "a Parquet file",
+    rb"ARROW1|\xff{4}": "an Arrow file",
+    rb"SQLite format 3\0": "an SQLite database",
+    rb"(?s).{257}ustar(\0|  \0)": "a tar archive",
 }
+_START_BYTES = 512
 
 
 def find_files(path: Path, findings: list[str]) -> list[Path]:
@@ -70,10 +74,10 @@ def open_text(path: Path) -> Iterator[TextIO]:
     """Open the file as text. Bytes that are no UTF-8, as in a Windows code page, stay distinct."""
     try:
         with open_unpacked(path) as stream:
-            start = stream.peek(8)[:8]
-            for magic, packing in _OTHER_PACKINGS.items():
-                if start.startswith(magic):
-                    raise WakmanError(f"{path} is {packing}; save it as JSON Lines or CSV")
+            start = stream.peek(_START_BYTES)[:_START_BYTES]
+            for magic, kind in _OTHER_KINDS.items():
+                if re.match(magic, start):
+                    raise WakmanError(f"{path} is {kind}; save it as JSON Lines or CSV")
             with io.TextIOWrapper(stream, _encoding(start), "surrogateescape") as text:
                 yield text
     except UnicodeError as error:
@@ -102,14 +106,17 @@ class _Unpacked(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         count = self._stream.readinto(buffer)
         self._bytes += count
-        _check_size(self._path, self._bytes)
-        allowed = max(limits.FREELY_UNPACKED_BYTES, limits.MAX_EXPANSION * self._packed.tell())
-        if self._bytes > allowed:
-            raise WakmanError(
-                f"{self._path} unpacks to over {limits.MAX_EXPANSION} times its size, which is "
-                "the limit; if it is sound, unpack it first"
-            )
+        check_unpacked(self._path, self._bytes, self._packed.tell(), "unpack it first")
         return count
+
+
+def check_unpacked(path: Path, size: int, packed_size: int, advice: str) -> None:
+    _check_size(path, size)
+    if size > max(limits.FREELY_UNPACKED_BYTES, limits.MAX_EXPANSION * packed_size):
+        raise WakmanError(
+            f"{path} unpacks to over {limits.MAX_EXPANSION} times its size, which is the limit; "
+            f"if it is sound, {advice}"
+        )
 
 
 def _check_size(path: Path, size: int) -> None:

@@ -1,0 +1,128 @@
+"""Tells a row's format, and finds its fields where that format keeps them."""
+
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from wakman.errors import WakmanError
+from wakman.traffic.reading.fields import field_of, known_fields, names_of, plain_name, shown
+
+
+class LogFormat(NamedTuple):
+    time_unit: str
+    has_whole_turns: bool = False
+    """Its rows always hold a turn's whole history."""
+    covers_replies: bool = False
+    """Its ids go on through the reply."""
+
+
+LOG_FORMATS = {
+    "mooncake": LogFormat("ms"),
+    "bailian": LogFormat("s"),
+    "weka": LogFormat("s"),
+    "dynamo": LogFormat("ms", has_whole_turns=True),
+    "vidur": LogFormat("s", has_whole_turns=True, covers_replies=True),
+}
+NEEDED = ("input_length", "output_length", "hash_ids")
+NO_HASHES = (
+    "no hash_ids, so this is a log of lengths, as Azure's and BurstGPT's are, and does not show "
+    "which prompts share a prefix; record your traffic with "
+    "`wakman serve MODEL --observe --record FILE`, or give a log of prompts to `wakman convert`"
+)
+
+_DYNAMO_SCHEMA = "dynamo.request.trace.v1"
+# Where a field has two places, the later one counts.
+_DYNAMO_FIELDS = {
+    "event_time_unix_ms": "timestamp",
+    "request.request_received_ms": "timestamp",
+    "request.input_tokens": "input_length",
+    "request.replay.input_length": "input_length",
+    "request.output_tokens": "output_length",
+    "request.replay.input_sequence_hashes": "hash_ids",
+    "request.replay.trace_block_size": "block_size",
+    "request.total_time_ms": "duration_ms",
+    "request.model": "model",
+    "agent_context.session_id": "session_id",
+}
+_DYNAMO_NAMES = {
+    plain_name(path.partition(".")[0])
+    for path in (*_DYNAMO_FIELDS, "event", "event_type", "schema")
+}
+_WEKA_NAMES = {"t", "in"}
+_TEXT_NAMES = {"messages", "prompt", "request", "body", "input"}
+
+
+def is_read(name: str) -> bool:
+    """Tell whether any format has a use for a row's value of this name."""
+    return bool(names_of((name,)).fields) or plain_name(name) in _DYNAMO_NAMES
+
+
+def is_group(fields: dict[str, Any]) -> bool:
+    return isinstance(fields.get("requests"), list) and "input_length" not in fields
+
+
+def format_and_fields(values: dict[str, Any]) -> tuple[str, dict[str, Any] | None]:
+    """Return the row's format, and its fields under our names. Another kind of event has none."""
+    fields = known_fields(values)
+    if is_group(fields):
+        first = next(iter(fields["requests"]), None)
+        if not isinstance(first, dict) or _WEKA_NAMES.intersection(map(str.lower, first)):
+            return "weka", fields
+        return format_and_fields(first)[0], fields
+    if "hash_ids" not in fields:
+        event = _at(values, "event")  # Dynamo's file sinks wrap each record.
+        event = event if isinstance(event, dict) else values
+        if str(schema := _at(event, "schema")).lower().startswith("dynamo."):
+            return "dynamo", _dynamo_fields(event, schema)
+    if "chat_id" in fields and "parent_chat_id" in map(field_of, values):
+        return "bailian", fields
+    return _flat_format(tuple(values)), fields
+
+
+def lack_of(fields: Iterable[str | None], names: Iterable[str]) -> str:
+    """Say what a row or a table with these fields is, and what it lacks. `names` are its own."""
+    missing = [name for name in NEEDED if name not in fields]
+    if "hash_ids" in missing and not _TEXT_NAMES.isdisjoint(map(plain_name, names)):
+        return "this is a request's text; turn the log into a trace with `wakman convert`"
+    if missing == ["hash_ids"]:
+        return NO_HASHES
+    return f"no {', '.join(missing)}; a request needs {', '.join(NEEDED)}"
+
+
+@lru_cache(maxsize=16)
+def _flat_format(names: tuple[str, ...]) -> str:
+    length = names_of(names).fields.get("input_length", "")
+    return "vidur" if plain_name(length) == "numprefilltokens" else "mooncake"
+
+
+def _dynamo_fields(event: dict[str, Any], schema: str) -> dict[str, Any] | None:
+    if schema.strip().lower() != _DYNAMO_SCHEMA:
+        raise WakmanError(
+            f"its schema is {shown(schema)}, and of Dynamo's we read {_DYNAMO_SCHEMA}"
+        )
+    if not isinstance(kind := _at(event, "event_type"), str):
+        raise WakmanError("this record of Dynamo's has no event_type")
+    if kind.strip().lower() != "request_end":
+        return None
+    found = ((field, _at(event, path)) for path, field in _DYNAMO_FIELDS.items())
+    fields = {field: value for field, value in found if value is not None}
+    if missing := [field for field in NEEDED if field not in fields]:
+        paths = {field: path for path, field in _DYNAMO_FIELDS.items()}
+        raise WakmanError(
+            f"this request of Dynamo's has no {', '.join(map(paths.__getitem__, missing))}"
+        )
+    return fields | {"time_unit": "ms"}
+
+
+def _at(values: Any, path: str) -> Any:
+    """Return the value at a dotted path, however its names are spelled, or None."""
+    for name in path.split("."):
+        if not isinstance(values, dict):
+            return None
+        values = values.get(name if name in values else _spelling(tuple(values), name))
+    return values
+
+
+@lru_cache(maxsize=64)
+def _spelling(names: tuple[str, ...], name: str) -> str:
+    return next((own for own in names if plain_name(own) == plain_name(name)), name)
