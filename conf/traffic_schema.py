@@ -107,9 +107,13 @@ class Convert(Output):
     model: str | None = None
     block_size: int = 16
     time_unit: str | None = None
+    renderer: str | None = None
+    skip_bad_rows: bool = False
 
     def __post_init__(self) -> None:
         require_positive("block_size", self.block_size)
+        if self.renderer not in (None, *(renderers := ("vllm", "transformers"))):
+            raise unknown("renderer", self.renderer, renderers)
 
 
 @dataclass

@@ -1,9 +1,30 @@
+import csv
 import json
 import re
 from pathlib import Path
 
 import numpy as np
 import pytest
+from chat_logs import (
+    ASKED,
+    ATTRIBUTES,
+    CHAT,
+    CHATS,
+    DATE,
+    FOR_VLLM,
+    LENGTH,
+    MARKER,
+    MESSAGES,
+    PROMPT,
+    as_text,
+    byte_model,
+    langfuse,
+    litellm,
+    otlp,
+    packed,
+    refusals_of_damaged,
+    rows_and_findings,
+)
 from logs import lines, mutated, save
 from small_model import small_model
 from support import hits
@@ -11,10 +32,10 @@ from support import hits
 from wakman.errors import WakmanError
 from wakman.scripts.main import main
 from wakman.traffic import read_trace
-from wakman.traffic.converting.chat_logs import Converter, load_tokenizer
+from wakman.traffic.converting.chat_logs import Converter
+from wakman.traffic.converting.templates import load_tokenizer
 from wakman.traffic.reading.reader import read_traffic
 
-MARKER = "zebra-marker-7391"
 FIRST = [{"role": "user", "content": f"Tell me about {MARKER}. " * 9}]
 SECOND = [*FIRST, {"role": "assistant", "content": "No."}, {"role": "user", "content": "Why?"}]
 
@@ -22,6 +43,11 @@ SECOND = [*FIRST, {"role": "assistant", "content": "No."}, {"role": "user", "con
 @pytest.fixture(scope="module")
 def tokenizer():
     return load_tokenizer(small_model())
+
+
+@pytest.fixture(scope="module")
+def bytewise(tmp_path_factory):
+    return load_tokenizer(str(byte_model(tmp_path_factory.mktemp("bytes") / "model")))
 
 
 @pytest.fixture(autouse=True)
@@ -37,7 +63,9 @@ def entry(seconds, messages=FIRST, **more):
 
 def convert(rows, *arguments):
     save(Path("log"), lines(rows))
-    return main(["convert", "log=log", "model=model", "out=trace", *arguments])
+    return main(
+        ["convert", "log=log", "model=model", "out=trace", "renderer=transformers", *arguments]
+    )
 
 
 def converted(tokenizer, rows, secret="a secret of sixteen characters"):
@@ -107,10 +135,23 @@ def test_images_tell_prompts_apart(tokenizer):
         (entry(0, [MARKER]), "messages must be a list of objects"),
         (entry(0, [{"content": MARKER}]), "needs a role"),
         (entry(0, []), "the chat template refuses"),
+        (entry(0, tools=MARKER), "tools must be a list"),
+        (entry(0, tools="[" * 65 + "]" * 65), "limit of 64 levels"),
+        (entry(0, tools="[" + "[]," * 4_000_000 + "1]"), "limit of 4,000,000 objects"),
+        (entry(0) | {"url": "/v1/messages/count_tokens"}, "no chat request"),
+        ({"request": {"input": MARKER}, "response": {"object": "list"}}, "no chat request"),
+        ({"timestamp": 0, "request": {"input": [MARKER]}}, "as in an embedding"),
+        (litellm("aembedding", messages=FIRST), "its call_type"),
+        (litellm("acompletion", messages=[{"content": "redacted-by-litellm"}]), "has redacted"),
+        (langfuse(FIRST, type="SPAN"), "not GENERATION"),
+        (langfuse({"question": MARKER}), "neither text nor a list"),
+        (otlp(ATTRIBUTES, ATTRIBUTES | {"gen_ai.operation.name": "invoke_agent"}), "operation"),
+        (otlp({"http.route": MARKER}), "no gen_ai.input.messages"),
+        (otlp({"gen_ai.input.messages": f'[{{"role": "{MARKER}'}), "cut it short"),
     ],
 )
 def test_a_broken_row_is_named_and_never_quoted(tokenizer, row, cause):
-    with pytest.raises(WakmanError, match=f"log, line 2: .*{cause}") as caught:
+    with pytest.raises(WakmanError, match=f"log, line 2(, entry .)?: .*{cause}") as caught:
         converted(tokenizer, [entry(0), row])
     assert MARKER not in str(caught.value)
 
@@ -138,3 +179,99 @@ def test_no_damage_gives_a_traceback(tokenizer):
         except WakmanError:
             refused += 1
     assert 200 < refused < 400
+
+
+@pytest.mark.parametrize("name", CHATS)
+def test_each_format_gives_the_whole_prompt_and_checks_its_length(bytewise, name):
+    (row, expected), said = rows_and_findings(bytewise, [CHATS[name], as_text(PROMPT)])
+    assert row == expected and row["input_length"] == LENGTH
+    assert "Warning" not in said
+
+    longer = json.loads(json.dumps(CHATS[name]).replace(ASKED, ASKED + "??"))
+    _, said = rows_and_findings(bytewise, [as_text(PROMPT), longer])
+    gap = (
+        f"log, line 2(, entry 1)?: the log states {LENGTH} tokens, and convert counts {LENGTH + 2}"
+    )
+    assert re.search(gap, said)
+
+
+@pytest.mark.parametrize("name", ["litellm spend", "langfuse blob", "numbered span", "text"])
+def test_a_table_converts_as_its_json_does(bytewise, name):
+    row = {"type": "", "user": "", "model": "m"} | CHATS[name]
+    with Path("table").open("w", newline="") as file:
+        csv.writer(file).writerows([row, row.values()])
+    converter = Converter(bytewise, 16, None)
+    files = [Path("table"), save(Path("log"), lines([CHATS[name]]))]
+    from_table, from_json = converter.rows(files, [])
+    assert from_table == from_json
+
+
+@pytest.mark.parametrize("name", FOR_VLLM)
+def test_what_only_vllm_renders_names_the_extra_and_is_never_skipped(bytewise, name):
+    with pytest.raises(WakmanError, match=r"line 1: .*pip install 'wakman\[vllm\]'$"):
+        rows_and_findings(bytewise, [FOR_VLLM[name]], skip_bad_rows=True)
+
+
+def test_fields_that_only_resemble_another_formats_change_nothing(bytewise):
+    row = {"timestamp": DATE, "model": "m", "messages": MESSAGES[:2]}
+    others = [
+        row | {"thinking": {"type": "enabled"}},
+        row | {"system": "staging", "response": {"choices": []}},
+        row | {"system": "staging", "url": "/v1/chat/completions"},
+        row | {"type": "EVENT", "attributes": {}, "data": [{}], "meta": 1},
+        {"startTime": DATE, "call_type": "sync", "request": row},
+    ]
+    (first, *rest), said = rows_and_findings(bytewise, [row, *others])
+    assert rest == [first] * len(others) and "6 of the requests were rendered without vLLM" in said
+
+
+def test_text_that_looks_like_json_stays_text(bytewise):
+    text = json.dumps([{"port": 1}])
+    rows = [{"timestamp": DATE, "model": "m", "input": text, "output": "42"}, as_text(text, "42")]
+    (row, expected), _ = rows_and_findings(bytewise, rows)
+    assert row == expected
+
+
+def test_many_gaps_take_few_lines_and_the_widest_come_first(bytewise):
+    stated = [10, 9, *range(11, 200), 5000, 0, MARKER]
+    rows = [as_text("x" * 10) | {"prompt_tokens": count} for count in stated]
+    summary, widest, *others = rows_and_findings(bytewise, rows)[1].splitlines()
+    assert "of 192 of the prompts, of which 190 came out shorter and 1 longer" in summary
+    assert widest == "  log, line 192: the log states 5,000 tokens, and convert counts 10"
+    assert len(others) == 2
+
+
+def test_rows_that_are_no_chat_refuse_the_log_or_are_counted(capsys):
+    byte_model("model")
+    chat, embedding = CHATS["litellm"], litellm("aembedding", messages=MARKER)
+    rows = [chat, embedding, chat | {"cache_hit": True}, embedding, chat]
+    assert convert(rows) == 2 and not Path("trace").exists()
+    assert re.search("line 2: this is no chat request.*skip_bad_rows=true", capsys.readouterr().err)
+
+    assert convert(rows, "skip_bad_rows=true") == 0
+    assert read_trace("trace").prompt_tokens.tolist() == [LENGTH, LENGTH]
+    said = capsys.readouterr().err
+    assert "Left out 3 of the rows" in said and "2 like log, line 2: this is no chat" in said
+    assert "1 like log, line 3: LiteLLM answered it from its own cache" in said
+
+    assert convert([embedding], "skip_bad_rows=true", "overwrite=true") == 2
+    assert re.search("(?s)Left out 1 .*holds no requests", capsys.readouterr().err)
+
+
+def test_a_skipped_row_leaves_no_remark(bytewise):
+    rows = [{"messages": [{"role": "user", "content": [{"type": "image"}]}]}]
+    assert rows_and_findings(bytewise, rows, skip_bad_rows=True)[1].startswith("Left out 1")
+
+
+def test_a_salt_in_a_loggers_extra_body_counts(bytewise):
+    salted = CHATS["litellm"] | {
+        "model_parameters": packed({"extra_body": CHAT | {"cache_salt": "s"}})
+    }
+    twin = CHATS["chat"] | {"request": CHAT | {"cache_salt": "s"}}
+    (row, expected, plain), _ = rows_and_findings(bytewise, [salted, twin, CHATS["chat"]])
+    assert row == expected != plain
+
+
+def test_no_damage_to_a_format_gives_a_traceback_or_is_quoted(bytewise):
+    samples = [*CHATS.values(), *FOR_VLLM.values()]
+    assert 100 < refusals_of_damaged(bytewise, samples, np.random.default_rng(0), 600) < 500

@@ -73,7 +73,9 @@ def commands_of(page):
 
 def needs_vllm(words):
     is_served = words[0] == "vllm" or "&" in words
-    return is_served or "engine=vllm" in words or words[1] in ("check", "serve", "doctor")
+    return (
+        is_served or "engine=vllm" in words or words[1] in ("check", "convert", "doctor", "serve")
+    )
 
 
 def runs():

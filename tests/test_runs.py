@@ -101,7 +101,7 @@ def test_a_file_that_appears_meanwhile_is_kept(verb, monkeypatch, capsys):
         module, work, words = export, "save_selector", [f"run={SAMPLES / 'sweep' / 'seed=0'}"]
     else:
         module, work, words = convert, "load_tokenizer", ["log=log", f"model={small_model()}"]
-        request = {"messages": [{"role": "user", "content": "Hello"}]}
+        request = {"prompt": "Hello"}
         save(Path("log"), lines([{"timestamp": 0, "request": request}]))
     out = Path("new/out")
     out.parent.mkdir()

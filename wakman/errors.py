@@ -25,6 +25,10 @@ class UnplannedError(WakmanError):
     """A model's cache cannot be planned here, though vLLM may well serve the model."""
 
 
+class SetupError(WakmanError):
+    """What is installed or named cannot do the job, though the input may be sound."""
+
+
 class FailedCheckError(WakmanError):
     """The input was sound, and the answer to what the user asked is no."""
 

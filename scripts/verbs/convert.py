@@ -1,10 +1,14 @@
 """wakman convert: turn a log of chat requests into a trace of keyed hashes.
 
-log=PATH          a file or folder of OpenAI-style requests as JSON, plain or gzipped
+log=PATH          a file or folder of requests, plain or gzipped: OpenAI's, Anthropic's,
+                  LiteLLM's, Langfuse's, OpenTelemetry's, or input and output text
 model=NAME        whose tokenizer and chat template to apply: a folder, or a name on the hub
 out=FILE          the trace, as Mooncake JSON Lines; gzipped if its name ends in .gz
 block_size=N      tokens a block (16, as in vLLM)
 time_unit=UNIT    s, ms, us or ns, for times that are neither dates nor since the epoch (s)
+renderer=NAME     vllm, or transformers for the chat template alone (vllm, if 0.35 is installed)
+skip_bad_rows=true
+                  leave out and count the rows that are no usable request, such as embeddings
 overwrite=true    replace that file if it exists
 
 The key is new each time and is not kept. To make traces comparable, set WAKMAN_RECORD_KEY.
@@ -25,10 +29,13 @@ from wakman.conf.traffic_schema import Convert
 from wakman.control.settings import RECORD_KEY_VARIABLE
 from wakman.errors import WakmanError
 from wakman.report.plain_text import printable
+from wakman.rig.ask import can_ask_vllm
+from wakman.rig.renderer import VllmRenderer
 from wakman.runs.invocation import Invocation
 from wakman.runs.new_file import already_exists, new_file
 from wakman.scripts.inputs.telling import tell
-from wakman.traffic.converting.chat_logs import Converter, load_tokenizer
+from wakman.traffic.converting.chat_logs import Converter
+from wakman.traffic.converting.templates import load_tokenizer
 from wakman.traffic.reading.sources import find_files, open_text
 
 
@@ -48,17 +55,26 @@ def run(invocation: Invocation[Convert]) -> Path:
 
     secret = os.environ.get(RECORD_KEY_VARIABLE) or None
     tokenizer = load_tokenizer(settings.model)
-    converter = Converter(tokenizer, settings.block_size, secret, settings.time_unit)
+    by_vllm = VllmRenderer(settings.model, findings).tokens if _asks_vllm(settings) else None
+    converter = Converter(
+        tokenizer, settings.block_size, secret, settings.time_unit, settings.skip_bad_rows, by_vllm
+    )
     rows = tqdm(converter.rows(files, findings), unit="request", leave=False, disable=None)
     with new_file(out, settings.overwrite) as partial:
-        if not (count := _write(rows, partial)):
+        count = _write(rows, partial)
+        for finding in findings:
+            tell(finding)
+        if not count:
             raise WakmanError(f"{settings.log} holds no requests")
-    remarks = (f"{some:,} of the requests {what}" for what, some in converter.remarks.items())
-    for finding in (*findings, *remarks):
-        tell(finding)
     following = shlex.quote(f"trace={out}")
     print(printable(f"Wrote {count:,} requests. Next: wakman analyze {following}"))
     return out
+
+
+def _asks_vllm(settings: Convert) -> bool:
+    if settings.renderer == "vllm" and not can_ask_vllm():
+        raise WakmanError("renderer=vllm needs vLLM 0.35; run: pip install 'wakman[vllm]'")
+    return settings.renderer != "transformers" and can_ask_vllm()
 
 
 def _write(rows: Iterable[dict[str, Any]], path: Path) -> int:

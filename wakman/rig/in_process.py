@@ -66,7 +66,7 @@ class InProcessVllm:
 
         Without a model, all but the forward pass is real, and the cache has the layout given.
         """
-        on_cpu = _prepare_environment(weightless=not model)
+        on_cpu = prepare_environment(weightless=not model)
         self._weightless = not model
         self.geometry = (capacity, block_size, layout)
         try:
@@ -155,7 +155,7 @@ class InProcessVllm:
         gc.collect()
 
 
-def _prepare_environment(weightless: bool) -> bool:
+def prepare_environment(weightless: bool) -> bool:
     """Return whether vLLM runs on our CPU platform. It chooses once, when it is first imported."""
     import torch
 

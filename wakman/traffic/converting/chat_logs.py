@@ -1,102 +1,99 @@
-"""Turns logs of OpenAI-style requests into Mooncake rows. Only this file reads text.
+"""Turns logs of requests to a model into Mooncake rows. Only this folder reads text.
 
 No message quotes the log, since messages end up in other logs.
 """
 
 import hashlib
-import json
-import os
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from wakman.errors import WakmanError, one_line, require_extra
+from wakman.errors import SetupError, WakmanError
+from wakman.traffic.converting.calls import Api, Call
+from wakman.traffic.converting.loggers import entries_in, logged_call
+from wakman.traffic.converting.prompts import prompt_of
+from wakman.traffic.converting.tally import Tally
+from wakman.traffic.converting.templates import TemplateRenderer
+from wakman.traffic.converting.values import Object, digest_of
 from wakman.traffic.reading import limits
 from wakman.traffic.reading.fields import (
     TIME_UNITS,
     check_time_unit,
     epoch_unit,
     known_fields,
-    parse_length,
     parse_time,
 )
 from wakman.traffic.reading.rows import read_rows
 from wakman.traffic.recording.rekey import Rekeyer
 
-_REQUEST_KEYS = ("request", "body", "request_body")
-_RESPONSE_KEYS = ("response", "response_body")
-_TEMPLATE_KEYS = ("tools", "documents", "reasoning_effort")
-# A log may set a template's variables, but not the template or how it is applied.
-_RESERVED_VARIABLES = {
-    *("chat_template", "conversation", "conversations", "messages", "self", "tokenize"),
-    *("tokenizer_kwargs", "padding", "truncation", "max_length", "return_dict", "return_tensors"),
-    "return_assistant_tokens_mask",
-}
 _LOST_BITS = 11  # What remains is exact as a double, in which some JSON tools hold numbers.
 
-
-def load_tokenizer(model: str) -> Any:
-    """Load a tokenizer from a folder or the Hugging Face hub. No code of the model's runs."""
-    require_extra("transformers", "convert", "wakman convert")
-    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    from transformers import AutoTokenizer
-
-    try:
-        return AutoTokenizer.from_pretrained(model, trust_remote_code=False)
-    except Exception as error:  # Each library below it has errors of its own.
-        cause = one_line(error)
-        raise WakmanError(f"cannot load the tokenizer of {model}: {cause}") from None
+Render = Callable[[Call, Object], list[int]]
+"""This gives the tokens of a call's prompt as vLLM does, or raises a `WakmanError`."""
 
 
 class Converter:
     def __init__(
-        self, tokenizer: Any, block_size: int, secret: str | None, time_unit: str | None = None
+        self,
+        tokenizer: Any,
+        block_size: int,
+        secret: str | None,
+        time_unit: str | None = None,
+        skip_bad_rows: bool = False,
+        by_vllm: Render | None = None,
     ) -> None:
-        self._tokenizer, self._block_size, self._rekey = tokenizer, block_size, Rekeyer(secret)
+        self._template, self._by_vllm = TemplateRenderer(tokenizer), by_vllm
+        self._block_size, self._rekey = block_size, Rekeyer(secret)
         self._time_unit = time_unit and check_time_unit(time_unit)
-        self.remarks: Counter[str] = Counter()
-        """This counts the requests for which each assumption was made."""
+        self._skip_bad_rows = skip_bad_rows
 
-    def rows(self, files: Sequence[Path], findings: list[str]) -> Iterator[dict[str, Any]]:
+    def rows(self, files: Sequence[Path], findings: list[str]) -> Iterator[Object]:
         """Yield a Mooncake row for each request, in the log's order."""
-        for path in files:
-            for row in read_rows(path, findings):
-                try:
-                    yield self._convert(row.values)
-                except WakmanError as error:
-                    raise WakmanError(f"{path}, line {row.line}: {error}") from None
+        tally = Tally()
+        for place, values in _entries(files, findings):
+            try:
+                if call := logged_call(values):
+                    yield self._convert(call, place, tally)
+                else:
+                    tally.leave_out(place, "LiteLLM answered it from its own cache")
+            except SetupError as error:
+                raise WakmanError(f"{place}: {error}") from None
+            except WakmanError as error:
+                if not self._skip_bad_rows:
+                    advice = "To leave such rows out and count them, set skip_bad_rows=true"
+                    raise WakmanError(f"{place}: {error}. {advice}") from None
+                tally.leave_out(place, str(error))
+        findings.extend(tally.findings())
 
-    def _convert(self, values: dict[str, Any]) -> dict[str, Any]:
-        entry = _lowered(values)
-        request = _within(_within(entry, _REQUEST_KEYS), ["body"])
-        response = _within(entry, _RESPONSE_KEYS)
-        if response is not entry:
-            response = _within(response, ["body"])
+    def _convert(self, call: Call, place: str, tally: Tally) -> Object:
+        remarks: set[str] = set()
+        _, entry, request, response = call
         fields = known_fields(response) | known_fields(request) | known_fields(entry)
-        tokens = self._prompt(request)
+        tokens = self._prompt(call, remarks)
         if not 0 < len(tokens) <= min(limits.MAX_TOKENS, limits.MAX_IDS * self._block_size):
             raise WakmanError("the prompt is empty, or over the limit")
         # vLLM shares no block among models, adapters or salts.
         scope = [request.get("model", entry.get("model")), request.get("cache_salt") or None]
         row = {
-            "timestamp": self._milliseconds(entry, request, response),
+            "timestamp": self._milliseconds(call, remarks),
             "time_unit": "ms",
             "input_length": len(tokens),
-            "output_length": self._reply_tokens(response, fields),
+            "output_length": self._reply_tokens(call, remarks),
             "block_size": self._block_size,
-            "hash_ids": self._hashes(_digest(scope), tokens),
+            "hash_ids": self._hashes(digest_of(scope), tokens),
         }
         for label in ("tenant", "user"):
             if fields.get(label, "") != "":
-                (name,) = self._keyed(_digest([label, fields[label]])[:8])
+                (name,) = self._keyed(digest_of([label, fields[label]])[:8])
                 row[label] = f"{label}-{name:014x}"
+        tally.compare(place, call.stated_prompt_tokens(), len(tokens))
+        tally.remarks.update(sorted(remarks))
         return row
 
-    def _milliseconds(self, *parts: dict[str, Any]) -> float:
+    def _milliseconds(self, call: Call, remarks: set[str]) -> float:
+        parts = (call.entry, call.request, call.response)
         fields = next((f for f in map(known_fields, parts) if "timestamp" in f), None)
         if fields is None:
             raise WakmanError("no timestamp; a request needs one, or a response with `created`")
@@ -109,61 +106,39 @@ class Converter:
             unit = "s"
         elif unit is None:
             unit = "s"
-            self.remarks["have a time that was read as seconds, which time_unit overrides"] += 1
+            remarks.add("have a time that was read as seconds, which time_unit overrides")
         return round(time * (1000 / TIME_UNITS[check_time_unit(unit)]), 3)
 
-    def _prompt(self, request: dict[str, Any]) -> list[int]:
-        if (messages := _unpacked(request.get("messages"))) is None:
-            prompt = request.get("prompt")
-            if isinstance(prompt, str):
-                return self._encode(prompt, special=True)
-            if isinstance(prompt, list) and all(type(t) is int and 0 <= t < 2**31 for t in prompt):
-                return prompt
+    def _prompt(self, call: Call, remarks: set[str]) -> list[int]:
+        if call.api is Api.TEXT:
+            if isinstance(text := call.request["prompt"], str):
+                return self._template.encode(text, special=True)
+            if all(type(token) is int and 0 <= token < 2**31 for token in text):
+                return text
             raise WakmanError("no messages, and no prompt that is one text or a list of token ids")
-        if not isinstance(messages, list) or not all(isinstance(m, dict) for m in messages):
-            raise WakmanError("messages must be a list of objects")
-        if not self._tokenizer.chat_template:
-            raise WakmanError("the model has no chat template; name its instruction-tuned version")
-        given = request.get("chat_template_kwargs")
-        variables = {key: request[key] for key in _TEMPLATE_KEYS if request.get(key)}
-        variables |= given if isinstance(given, dict) else {}
-        goes_on = bool(request.get("continue_final_message"))
-        variables = {
-            "add_generation_prompt": request.get("add_generation_prompt", not goes_on),
-            "continue_final_message": goes_on,
-            **{key: value for key, value in variables.items() if key not in _RESERVED_VARIABLES},
-        }
-        media: list[str] = []
-        conversation = [_normalised_message(message, media) for message in messages]
-        if media:
-            self.remarks["have images or other media, each of which counts as a few tokens"] += 1
-        try:  # transformers renders in Jinja's sandbox.
-            text = self._tokenizer.apply_chat_template(conversation, tokenize=False, **variables)
-        except Exception as error:
-            cause = type(error).__name__
-            raise WakmanError(f"the chat template refuses these messages ({cause})") from None
-        return self._encode(text, special=bool(request.get("add_special_tokens")))
-
-    def _reply_tokens(self, response: dict[str, Any], fields: dict[str, Any]) -> int:
-        if isinstance(usage := response.get("usage"), dict):
-            fields = fields | known_fields(usage)
-        if "output_length" in fields:
+        prompt = prompt_of(call.api, call.request, remarks)
+        if self._by_vllm:
             try:
-                return parse_length("output_length", fields["output_length"], 0)
-            except WakmanError:
-                raise WakmanError("the reply's length must be a whole number of tokens") from None
-        choices = response.get("choices")
-        if not (isinstance(choices, list) and choices and isinstance(choices[0], dict)):
-            self.remarks["have no usage or response, so their replies count as empty"] += 1
-            return 0
-        message = choices[0].get("message")
-        parts = message if isinstance(message, dict) else choices[0]
-        keys = ("reasoning", "reasoning_content", "content", "text", "tool_calls")
-        return len(self._encode("".join(str(parts.get(key) or "") for key in keys), special=False))
+                return self._by_vllm(call, prompt)
+            except WakmanError as error:
+                if call.api is not Api.CHAT or isinstance(error, SetupError):
+                    raise
+            # Loggers drop fields that vLLM insists on and a template can do without, such as ids.
+            remarks.add("are not valid for vLLM, so the chat template alone rendered them")
+        elif call.api is Api.CHAT:
+            remarks.add("were rendered without vLLM, which has its own code for a few models")
+        else:
+            raise SetupError(
+                f"a request to {call.api.value} needs renderer=vllm, and so vLLM 0.35; "
+                "run: pip install 'wakman[vllm]'"
+            )
+        return self._template.tokens(prompt)
 
-    def _encode(self, text: str, special: bool) -> list[int]:
-        text = text.encode(errors="replace").decode()  # A tokenizer refuses half a surrogate pair.
-        return self._tokenizer.encode(text, add_special_tokens=special)
+    def _reply_tokens(self, call: Call, remarks: set[str]) -> int:
+        if (reply := call.reply()) is None:
+            remarks.add("have no usage or response, so their replies count as empty")
+            return 0
+        return reply if isinstance(reply, int) else len(self._template.encode(reply, special=False))
 
     def _hashes(self, digest: bytes, tokens: list[int]) -> list[int]:
         packed, size, words = np.array(tokens, "<u4").tobytes(), 4 * self._block_size, []
@@ -177,46 +152,8 @@ class Converter:
         return (keyed.view(np.uint64) >> np.uint64(_LOST_BITS)).tolist()
 
 
-def _normalised_message(message: dict[str, Any], media: list[str]) -> dict[str, Any]:
-    """Normalise a message as vLLM does: join its parts, and parse its tool calls' arguments."""
-    message = _lowered(message)
-    content = message.get("content") or ""
-    if not isinstance(message.get("role"), str) or not isinstance(content, str | list):
-        raise WakmanError("a message needs a role, and content that is text or a list of parts")
-    if isinstance(content, list):
-        texts = [part.get("text") if isinstance(part, dict) else part for part in content]
-        for index, part in enumerate(content):
-            if not isinstance(texts[index], str):
-                media.append(f"<{_digest(part).hex()}>")
-                texts[index] = media[-1]
-        content = "\n".join(map(str, texts))
-    calls = message.pop("tool_calls", None)
-    if calls and isinstance(calls, list):
-        for call in calls:
-            if isinstance(call, dict) and isinstance(function := call.get("function"), dict):
-                function["arguments"] = _unpacked(function.get("arguments")) or {}
-        message["tool_calls"] = calls
-    return message | {"content": content}
-
-
-def _within(outer: dict[str, Any], keys: Sequence[str]) -> dict[str, Any]:
-    for key in keys:
-        if isinstance(inner := _unpacked(outer.get(key)), dict):
-            return _lowered(inner)
-    return outer
-
-
-def _unpacked(value: Any) -> Any:
-    """Parse the value if it is JSON within a string, as loggers often keep it."""
-    try:
-        return json.loads(value) if isinstance(value, str) else value
-    except (ValueError, RecursionError):
-        return value
-
-
-def _lowered(values: dict[str, Any]) -> dict[str, Any]:
-    return {key.strip().lower(): value for key, value in values.items()}
-
-
-def _digest(value: Any) -> bytes:
-    return hashlib.blake2b(json.dumps(value, sort_keys=True).encode(), digest_size=16).digest()
+def _entries(files: Sequence[Path], findings: list[str]) -> Iterator[tuple[str, Object]]:
+    for path in files:
+        for row in read_rows(path, findings):
+            for inner, values in entries_in(row.values):
+                yield f"{path}, line {row.line}{inner}", values

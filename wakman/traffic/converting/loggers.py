@@ -1,0 +1,124 @@
+"""Maps the rows of LiteLLM, Langfuse and OpenTelemetry to a time, a request and a response."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from wakman.errors import WakmanError
+from wakman.traffic.converting import spans
+from wakman.traffic.converting.calls import Call, call_in, conversation_in, request_in
+from wakman.traffic.converting.prompts import PARAMETERS
+from wakman.traffic.converting.values import Object, first, lowered, objects, unpacked, within
+from wakman.traffic.reading.fields import number_or_nan
+
+_LITELLM_CALLS = {
+    "completion": ("/chat/completions", "messages"),
+    "anthropic_messages": ("/messages", "messages"),
+    "responses": ("/responses", "input"),
+    "text_completion": ("/completions", "prompt"),
+    "": ("", "messages"),  # A spend log has no type for a call that failed early.
+}
+"""Each type of call has its route, and the field in which that takes the prompt."""
+_PROMPT_KEYS = ("messages", "input", "prompt")
+_PAGE_KEYS = {"data", "meta"}  # Langfuse's API gives its observations in pages.
+_OBSERVATIONS = (
+    *("GENERATION", "SPAN", "EVENT", "AGENT", "TOOL", "CHAIN", "RETRIEVER", "EVALUATOR"),
+    *("EMBEDDING", "GUARDRAIL"),
+)
+
+
+def entries_in(values: Object) -> Iterator[tuple[str, Object]]:
+    """Yield a row's entries, each with its place in the row if that is a batch of them."""
+    batch = objects(values["data"]) if values.keys() == _PAGE_KEYS else spans.spans_in(values)
+    if batch is None:
+        yield "", values
+    for number, entry in enumerate(batch or [], 1):
+        yield f", entry {number}", entry
+
+
+def logged_call(values: Object) -> Call | None:
+    """Return None for a request that a gateway answered from its own cache."""
+    entry = lowered(values)
+    if (request := request_in(entry)) is not entry and first(request, *_PROMPT_KEYS) is not None:
+        return call_in(entry)
+    if "call_type" in entry and first(entry, "starttime", "model_parameters") is not None:
+        is_cached = str(entry.get("cache_hit")).lower() == "true"
+        return None if is_cached else call_in(_from_litellm(entry))
+    if first(entry, "messages", "prompt") is None:
+        if str(entry.get("type")).upper() in _OBSERVATIONS:
+            return call_in(_from_langfuse(entry))
+        if "input" not in entry and spans.is_span(entry):
+            return call_in(spans.from_span(entry))
+    return call_in(entry)
+
+
+def _from_litellm(entry: Object) -> Object:
+    kind = str(entry["call_type"] or "")
+    if not (known := _LITELLM_CALLS.get(kind) or _LITELLM_CALLS.get(kind.removeprefix("a"))):
+        raise WakmanError("this is no chat request: its call_type is for embeddings or the like")
+    url, key = known
+    # A spend log has the request as it came, and a callback's payload has it in pieces.
+    sent = within(lowered(entry.get("proxy_server_request")), ["body"])
+    prompt = first(sent, key) or unpacked(entry.get("messages")) or entry.get(key)
+    request = _parameters(entry) | _parameters(entry.get("model_parameters")) | _parameters(sent)
+    opening = (objects(prompt) or [{}])[0]
+    if not prompt or opening.get("content") == "redacted-by-litellm":
+        raise WakmanError("LiteLLM has not logged the messages, or has redacted them")
+    if key == "prompt" and opening:
+        prompt = opening.get("content")
+    if opening == {"role": "system", "content": request.get("system")}:
+        del request["system"]  # LiteLLM has copied it into the messages.
+    return entry | {"url": url, "request": request | {key: prompt}}
+
+
+def _from_langfuse(entry: Object) -> Object:
+    if entry["type"].upper() != "GENERATION":
+        raise WakmanError("this is no chat request: its type is not GENERATION")
+    given = entry.get("input")
+    request = _parameters(first(entry, "modelparameters", "model_parameters"))
+    if first(inner := lowered(given), *_PROMPT_KEYS) is not None:
+        request |= _parameters(inner)
+        given = first(inner, *_PROMPT_KEYS)
+    if items := conversation_in(given):
+        # LangChain's handler lists each tool as a last message.
+        while objects(items[-1:]) and _is_tool(items[-1]):
+            request["tools"] = [items.pop()["content"], *objects(request.get("tools"))]
+        request["messages" if "messages" in inner else "input"] = spans.as_chat(items)
+    elif isinstance(given, str) and given:
+        request["input" if "input" in inner else "prompt"] = given
+    else:
+        raise WakmanError("its input is neither text nor a list of messages")
+    output = unpacked(entry.get("output"))
+    response = {"output": output if isinstance(output, dict | list) else entry.get("output")}
+    return {
+        "timestamp": first(entry, "starttime", "start_time", "timestamp"),
+        "model": first(entry, "model", "providedmodelname", "provided_model_name"),
+        "user": first(entry, "userid", "user_id"),
+        "request": request,
+        "response": lowered(output) | response | {"usage": _langfuse_usage(entry)},
+    }
+
+
+def _is_tool(message: Object) -> bool:
+    content = message.get("content")
+    return message.get("role") == "tool" and isinstance(content, dict) and "function" in content
+
+
+def _langfuse_usage(entry: Object) -> Object:
+    """Langfuse splits a count into kinds, such as cached tokens, and writes 0 for no count."""
+    details = lowered(first(entry, "usagedetails", "usage_details"))
+    usage = lowered(entry.get("usage"))
+    if usage.get("unit") not in (None, "TOKENS"):
+        return {}
+    found = {}
+    for side, name in (("input", "prompt"), ("output", "completion")):
+        kinds = [number_or_nan(count) for kind, count in details.items() if side in kind]
+        whole = first(usage, side) or first(entry, f"{name}tokens", f"{side}usage")
+        total = sum(count for count in kinds if count > 0) or whole
+        found[f"{name}_tokens"] = None if number_or_nan(total) == 0 else total
+    return found
+
+
+def _parameters(value: Any) -> Object:
+    given = lowered(value)
+    given |= lowered(given.get("extra_body"))  # OpenAI's client sends vLLM's own fields in this.
+    return {key: given[key] for key in PARAMETERS if given.get(key) not in (None, "")}
