@@ -168,6 +168,7 @@ CHATS = {
     "litellm spend": packed(litellm("completion", messages={}, proxy_server_request=CHAT)),
     "langfuse": langfuse({"messages": MESSAGES, "tools": TOOLS}),
     "langfuse page": {"data": [langfuse(MESSAGES, modelParameters={"tools": TOOLS})], "meta": {}},
+    "wrapped input": {"timestamp": DATE, "input": json.dumps(CHAT), "usage": USAGE},
     "langchain": langfuse([*MESSAGES, {"role": "tool", "content": TOOLS[0]}]),
     "langfuse blob": packed(
         {

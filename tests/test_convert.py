@@ -144,6 +144,8 @@ def test_images_tell_prompts_apart(tokenizer):
         (litellm("aembedding", messages=FIRST), "its call_type"),
         (litellm("acompletion", messages=[{"content": "redacted-by-litellm"}]), "has redacted"),
         (langfuse(FIRST, type="SPAN"), "not GENERATION"),
+        (langfuse(json.dumps(FIRST)[:-9]), "is cut short or is no JSON"),
+        ({"timestamp": 0, "input": str(FIRST), "output": "So."}, "is cut short or is no JSON"),
         (langfuse({"question": MARKER}), "neither text nor a list"),
         (otlp(ATTRIBUTES, ATTRIBUTES | {"gen_ai.operation.name": "invoke_agent"}), "operation"),
         (otlp({"http.route": MARKER}), "no gen_ai.input.messages"),
@@ -197,9 +199,13 @@ def test_each_format_gives_the_whole_prompt_and_checks_its_length(bytewise, name
 
 @pytest.mark.parametrize("name", ["litellm spend", "langfuse blob", "numbered span", "text"])
 def test_a_table_converts_as_its_json_does(bytewise, name):
+    def heading(key):
+        return key if "." in key else key.replace("_", " ").title()
+
     row = {"type": "", "user": "", "model": "m"} | CHATS[name]
+    row |= {key: f"{row[key].title()} " for key in ("type", "call_type") if key in row}
     with Path("table").open("w", newline="") as file:
-        csv.writer(file).writerows([row, row.values()])
+        csv.writer(file).writerows([map(heading, row), row.values()])
     converter = Converter(bytewise, 16, None)
     files = [Path("table"), save(Path("log"), lines([CHATS[name]]))]
     from_table, from_json = converter.rows(files, [])
@@ -210,6 +216,16 @@ def test_a_table_converts_as_its_json_does(bytewise, name):
 def test_what_only_vllm_renders_names_the_extra_and_is_never_skipped(bytewise, name):
     with pytest.raises(WakmanError, match=r"line 1: .*pip install 'wakman\[vllm\]'$"):
         rows_and_findings(bytewise, [FOR_VLLM[name]], skip_bad_rows=True)
+
+
+def test_a_renderer_that_is_unknown_or_absent_is_named(monkeypatch, capsys):
+    byte_model("model")
+    save(Path("log"), lines([CHATS["chat"]]))
+    monkeypatch.setattr("wakman.scripts.verbs.convert.can_ask_vllm", lambda: False)
+    words = ["convert", "log=log", "model=model", "out=trace"]
+    for renderer, cause in (("jinja", "choose from: vllm, transformers"), ("vllm", "wakman[vllm]")):
+        assert main([*words, f"renderer={renderer}"]) == 2 and cause in capsys.readouterr().err
+    assert main(words) == 0 and "rendered without vLLM" in capsys.readouterr().err
 
 
 def test_fields_that_only_resemble_another_formats_change_nothing(bytewise):

@@ -106,6 +106,7 @@ def test_the_template_alone_gives_the_tokens_of_vllm(template):
         {"tools": [{"function": {"strict": True, "name": "f", "own": 1}, "type": "function"}]},
         {"tools": [{"type": "function", "function": FUNCTION, "defer_loading": True}]},
         {"reasoning_effort": "none"},
+        {"chat_template_kwargs": {"enable_thinking": None}},
         {"reasoning_effort": "low", "chat_template_kwargs": {"enable_thinking": False}},
         {"chat_template_kwargs": {"add_generation_prompt": False, "chat_template": "{{ 7 }}"}},
         {"add_generation_prompt": False, "max_tokens": 10**9, "tool_choice": "required"},
@@ -118,6 +119,14 @@ def test_the_template_alone_gives_the_tokens_of_vllm(template):
     assert "not valid for vLLM" not in said
     ours, _ = rows_and_findings(tokenizer, rows)
     assert [n for n in range(len(rows)) if ours[n] != theirs[n]] == []
+
+
+def test_a_template_that_takes_parts_gets_none_for_no_content():
+    tokenizer, by_vllm = converter_for(byte_model("model", TEMPLATE_OF_PARTS))
+    asked = entry(messages=[{"role": "assistant", "content": each} for each in (None, "")])
+    rows = [asked, as_text("[assistant||][assistant||()][assistant")]
+    (row, expected), _ = rows_and_findings(tokenizer, rows, **by_vllm)
+    assert row == expected
 
 
 def test_anthropics_options_reach_the_template(converted):

@@ -155,8 +155,9 @@ def _model_config(model: str, findings: list[str]) -> Any:
 
     try:
         return ModelConfig(model, trust_remote_code=False, language_model_only=True)
-    except Exception:  # The folder may hold a tokenizer alone, or the config may need its own code.
-        findings.append("vLLM cannot load the model's config, so it goes by the chat template")
+    except Exception as error:  # A folder may hold a tokenizer alone, or a config may need code.
+        cause = one_line(error)
+        findings.append(f"vLLM cannot load the model's config, so it goes by its template: {cause}")
         return ModelConfig(str(WEIGHTLESS_MODEL), tokenizer=model, trust_remote_code=False)
 
 

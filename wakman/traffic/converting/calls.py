@@ -24,6 +24,7 @@ _ROUTE = re.compile(rf"/({'|'.join(_ROUTES)})/?(\?|$)")
 _OTHER_ROUTE = re.compile(r"/(embed|embeddings|moderations|rerank|count_tokens|tokenize)/?(\?|$)")
 _ANTHROPIC_BLOCKS = ("tool_use", "tool_result", "thinking", "redacted_thinking")
 _RESPONSES_KEYS = ("instructions", "previous_response_id", "max_output_tokens", "store")
+_OPENS_AS_MESSAGES = re.compile(r"""\s*(\[\s*)?\{\s*["'](role|messages)["']\s*:""")
 _CACHED_KEYS = ("cache_read_input_tokens", "cache_creation_input_tokens")
 _CHOICE_KEYS = ("reasoning", "reasoning_content", "content", "text", "tool_calls")
 _REPLY_KEYS = (*_CHOICE_KEYS, "thinking", "parts", "function", "name", "arguments")
@@ -81,6 +82,8 @@ def call_in(entry: Object) -> Call:
     if _OTHER_ROUTE.search(url) or response.get("object") == "list":
         raise WakmanError("this is no chat request, but an embedding or the like")
     route = _ROUTES[found[1]] if (found := _ROUTE.search(url)) else None
+    if "messages" not in request and "messages" in (inner := lowered(request.get("input"))):
+        request = request | inner
     if (messages := unpacked(request.get("messages"))) not in (None, ""):
         request = request | {"messages": messages}
         return Call(_api_of_messages(request, response, route), entry, request, response)
@@ -105,6 +108,8 @@ def call_in(entry: Object) -> Call:
 def conversation_in(given: Any) -> list[Any] | None:
     """Return the input as a list, if it is one of messages and not text that looks like JSON."""
     items = unpacked(given)
+    if isinstance(items, str) and _OPENS_AS_MESSAGES.match(items):
+        raise WakmanError("its input opens as messages do, but is cut short or is no JSON")
     is_talk = any("role" in item or "call_id" in item for item in objects(items))
     return items if is_talk else None
 

@@ -7,22 +7,22 @@ from wakman.errors import WakmanError
 from wakman.traffic.converting import spans
 from wakman.traffic.converting.calls import Call, call_in, conversation_in, request_in
 from wakman.traffic.converting.prompts import PARAMETERS
-from wakman.traffic.converting.values import Object, first, lowered, objects, unpacked, within
+from wakman.traffic.converting.values import Object, first, lowered, objects, unpacked, within, word
 from wakman.traffic.reading.fields import number_or_nan
 
 _LITELLM_CALLS = {
     "completion": ("/chat/completions", "messages"),
-    "anthropic_messages": ("/messages", "messages"),
+    "anthropicmessages": ("/messages", "messages"),
     "responses": ("/responses", "input"),
-    "text_completion": ("/completions", "prompt"),
+    "textcompletion": ("/completions", "prompt"),
     "": ("", "messages"),  # A spend log has no type for a call that failed early.
 }
 """Each type of call has its route, and the field in which that takes the prompt."""
 _PROMPT_KEYS = ("messages", "input", "prompt")
 _PAGE_KEYS = {"data", "meta"}  # Langfuse's API gives its observations in pages.
 _OBSERVATIONS = (
-    *("GENERATION", "SPAN", "EVENT", "AGENT", "TOOL", "CHAIN", "RETRIEVER", "EVALUATOR"),
-    *("EMBEDDING", "GUARDRAIL"),
+    *("generation", "span", "event", "agent", "tool", "chain", "retriever", "evaluator"),
+    *("embedding", "guardrail"),
 )
 
 
@@ -40,26 +40,28 @@ def logged_call(values: Object) -> Call | None:
     entry = lowered(values)
     if (request := request_in(entry)) is not entry and first(request, *_PROMPT_KEYS) is not None:
         return call_in(entry)
-    if "call_type" in entry and first(entry, "starttime", "model_parameters") is not None:
-        is_cached = str(entry.get("cache_hit")).lower() == "true"
-        return None if is_cached else call_in(_from_litellm(entry))
+    # One logger writes startTime, start_time or Start Time, by the way in which it was exported.
+    fields = {word(key): value for key, value in entry.items()}
+    if "calltype" in fields and first(fields, "starttime", "modelparameters") is not None:
+        is_cached = word(fields.get("cachehit")) == "true"
+        return None if is_cached else call_in(entry | _from_litellm(fields, _parameters(entry)))
     if first(entry, "messages", "prompt") is None:
-        if str(entry.get("type")).upper() in _OBSERVATIONS:
-            return call_in(_from_langfuse(entry))
+        if word(entry.get("type")) in _OBSERVATIONS:
+            return call_in(_from_langfuse(fields))
         if "input" not in entry and spans.is_span(entry):
             return call_in(spans.from_span(entry))
     return call_in(entry)
 
 
-def _from_litellm(entry: Object) -> Object:
-    kind = str(entry["call_type"] or "")
+def _from_litellm(entry: Object, request: Object) -> Object:
+    kind = word(entry["calltype"])
     if not (known := _LITELLM_CALLS.get(kind) or _LITELLM_CALLS.get(kind.removeprefix("a"))):
         raise WakmanError("this is no chat request: its call_type is for embeddings or the like")
     url, key = known
     # A spend log has the request as it came, and a callback's payload has it in pieces.
-    sent = within(lowered(entry.get("proxy_server_request")), ["body"])
+    sent = within(lowered(entry.get("proxyserverrequest")), ["body"])
     prompt = first(sent, key) or unpacked(entry.get("messages")) or entry.get(key)
-    request = _parameters(entry) | _parameters(entry.get("model_parameters")) | _parameters(sent)
+    request |= _parameters(entry.get("modelparameters")) | _parameters(sent)
     opening = (objects(prompt) or [{}])[0]
     if not prompt or opening.get("content") == "redacted-by-litellm":
         raise WakmanError("LiteLLM has not logged the messages, or has redacted them")
@@ -67,14 +69,14 @@ def _from_litellm(entry: Object) -> Object:
         prompt = opening.get("content")
     if opening == {"role": "system", "content": request.get("system")}:
         del request["system"]  # LiteLLM has copied it into the messages.
-    return entry | {"url": url, "request": request | {key: prompt}}
+    return {"url": url, "request": request | {key: prompt}}
 
 
 def _from_langfuse(entry: Object) -> Object:
-    if entry["type"].upper() != "GENERATION":
+    if word(entry["type"]) != "generation":
         raise WakmanError("this is no chat request: its type is not GENERATION")
     given = entry.get("input")
-    request = _parameters(first(entry, "modelparameters", "model_parameters"))
+    request = _parameters(entry.get("modelparameters"))
     if first(inner := lowered(given), *_PROMPT_KEYS) is not None:
         request |= _parameters(inner)
         given = first(inner, *_PROMPT_KEYS)
@@ -88,11 +90,11 @@ def _from_langfuse(entry: Object) -> Object:
     else:
         raise WakmanError("its input is neither text nor a list of messages")
     output = unpacked(entry.get("output"))
-    response = {"output": output if isinstance(output, dict | list) else entry.get("output")}
+    response = {"output": output if isinstance(output, dict | list) else first(entry, "output")}
     return {
-        "timestamp": first(entry, "starttime", "start_time", "timestamp"),
-        "model": first(entry, "model", "providedmodelname", "provided_model_name"),
-        "user": first(entry, "userid", "user_id"),
+        "timestamp": first(entry, "starttime", "timestamp"),
+        "model": first(entry, "model", "providedmodelname"),
+        "user": entry.get("userid"),
         "request": request,
         "response": lowered(output) | response | {"usage": _langfuse_usage(entry)},
     }
@@ -105,7 +107,7 @@ def _is_tool(message: Object) -> bool:
 
 def _langfuse_usage(entry: Object) -> Object:
     """Langfuse splits a count into kinds, such as cached tokens, and writes 0 for no count."""
-    details = lowered(first(entry, "usagedetails", "usage_details"))
+    details = lowered(entry.get("usagedetails"))
     usage = lowered(entry.get("usage"))
     if usage.get("unit") not in (None, "TOKENS"):
         return {}

@@ -13,6 +13,7 @@ from wakman.traffic.converting.values import (
     digest_of,
     lowered,
     objects,
+    present,
     unpacked,
 )
 
@@ -50,8 +51,8 @@ def prompt_of(api: Api, request: Object, remarks: set[str]) -> Object:
     prompt = {key: request[key] for key in _FIELDS[api] if request.get(key)}
     prompt |= {key: unpacked(prompt[key]) for key in _PACKED_FIELDS if key in prompt}
     if isinstance(given := unpacked(request.get("chat_template_kwargs")), dict):
-        variables = {key: value for key, value in given.items() if key not in _RESERVED_VARIABLES}
-        prompt["chat_template_kwargs"] = variables
+        names = (name for name in given if name not in _RESERVED_VARIABLES)
+        prompt["chat_template_kwargs"] = present(given, *names)
     if api is Api.RESPONSES:
         items = request["input"]
         if not isinstance(items, str):
@@ -70,9 +71,11 @@ def prompt_of(api: Api, request: Object, remarks: set[str]) -> Object:
 
 
 def _message(api: Api, message: Object, remarks: set[str]) -> Object:
-    content = message.get("content") or ""
+    content: Any = message.get("content") or ""
     if not isinstance(message.get("role"), str) or not isinstance(content, str | list):
         raise WakmanError("a message needs a role, and content that is text or a list of parts")
+    if api is Api.CHAT and message.get("content") is None:
+        content = None  # A template that takes parts gets none for this, and one for empty text.
     for call in objects(message.get("tool_calls")):
         unpacked(lowered(call.get("function")).get("arguments"))  # vLLM parses them with no limit.
     return message | {"content": _content(api, content, remarks)}

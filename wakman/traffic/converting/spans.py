@@ -13,12 +13,13 @@ from wakman.traffic.converting.values import (
     lowered,
     objects,
     unpacked,
+    word,
 )
 
 _BATCHES = (("resourceSpans", "scopeSpans", "spans"), ("resourceLogs", "scopeLogs", "logRecords"))
 _TIMES = ("starttimeunixnano", "start_time", "starttime", "timeunixnano", "timestamp")
-_CHATS = (None, "chat", "generate_content")
-_COMPLETIONS = ("text_completion", "completion")
+_CHATS = ("", "chat", "generatecontent")
+_COMPLETIONS = ("textcompletion", "completion")
 _USAGE = {
     "prompt_tokens": ("gen_ai.usage.input_tokens", "gen_ai.usage.prompt_tokens"),
     "completion_tokens": ("gen_ai.usage.output_tokens", "gen_ai.usage.completion_tokens"),
@@ -43,7 +44,7 @@ def is_span(entry: Object) -> bool:
 def from_span(span: Object) -> Object:
     given = unpacked(span.get("attributes", span))
     attributes = given if isinstance(given, dict) else _from_pairs(given)
-    operation = first(attributes, "gen_ai.operation.name", "llm.request.type")
+    operation = word(first(attributes, "gen_ai.operation.name", "llm.request.type"))
     if operation not in _CHATS + _COMPLETIONS:
         raise WakmanError("this is no chat request: its gen_ai.operation.name is another")
     messages = _messages(attributes, "gen_ai.input.messages", "gen_ai.prompt")

@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from wakman.errors import SetupError, WakmanError, one_line, require_extra
-from wakman.traffic.converting.values import Object, objects, unpacked
+from wakman.traffic.converting.values import Object, objects, present, unpacked
 
 _BILLING_HEADER = "x-anthropic-billing-header"
 
@@ -66,28 +66,25 @@ def _variables(prompt: Object) -> Object:
     if effort := prompt.get("reasoning_effort"):
         variables["enable_thinking"] = effort != "none"
     own = ("documents", "reasoning_effort", "add_generation_prompt", "continue_final_message")
-    return variables | prompt.get("chat_template_kwargs", {}) | _given(prompt, *own)
+    return variables | prompt.get("chat_template_kwargs", {}) | present(prompt, *own)
 
 
 def _tool(tool: Object) -> Object:
     """Templates print a tool as JSON, so its fields have the order and defaults of vLLM's."""
-    if not isinstance(given := tool.get("function"), dict):
+    given = tool.get("function")
+    if tool.get("type", "function") != "function" or not isinstance(given, dict):
         return tool
     function = {key: given.get(key) for key in ("name", "description", "parameters")}
-    outer = _given(tool, "defer_loading")
-    function |= _given(outer | given, "strict", "defer_loading")
+    outer = present(tool, "defer_loading")
+    function |= present(outer | given, "strict", "defer_loading")
     return {"type": "function", "function": function, **outer}
-
-
-def _given(values: Object, *keys: str) -> Object:
-    return {key: values[key] for key in keys if values.get(key) is not None}
 
 
 def _normalised(message: Object, takes_parts: bool) -> Object:
     role, content = message["role"], message["content"]
     if role == "assistant" and not content and isinstance(message.get("refusal"), str):
         content = message["refusal"]
-    parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
+    parts = [{"type": "text", "text": content}] if isinstance(content, str) else content or []
     if role == "system":
         parts = [rest for part in parts if (rest := _without_billing(part))]
     is_text = all(part["type"] == "text" for part in parts)
@@ -103,7 +100,7 @@ def _normalised(message: Object, takes_parts: bool) -> Object:
             if message.get(key) is not None:
                 made |= dict.fromkeys(("reasoning", "reasoning_content"), message[key])
     kept = {"tool": ("tool_call_id",), "developer": ("tools",)}.get(role, ())
-    return made | _given(message, *kept, "name")
+    return made | present(message, *kept, "name")
 
 
 def _text_of(part: Object) -> str:

@@ -2,8 +2,10 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Iterable
 from typing import Any
+from unicodedata import normalize
 
 from wakman.errors import WakmanError
 from wakman.traffic.reading import limits
@@ -40,6 +42,11 @@ def lowered(value: Any) -> Object:
     return {k.strip().lower(): v for k, v in found.items()} if isinstance(found, dict) else {}
 
 
+def word(value: Any) -> str:
+    """Return a name with its case and punctuation taken out, so that spellings of it are equal."""
+    return re.sub(r"[\W_]+", "", normalize("NFKC", str(value or "")[:100]).lower())
+
+
 def within(outer: Object, keys: Iterable[str]) -> Object:
     """Return the first object under one of these keys, or else the outer one."""
     for key in keys:
@@ -51,6 +58,10 @@ def within(outer: Object, keys: Iterable[str]) -> Object:
 def first(values: Object, *keys: str) -> Any:
     """Return the first of these that is given. A table has an empty cell for one that is not."""
     return next((values[key] for key in keys if values.get(key) not in (None, "")), None)
+
+
+def present(values: Object, *keys: str) -> Object:
+    return {key: values[key] for key in keys if values.get(key) is not None}
 
 
 def objects(value: Any) -> list[Object]:
