@@ -22,6 +22,7 @@ test: export PYTHONDONTWRITEBYTECODE =
 test: export OMP_NUM_THREADS = 1
 test: $(VENV)/.all
 	$(BIN)/python tests/browser.py
+	$(BIN)/python tests/prometheus.py
 	$(BIN)/python tests/compile_kernels.py drivers & \
 	$(MAKE) lint && $(BIN)/python tests/compile_kernels.py policies; status=$$?; wait $$! && exit $$status
 	( $(BIN)/pytest -m "vllm and not gpu" -p no:cacheprovider $(ARGS); first=$$?; \

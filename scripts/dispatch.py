@@ -9,7 +9,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-PLAIN_VERBS = ("check", "serve", "doctor")
+PLAIN_VERBS = ("check", "serve", "doctor", "warm")
 """These verbs take ordinary options. The others take an `Invocation`, which Hydra composes."""
 
 _SWEPT_VERBS = ("compare", "train")

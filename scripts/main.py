@@ -16,6 +16,7 @@ usage: wakman VERB [KEY=VALUE ...] [--config-dir DIR] [--cfg] [--multirun]
   bench     time the simulator, the environment and the plugin against their peers
   serve     run `vllm serve` with wakman choosing its eviction policy
   doctor    say what `serve` would do
+  warm      compile now what a server would compile at its first start
 
 `wakman VERB --help` lists a verb's keys, and --cfg prints all its settings without running it.
 """

@@ -12,8 +12,9 @@ from wakman.cache.integrity import check_integrity
 from wakman.cache.table import EMPTY, evictable_blocks
 from wakman.control.log import logger
 from wakman.control.registry import Registry
-from wakman.control.settings import Settings
+from wakman.control.settings import MODES, Settings
 from wakman.vllm.plugin import Plugin
+from wakman.vllm.status import STATES
 
 BLOCK = 16
 SOAK = bool(os.environ.get("WAKMAN_SOAK"))
@@ -100,6 +101,25 @@ def crowd(vllm, requests, between_steps, seed=0, clients=64, resets=True, stretc
         if rng.random() < 0.02 * resets:
             outcomes["reset"] += engine.reset_prefix_cache(reset_running_requests=True)
     return outcomes
+
+
+def crowd_through_modes(vllm, plugin, requests, **options):
+    """It is managing at the end, with books that it has taken over from a busy pool."""
+    rng = np.random.default_rng(1)
+
+    def change(outcomes):
+        if rng.random() < 0.15:
+            mode = rng.choice(MODES) if outcomes["sent"] < requests else "manage"
+            assert command(plugin, mode=str(mode))["mode"] == STATES[mode]
+            outcomes[mode] += 1
+
+    with logged() as warnings:
+        outcomes = crowd(vllm, requests, change, **options)
+    assert outcomes["right"] + outcomes["aborted"] == requests and warnings == []
+    assert min(outcomes[mode] for mode in MODES) > 3 and plugin.mode == "managing"
+    for _ in range(10):  # The last copies to a CPU tier end.
+        vllm.step() if vllm.scheduler.has_requests() else None
+    assert_all_blocks_are_free(vllm, plugin)
 
 
 def assert_all_blocks_are_free(vllm, plugin=None):

@@ -54,10 +54,11 @@ class Server:
         return json.loads(text)
 
     def metrics(self):
-        """By name, then by the labels' values."""
+        """By name, then by the values of the labels other than the model's name."""
         found = {}
         for family in text_string_to_metric_families(self.call("GET", "/metrics", headers={})[1]):
             for sample in family.samples:
+                sample.labels.pop("model_name", None)
                 found.setdefault(sample.name, {})[tuple(sample.labels.values())] = sample.value
         return found
 

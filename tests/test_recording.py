@@ -23,7 +23,7 @@ SAMPLE = ROOT / "tests" / "samples" / "recording-v1.rec"
 SAMPLE_2 = SAMPLE.with_name("recording-v2.rec")
 
 
-def record(path, count=60, max_bytes=2**20, secret=None, engine=0, resets=lambda number: 0):
+def record(path, count=60, max_bytes=2**20, secret=None, engine=0, resets=lambda number: 0, **more):
     """Record what the simulator does. Return the recorder, and each request's hits."""
     simulator = make_engine()
     simulator.reset(tangled_trace(0, count), POOL, PACED)
@@ -39,7 +39,7 @@ def record(path, count=60, max_bytes=2**20, secret=None, engine=0, resets=lambda
         for number, time, hit_tokens in starts[ends.records["request"]][fields].tolist()
     ]
     shape, limits = Shape(POOL // 16, 16), StepLimits(64, 2048)
-    recorder = Recorder(path, engine, shape, max_bytes, secret, 100.0, limits)
+    recorder = Recorder(path, engine, shape, max_bytes, secret, 100.0, limits, **more)
     recorder.write(ends, timelines, shed=0)
     recorder.close("done")
     return recorder, simulator.hit_tokens

@@ -5,7 +5,15 @@ from contextlib import closing
 import numpy as np
 import pytest
 from contents import Contents
-from plugged import BLOCK, assert_all_blocks_are_free, command, crowd, plugged, serve
+from plugged import (
+    BLOCK,
+    assert_all_blocks_are_free,
+    command,
+    crowd,
+    crowd_through_modes,
+    plugged,
+    serve,
+)
 from support import (
     ADMITTING,
     PLANNED,
@@ -108,6 +116,11 @@ class TestServer:
             assert_all_blocks_are_free(vllm, plugin)
         assert outcomes["preempted"] > 20 and contents.counts["hits"] > 200
         assert contents.counts["read"] > 10_000 and not contents.counts["wrong"]
+
+    def test_no_read_is_wrong_while_the_mode_keeps_changing(self, vllm, contents):
+        with plugged(vllm, selector="return_time", arms=["lru", "return_time"]) as plugin:
+            crowd_through_modes(vllm, plugin, 400)
+        assert not contents.counts["wrong"]
 
     def test_that_check_fails_if_a_state_is_hit_in_the_step_that_computes_it(
         self, vllm, contents, monkeypatch

@@ -12,11 +12,11 @@ from support import PACED, POLICIES, hits, outputs_of, tangled_trace
 from wakman.cache.events import ADMIT, FINISH
 from wakman.envs import EngineSettings
 from wakman.envs.engines import make_engine
+from wakman.names import CPU_PLATFORM_VARIABLE
 from wakman.policies import Arm
 from wakman.scripts.main import main
 from wakman.selection import load_selector
 from wakman.traffic.converting.tokens import TokenScript
-from wakman.vllm.entry_points import CPU_PLATFORM_VARIABLE
 
 pytestmark = pytest.mark.vllm
 

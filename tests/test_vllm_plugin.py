@@ -229,7 +229,9 @@ def test_a_restart_keeps_what_the_predictor_has_learned(vllm, settings, tmp_path
         plugin.worker.catch_up()
         status, first = command(plugin), load_file(path)
         assert not status["predictor"]["loaded"] and 0 < status["predictor"]["log_loss"] < 2
-        assert b'wakman_forecast_log_loss{engine="0"} 0.' in metrics.render([status])
+        assert b'wakman_forecast_log_loss{engine="0",model_name="m"} 0.' in metrics.render(
+            [status], "m"
+        )
         serve(vllm, prompt(7))
     last = load_file(path)
     assert last["releases"] == first["releases"] + 1 > 100

@@ -7,7 +7,17 @@ from contextlib import closing
 import numpy as np
 import pytest
 from contents import Contents
-from plugged import BLOCK, Clock, command, crowd, logged, plugged, prompt, serve
+from plugged import (
+    BLOCK,
+    Clock,
+    command,
+    crowd,
+    crowd_through_modes,
+    logged,
+    plugged,
+    prompt,
+    serve,
+)
 from support import POLICIES, SERIAL, tangled_trace
 
 from wakman.agents.evaluation import evaluate, make_agent
@@ -19,7 +29,7 @@ from wakman.rig.in_process import WEIGHTLESS_COSTS, InProcessVllm, tier_options
 from wakman.scripts.main import main
 from wakman.traffic import Workload, generate
 from wakman.traffic.costs import Costs
-from wakman.vllm import plugin as plugin_module
+from wakman.vllm import management
 from wakman.vllm.connectors import TIER_POLICY, ordered_connector, tier_policy_of
 from wakman.vllm.entry_points import SCHEDULER
 from wakman.vllm.scheduler import _control
@@ -147,9 +157,18 @@ class TestPlugin:
             outcomes = crowd(vllm, 600, switch, clients=32, resets=False, stretch=6)
             assert command(plugin)["mode"] == "managing" and plugin.admission_hooks.may_hold
             vllm.clear()
-            assert not plugin.tier.pool.table.refs.any() and not plugin.tier_hooks._prompts
+            assert (
+                not plugin.tier.pool.table.refs.any()
+                and not tier_policy_of(vllm.scheduler).hooks._prompts
+            )
         assert outcomes["resuming"] > 20 and not outcomes["wrong"]
         assert vllm.contents.counts["loads"] > 50 and not vllm.contents.counts["wrong"]
+
+    def test_no_read_is_wrong_while_the_mode_keeps_changing(self, vllm):
+        loads, arms = vllm.contents.counts["loads"], ["lru", "return_time+reserve(seconds=2)"]
+        with plugged(vllm, time.monotonic, selector=arms[1], arms=arms) as plugin:
+            crowd_through_modes(vllm, plugin, 400, clients=32, resets=False, stretch=3)
+        assert vllm.contents.counts["loads"] > loads + 20 and not vllm.contents.counts["wrong"]
 
     def test_a_reset_empties_the_tier_and_its_shadow_or_else_nothing(self, vllm):
         prompts, pin = [prompt(name, 10) for name in range(12)], {"policy": "lru", "reset": True}
@@ -181,7 +200,7 @@ class TestPlugin:
     def test_a_block_in_mid_copy_is_spared_or_else_the_worker_must_wait(self, vllm, monkeypatch):
         monkeypatch.setattr(vllm.executor.copies, "store_seconds", 9)
         spared = self.hurry(vllm)
-        monkeypatch.setattr(plugin_module, "copies_of", lambda scheduler: ())
+        monkeypatch.setattr(management, "copies_of", lambda scheduler: ())
         reused = self.hurry(vllm)
         assert reused["fences"] > 5 * spared["fences"] + 50 and spared["loads"]
         assert not reused["wrong"] and not spared["wrong"]

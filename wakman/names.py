@@ -34,3 +34,5 @@ STEP_TOKENS = 8192
 """The tokens that one step computes at most, as vLLM has it on a large GPU."""
 
 DEFAULT_CACHE_TOKENS = 524_288
+
+CPU_PLATFORM_VARIABLE = "WAKMAN_CPU_PLATFORM"

@@ -7,6 +7,47 @@ groups:
         annotations:
           summary: wakman met a fault, and eviction is stock until the next start.
           description: Requests are unaffected. The server's log has the cause.
+      - alert: WakmanLeftStock
+        expr: >
+          (wakman_mode{mode="observing"} == 1
+          and ignoring (mode, wanted_mode) wakman_wanted_mode{wanted_mode="manage"} == 1)
+          or (wakman_mode{mode="stock"} == 1
+          unless ignoring (mode, wanted_mode) wakman_wanted_mode{wanted_mode="off"} == 1)
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: wakman cannot do on this model or set-up what it was asked to.
+          description: The server's log and the route's `reason` have the cause.
+      - alert: WakmanAbsent
+        # If some of your vLLM servers should run without wakman, add a selector that omits them.
+        expr: >
+          count by (job, instance, model_name) (vllm:num_requests_running)
+          unless on (job, instance) wakman_mode
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: A vLLM server gives none of wakman's metrics.
+          description: It has lost --scheduler-cls, or needs --middleware wakman.vllm.Routes.
+      - alert: WakmanSettingsFileBad
+        expr: wakman_settings_file_bad == 1
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: The settings file cannot be used, so the last good settings hold.
+          description: The server's log has the cause. After a restart it would only observe.
+      - alert: WakmanCostsPrefill
+        # Where nearly everything hits, under a point of hit rate can double the prefill.
+        # The floor, a thousandth of the GPUs' time, keeps an idle server quiet.
+        expr: >
+          (rate(wakman_modelled_lru_prefill_seconds_saved_total[30m])
+          - rate(wakman_modelled_prefill_seconds_saved_total[30m]) > 0.001)
+          / rate(wakman_modelled_prefill_seconds_total[30m]) > 0.1
+          and ignoring (mode) wakman_mode{mode="managing"} == 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Stock LRU would have spared over a tenth of the modelled prefill.
+          description: Check whether a policy is pinned. If none is, set the mode to observe.
       - alert: WakmanBehindLru
         expr: >
           (rate(wakman_lru_hit_tokens_total[30m]) - rate(wakman_compared_hit_tokens_total[30m]))

@@ -12,7 +12,7 @@ from typing import NamedTuple, NoReturn
 from wakman.control.settings import Settings, given_settings, parse_settings, variable_of
 from wakman.errors import WakmanError, require_extra, require_positive
 from wakman.models.plan import Plan
-from wakman.names import DEFAULT_CACHE_TOKENS, STEP_TOKENS
+from wakman.names import CPU_PLATFORM_VARIABLE, DEFAULT_CACHE_TOKENS, STEP_TOKENS
 from wakman.rig.in_process import (
     LOOPBACK,
     NO_TELEMETRY,
@@ -21,12 +21,12 @@ from wakman.rig.in_process import (
     WEIGHTLESS_MODEL,
 )
 from wakman.vllm.entry_points import (
-    CPU_PLATFORM_VARIABLE,
     CPU_WORKER,
     SCHEDULER,
     WEIGHTLESS_EXECUTOR,
     add_routes,
 )
+from wakman.vllm.platforms import OURS, is_on_cpu, only_our_platform
 
 _MAX_STEP_SECONDS = 3600
 
@@ -158,12 +158,12 @@ def load_vllm(launch: Launch, plan: Plan | None = None) -> None:
     """Import vLLM on the right platform, and leave its command in `sys.argv`."""
     require_extra("vllm", "vllm", "serving")
     _set_defaults(NO_TELEMETRY | {CPU_PLATFORM_VARIABLE: "1" if launch.weightless else "auto"})
-    if "VLLM_PLUGINS" in os.environ:
-        os.environ["VLLM_PLUGINS"] += ",wakman_cpu"
-    from vllm.platforms import current_platform
-
+    if os.environ[CPU_PLATFORM_VARIABLE] == "1":
+        os.environ |= only_our_platform(os.environ)
+    elif "VLLM_PLUGINS" in os.environ:
+        os.environ["VLLM_PLUGINS"] += f",{OURS}"
     options, defaults = launch.vllm_options, {}
-    if type(current_platform).__module__ == "wakman.rig.cpu_platform":
+    if is_on_cpu():
         _set_defaults(LOOPBACK)
         defaults = _MODEL_ON_CPU
     if launch.weightless:

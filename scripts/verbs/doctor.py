@@ -20,14 +20,19 @@ from typing import Any
 
 from wakman import __version__
 from wakman.cache.layout import Group
+from wakman.control.live_settings import LiveSettings
 from wakman.control.prefill_account import PrefillAccount
 from wakman.control.registry import Registry
 from wakman.control.settings import (
     ADMIN_TOKEN_VARIABLE,
+    MANAGE,
+    OBSERVE,
+    OFF,
     RECORD_KEY_VARIABLE,
     Settings,
     given_settings,
     parse_settings,
+    stray_variables,
 )
 from wakman.errors import FailedCheckError, UnplannedError, WakmanError
 from wakman.files import expand_home
@@ -38,12 +43,15 @@ from wakman.policies.registry import names_admission
 from wakman.rig.ask import can_ask_vllm, plan_served
 from wakman.rig.serve_options import engine_config, parse_serve_options
 from wakman.scripts.inputs.vllm_command import Launch, copy_cache, load_vllm, read_arguments
-from wakman.traffic.recording.recorder import check_destination
+from wakman.traffic.recording.destination import check_destination
 from wakman.traffic.recording.rekey import Rekeyer
 from wakman.vllm.connectors import doubt_about, unknown_connector
+from wakman.vllm.status import STATES
 from wakman.vllm.support import SUPPORTED, check_internals, config_obstacle, hits_obstacle
 
 _JSON, _REQUIRE = "--json", "--require-managed"
+
+_EVICTIONS = {MANAGE: "managed by wakman", OBSERVE: "stock, and observed", OFF: "stock, and off"}
 
 Say = Callable[[str, str], None]
 
@@ -59,7 +67,7 @@ def run(arguments: Sequence[str]) -> None:
     if _REQUIRE in arguments and verdict["mode"] is None:
         raise WakmanError(f"{_REQUIRE} needs a model")
     if _REQUIRE in arguments and verdict["mode"] != "managing":
-        cause = verdict["reason"] or "it was asked to observe"
+        cause = verdict["reason"] or f"its mode is {verdict['mode']}"
         verb = "might" if verdict["mode"] == "unknown" else "would"
         raise FailedCheckError(f"the model {verb} not be managed, because {cause}")
 
@@ -88,7 +96,7 @@ def _examine(launch: Launch, say: Say) -> dict[str, Any]:
     try:
         check_internals()
         settings = parse_settings(given)
-        _describe(settings, Registry(settings), say)
+        mode = _describe(settings, Registry(settings), say)
     except WakmanError as error:
         if given.get("on_error") != "stock":
             raise
@@ -112,8 +120,8 @@ def _examine(launch: Launch, say: Say) -> dict[str, Any]:
             f"stock, because {plan.reason}{'; the shadows still run' * plan.can_observe}",
         )
         return verdict | {"mode": "observing" if plan.can_observe else "stock"}
-    say("eviction", "stock, and observed" if settings.observe else "managed by wakman")
-    return verdict | {"mode": "observing" if settings.observe else "managing"}
+    say("eviction", _EVICTIONS[mode])
+    return verdict | {"mode": STATES[mode]}
 
 
 def _model_plan(options: Namespace, launch: Launch) -> Plan:
@@ -156,14 +164,21 @@ def _groups_text(plan: Plan) -> str:
     )
 
 
-def _describe(settings: Settings, registry: Registry, say: Say) -> None:
-    arms = registry.selectors[settings.selector].arms
-    say("selector", f"{settings.selector}, over {', '.join(arm.name for arm in arms)}")
+def _describe(settings: Settings, registry: Registry, say: Say) -> str:
+    """Return the mode in which a server would start."""
+    for stray in stray_variables():
+        print(f"Warning: {stray}", file=sys.stderr)
+    live = LiveSettings(settings, registry, {})
+    if live.file:
+        live.file.close()
+        say("settings", live.file.problem or f"follow {live.file.path}")
+    arms = registry.selectors[live["selector"]].arms
+    say("selector", f"{live['selector']}, over {', '.join(arm.name for arm in arms)}")
     seconds = GUARD_SECONDS if settings.guard_seconds is None else settings.guard_seconds
     pace = ", and forgets at the traffic's pace" * (settings.guard_seconds is None)
     say("guard", f"returns to LRU after {seconds:g} s behind it{pace}" if seconds else "off")
     holds = f"may be reordered, and each held for up to {settings.max_hold:g} s"
-    is_gated = names_admission(registry.policies.values()) and not settings.observe
+    is_gated = names_admission(registry.policies.values()) and live["mode"] == MANAGE
     say("requests", holds if is_gated else "start in vLLM's own order")
     prefill = PrefillAccount(settings.costs)
     cause = f", because {prefill.problem}" if prefill.problem else ""
@@ -173,7 +188,10 @@ def _describe(settings: Settings, registry: Registry, say: Say) -> None:
     if settings.record:
         Rekeyer(os.environ.get(RECORD_KEY_VARIABLE) or None)
         check_destination(Path(expand_home(settings.record)))
-        say("recording", f"to {settings.record}, up to {settings.record_mib:g} MiB")
+        most, rotates = settings.record_total_mib, ", and then over its oldest part"
+        size = f"{most or settings.record_mib:g} MiB{rotates * bool(most)}"
+        say("recording", f"to {settings.record}, up to {size}")
+    return str(live["mode"])
 
 
 def _say(subject: str, finding: str) -> None:

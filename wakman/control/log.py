@@ -2,11 +2,16 @@
 
 import logging
 import traceback
+from datetime import UTC, datetime
 from pathlib import Path
 
 from wakman.errors import WakmanError
 
 logger = logging.getLogger("vllm.wakman")  # Under vLLM's, to get its handlers and its level.
+
+
+def wall_time() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")
 
 
 def describe(error: BaseException) -> str:

@@ -8,7 +8,7 @@ from wakman.cache.pool import Pool
 from wakman.control.log import logger
 from wakman.errors import WakmanError
 from wakman.files import expand_home
-from wakman.predictor.file import load_predictor, releases_in, save_predictor
+from wakman.predictor.file import copy_predictor, load_predictor, releases_in, save_predictor
 from wakman.predictor.predictor import Predictor
 from wakman.predictor.scores import summarize
 
@@ -37,6 +37,12 @@ class PredictorKeeper:
         except (WakmanError, OSError) as error:
             self._is_refused = True  # It may be another file of the user's, or a newer release's.
             self._warn(f"{error}. It starts cold, and leaves that file as it is")
+
+    def share(self) -> None:
+        """Start each new predictor from the one that has seen most."""
+        for predictor in (predictors := self._predictors()):
+            if not predictor.releases():
+                copy_predictor(max(predictors, key=Predictor.releases), predictor)
 
     def save(self) -> None:
         """One that has started over does not replace a file that has seen more."""

@@ -12,6 +12,17 @@ from wakman.cache.events import EVENT, Events, no_events
 from wakman.traffic.recording.tenants import NO_TENANT
 
 
+class Counts(NamedTuple):
+    """The admitted requests so far."""
+
+    requests: int = 0
+    prompt_tokens: int = 0
+    hit_tokens: int = 0
+
+
+_NO_COUNTS = Counts()
+
+
 @dataclass(slots=True)
 class Visit:
     """A request, from its first admission until it finishes."""
@@ -34,6 +45,9 @@ class Visit:
     preemptions: int = 0
     aborted: bool = False
     shed: bool = False
+    """Whether the shadows and the recording hear nothing of it."""
+    counts: Counts = _NO_COUNTS
+    """They include this request."""
 
 
 class Sample(NamedTuple):

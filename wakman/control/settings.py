@@ -6,15 +6,17 @@ import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
+from difflib import get_close_matches
 from typing import Any
 
 from wakman.errors import WakmanError, check_patience, require_positive, unknown
-from wakman.names import ARM_SETS, DEFAULT_ARMS, MAX_HOLD, MAX_TENANTS
+from wakman.names import ARM_SETS, CPU_PLATFORM_VARIABLE, DEFAULT_ARMS, MAX_HOLD, MAX_TENANTS
 
 # Secrets come from the environment alone, because vLLM logs its config.
 ADMIN_TOKEN_VARIABLE = "WAKMAN_ADMIN_TOKEN"
 RECORD_KEY_VARIABLE = "WAKMAN_RECORD_KEY"
 
+MANAGE, OBSERVE, OFF = MODES = ("manage", "observe", "off")
 ON_ERROR = ("refuse", "stock")
 _BOOLEANS = {"1": True, "true": True, "yes": True, "on": True}
 _BOOLEANS |= {"0": False, "false": False, "no": False, "off": False}
@@ -38,16 +40,37 @@ class Settings:
     predictor: str = ""
     costs: str = "reference"
     max_hold: float = MAX_HOLD
+    mode: str = ""
+    settings_file: str = ""
+    record_total_mib: float | None = None
+
+    @property
+    def first_mode(self) -> str:
+        return mode_named(self.mode or (OBSERVE if self.observe else MANAGE))
 
     def __post_init__(self) -> None:
+        if self.first_mode != OBSERVE and self.observe:
+            raise WakmanError(f"give either observe or the mode {self.mode}, not both")
+        if self.record_total_mib is not None:
+            require_positive("record_total_mib", self.record_total_mib)
+            if not self.record:
+                raise WakmanError("record_total_mib needs record, the file to write")
         if self.on_error not in ON_ERROR:
             raise unknown("on_error", self.on_error, ON_ERROR)
-        for name, path in (("record", self.record), ("predictor", self.predictor)):
-            if path.lower() in _BOOLEANS:
+        for name in ("record", "predictor", "settings_file"):
+            if (path := getattr(self, name)).lower() in _BOOLEANS:
                 raise WakmanError(f"{name} must be a path, or unset, not {path!r}")
         require_positive("record_mib", self.record_mib)
         require_positive("max_hold", self.max_hold, or_zero=True)
         check_patience(self.guard_seconds)
+
+
+def mode_named(word: str) -> str:
+    """The words of a status are taken too."""
+    mode = {"managing": MANAGE, "observing": OBSERVE}.get(word.lower(), word.lower())
+    if mode not in MODES:
+        raise unknown("mode", word, MODES)
+    return mode
 
 
 def variable_of(setting: str) -> str:
@@ -57,10 +80,33 @@ def variable_of(setting: str) -> str:
 def given_settings(additional_config: Any) -> dict[str, Any]:
     """Return the settings, unchecked. The config's `wakman` object overrides the environment."""
     given = {each.name: os.environ.get(variable_of(each.name)) for each in fields(Settings)}
+    given |= _section(additional_config)
+    return {name: value for name, value in given.items() if value not in (None, "")}
+
+
+def sources_of(additional_config: Any) -> dict[str, str]:
+    """Return where each of the given settings came from."""
+    section, given = _section(additional_config), given_settings(additional_config)
+    return {name: "config" if name in section else "environment" for name in given}
+
+
+def stray_variables() -> list[str]:
+    """Return a sentence for each variable that looks like one of ours, and is not."""
+    known = [variable_of(each.name) for each in fields(Settings)]
+    known += [ADMIN_TOKEN_VARIABLE, RECORD_KEY_VARIABLE, CPU_PLATFORM_VARIABLE]
+    prefix = variable_of("")
+    endings = [name.removeprefix(prefix) for name in known]
+    return [
+        f"wakman does not know the variable {name}; the nearest is {prefix}{nearest}"
+        for name in sorted(os.environ)
+        if name.upper().startswith(prefix) and name not in known
+        for nearest in get_close_matches(name.upper().removeprefix(prefix), endings, 1, 0)
+    ]
+
+
+def _section(additional_config: Any) -> Mapping[str, Any]:
     section = additional_config.get("wakman", {}) if isinstance(additional_config, Mapping) else {}
-    if not isinstance(section, Mapping):
-        section = {"selector": section}
-    return {name: value for name, value in {**given, **section}.items() if value not in (None, "")}
+    return section if isinstance(section, Mapping) else {"selector": section}
 
 
 def parse_settings(given: Mapping[str, Any]) -> Settings:

@@ -1,4 +1,4 @@
-"""The thread that runs the controller and the recorder, behind a bounded queue."""
+"""The thread that runs the controller, behind a bounded queue."""
 
 import math
 import threading
@@ -12,10 +12,11 @@ import numpy as np
 from wakman.cache.events import ADMIT, FINISH
 from wakman.control.controller import Decision, Orders
 from wakman.control.live import LiveControl
-from wakman.control.log import describe, logger
+from wakman.control.log import logger
 from wakman.control.predictor_keeper import PredictorKeeper
-from wakman.control.samples import Sample, to_events
-from wakman.traffic.recording.recorder import Recorder, Timeline
+from wakman.control.record_writer import RecordWriter
+from wakman.control.samples import Counts, Sample
+from wakman.traffic.recording.recorder import Recorder
 
 QUEUE_BLOCKS = 1_000_000
 """The most block hashes that may wait. Each sample counts as `_SAMPLE_BLOCKS` more."""
@@ -48,6 +49,8 @@ class Worker:
         self._keeper = keeper
         self.control, self.recorder, self._clock = control, recorder, clock
         self.orders: Orders = control.controller.decision.orders
+        self._writer = RecordWriter(recorder) if recorder else None
+        self._counted, self._has_gap = Counts(), False
         self.report: dict[str, Any] = self._new_report()
         self.failure: Exception | None = None
         self.shed = 0
@@ -67,9 +70,11 @@ class Worker:
         self._thread.start()
 
     def stop(self, wait: bool) -> None:
-        """What is queued is still recorded."""
+        """What is queued is still recorded and digested."""
         self._stopping = True
         self._wake.set()
+        if self._writer:
+            self._writer.stop(wait)
         if wait and self._thread.is_alive():
             self._thread.join(_STOP_SECONDS)
 
@@ -82,10 +87,16 @@ class Worker:
             self.shed += 1
         if sample.visit.shed:
             return
+        if kind == FINISH and self._writer:
+            self._writer.put(sample, self.shed)
         self._put_blocks += len(sample.keys) + _SAMPLE_BLOCKS
         self._queue.append(sample)
         if now >= self._round_at or waiting >= QUEUE_BLOCKS // 8:
             self._wake.set()
+
+    def note_gap(self) -> None:
+        """The shadows have missed some traffic, and need a while to be comparable again."""
+        self._has_gap = True
 
     def hurry(self) -> None:
         self._hurried = True
@@ -96,6 +107,8 @@ class Worker:
 
         Unless `whole`, the few samples of a step that has only just begun wait for the next round.
         """
+        if self._writer and threading.current_thread() is not self._thread:
+            self._writer.flush()
         with self._working:
             now, until = self._clock(), math.inf  # Every earlier sample is in the queue by now.
             if not whole and 0 <= now - self.control.next_choice < _JUST_BEGUN_SECONDS:
@@ -104,8 +117,9 @@ class Worker:
             self.control.controller.obey(self.orders)
             for batch in self._batches(until):
                 shedding, self._shed_seen = self.shed > self._shed_seen, self.shed
-                self._record(batch)
+                shedding, self._has_gap = shedding or self._has_gap, False
                 self.control.digest(batch, batch[-1].record[0], shedding)
+                self._counted = max(self._counted, *(sample.visit.counts for sample in batch))
             self.control.digest([], min(now, self._queue[0].record[0]) if self._queue else now)
             self._round_at = min(self._round_at, self.control.next_choice)
             self.report = self._new_report()
@@ -128,12 +142,10 @@ class Worker:
             self._keeper.save()
         except Exception as error:
             self.failure = error
-        finally:
-            if self.recorder:
-                self.recorder.close("wakman stopped")
 
     def _new_report(self) -> dict[str, Any]:
-        return self.control.report() | {"predictor": self._keeper.report()}
+        ours = {"predictor": self._keeper.report(), "counted": self._counted._asdict()}
+        return self.control.report() | ours
 
     def _batches(self, until: float) -> Iterator[list[Sample]]:
         def has_more(limit: int) -> bool:
@@ -148,26 +160,6 @@ class Worker:
                 self._taken_blocks += len(batch[-1].keys) + _SAMPLE_BLOCKS
             yield batch
             time.sleep(0)  # Hand the GIL to the scheduler, if it is waiting.
-
-    def _record(self, batch: list[Sample]) -> None:
-        recorder = self.recorder
-        ended = [sample for sample in batch if sample.record[1] == FINISH]
-        if recorder is None or recorder.stopped or not ended:
-            return
-        try:
-            timelines = [
-                Timeline(
-                    *(visit.arrived, visit.admitted, visit.hit_tokens, resets),
-                    *(visit.first_token, visit.preemptions, visit.priority, visit.aborted),
-                    visit.tenant,
-                )
-                for _, _, visit, resets, *_ in ended
-            ]
-            recorder.write(to_events(ended), timelines, self.shed)
-        except Exception as error:
-            recorder.close(describe(error))
-        if recorder.stopped:
-            logger.warning("wakman stopped recording to %s: %s.", recorder.path, recorder.stopped)
 
     def _log_gains(self) -> None:
         compared, shadows = self.report["compared"], self.report["shadows"]

@@ -67,8 +67,20 @@ class _TemporaryLocator(caching.UserWideCacheLocator):
         super().ensure_cache_path()
 
 
+class _WarmedLocator(caching.UserProvidedCacheLocator):
+    """numba would pass over a `NUMBA_CACHE_DIR` that is read-only, as it is in many an image."""
+
+    def ensure_cache_path(self) -> None:
+        if not Path(self.get_cache_path()).is_dir():
+            super().ensure_cache_path()
+
+
 class _Implementation(caching.CompileResultCacheImpl):
-    _locator_classes = (*caching.CompileResultCacheImpl._locator_classes, _TemporaryLocator)
+    _locator_classes = (
+        _WarmedLocator,
+        *caching.CompileResultCacheImpl._locator_classes,
+        _TemporaryLocator,
+    )
 
 
 class _CheckedCache(caching.FunctionCache):

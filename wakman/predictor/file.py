@@ -35,10 +35,18 @@ def predictor_bytes(predictor: Predictor) -> bytes:
 def load_predictor(predictor: Predictor, path: str | Path) -> None:
     """Give a new predictor what the file holds. After an error it is as it was."""
     tensors, metadata = _read(path)
-    learned = _learned(predictor)
-    if damage := _damage(tensors, learned, metadata.get("crc32")):
+    if damage := _damage(tensors, _learned(predictor), metadata.get("crc32")):
         raise WakmanError(f"{path} is a damaged predictor file: {damage}")
-    for name, tensor in learned.items():
+    _take(predictor, tensors)
+
+
+def copy_predictor(source: Predictor, predictor: Predictor) -> None:
+    """Give a new predictor what another's file would hold."""
+    _take(predictor, _learned(source))
+
+
+def _take(predictor: Predictor, tensors: dict[str, NDArray[Any]]) -> None:
+    for name, tensor in _learned(predictor).items():
         tensor[:] = tensors[name]
     predictor.model.outputs_by_knot[:] = predictor.model.outputs.T
 

@@ -13,8 +13,10 @@ from tempfile import TemporaryDirectory
 from wakman.errors import UnplannedError, WakmanError
 from wakman.models.config import find_config, read_config, work_out
 from wakman.models.plan import FORMAT, Plan, plan_from
+from wakman.names import CPU_PLATFORM_VARIABLE
 from wakman.rig.in_process import LOOPBACK, NO_TELEMETRY
-from wakman.vllm.entry_points import ABSENT_GPU, CPU_PLATFORM_VARIABLE
+from wakman.vllm.entry_points import ABSENT_GPU
+from wakman.vllm.platforms import only_our_platform
 
 _OLDEST_PLANNER = (0, 35)
 _QUANTIZATION = "hf_quant_config.json"
@@ -96,9 +98,7 @@ def planner_environment(folder: Path) -> dict[str, str]:
     environment = os.environ | NO_TELEMETRY | LOOPBACK
     environment |= {CPU_PLATFORM_VARIABLE: ABSENT_GPU, "CUDA_VISIBLE_DEVICES": ""}
     environment |= {"VLLM_CACHE_ROOT": str(folder), "VLLM_TARGET_DEVICE": "cuda"}
-    if "VLLM_PLUGINS" in environment:
-        environment["VLLM_PLUGINS"] += ",wakman_cpu"
-    return environment
+    return environment | only_our_platform(environment)
 
 
 @contextmanager

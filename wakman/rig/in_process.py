@@ -12,10 +12,11 @@ from typing import Any, NamedTuple
 
 from wakman.cache.layout import FULL, Layout, PlannedLayout, group_count, groups_in
 from wakman.errors import WakmanError, one_line
-from wakman.names import STEP_TOKENS
+from wakman.names import CPU_PLATFORM_VARIABLE, STEP_TOKENS
 from wakman.vllm.connectors import TIER_POLICY
-from wakman.vllm.entry_points import CPU_PLATFORM_VARIABLE, WEIGHTLESS_EXECUTOR
+from wakman.vllm.entry_points import WEIGHTLESS_EXECUTOR
 from wakman.vllm.layouts import manager_for
+from wakman.vllm.platforms import is_on_cpu, only_our_platform
 
 WEIGHTLESS_MODEL = Path(__file__).parent / "weightless_model"
 WEIGHTLESS_GROUPS = "_WAKMAN_WEIGHTLESS_GROUPS"
@@ -166,6 +167,7 @@ def prepare_environment(weightless: bool) -> bool:
         logging.getLogger(logger).setLevel(os.environ["VLLM_LOGGING_LEVEL"].upper())
     if "vllm" not in sys.modules and (weightless or not torch.cuda.is_available()):
         os.environ.setdefault(CPU_PLATFORM_VARIABLE, "1")
+        os.environ |= only_our_platform(os.environ)
 
     from vllm import __version__, __version_tuple__
     from vllm.platforms import current_platform
@@ -177,7 +179,7 @@ def prepare_environment(weightless: bool) -> bool:
             f"vLLM found no device; set {CPU_PLATFORM_VARIABLE}=1 before it is imported, "
             "and add wakman_cpu to VLLM_PLUGINS if you set that"
         )
-    return type(current_platform).__module__ == "wakman.rig.cpu_platform"
+    return is_on_cpu()
 
 
 def _start(

@@ -87,6 +87,8 @@ class AdmissionHooks:
 
     def detach(self) -> None:
         """Let every held request go."""
+        if self._attached:
+            self._requests.listeners.remove(self._hear)
         self._attached = False
         self._patches.undo()
         for kept in (self._tickets, self._in_line, self._preempted, self._skipped):

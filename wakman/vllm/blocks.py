@@ -1,6 +1,7 @@
 """Reads vLLM's block hashes, and names what we take for granted about its blocks."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -10,10 +11,23 @@ from wakman.jit import gil_kernel
 
 RESERVED_BLOCKS = 1
 """vLLM never uses its block 0. In a chain, that stands in for the blocks before a window."""
+GROUP_BYTES = 4
+"""vLLM's key of a block is its hash, and then the number of its group."""
 
 
 class OutOfStepError(WakmanError):
     """vLLM changed its pool in a way that our hooks did not see."""
+
+
+def contents_of(blocks: Sequence[Any], groups: Sequence[int]) -> Int64s:
+    """Describe the cached ones among vLLM's blocks, as `Mirror.adopt` takes them."""
+    cached = [block for block in blocks if block.block_hash is not None]
+    contents = np.empty((len(cached), 4), np.int64)
+    contents[:, 0] = [block.block_id - RESERVED_BLOCKS for block in cached]
+    contents[:, 1] = keys_of([block.block_hash[:-GROUP_BYTES] for block in cached])
+    contents[:, 2] = [groups[int.from_bytes(block.block_hash[-GROUP_BYTES:])] for block in cached]
+    contents[:, 3] = [getattr(block, "block_hash_num_tokens", 0) or 0 for block in cached]
+    return contents
 
 
 def keys_of(digests: Sequence[bytes]) -> Int64s:

@@ -5,10 +5,14 @@ They do nothing unless asked.
 
 import os
 import sys
+from contextlib import suppress
+from importlib import import_module
 
-CPU_PLATFORM_VARIABLE = "WAKMAN_CPU_PLATFORM"
+from wakman.names import CPU_PLATFORM_VARIABLE
+from wakman.vllm.platforms import finds_a_device
+
 ABSENT_GPU = "absent-gpu"
-"""The value of that variable in the planner's process."""
+"""The value of `CPU_PLATFORM_VARIABLE` in the planner's process."""
 SCHEDULER = "wakman.vllm.Scheduler"
 ROUTES = "wakman.vllm.Routes"
 WEIGHTLESS_EXECUTOR = "wakman.rig.weightless.WeightlessExecutor"
@@ -21,7 +25,7 @@ def cpu_platform() -> str | None:
     wanted = os.environ.get(CPU_PLATFORM_VARIABLE)
     if wanted == ABSENT_GPU:
         return "wakman.rig.absent_gpu.AbsentGpuPlatform"
-    if wanted == "1" or (wanted == "auto" and not _vllm_finds_a_device()):
+    if wanted == "1" or (wanted == "auto" and not finds_a_device()):
         return "wakman.rig.cpu_platform.PlainCpuPlatform"
     return None
 
@@ -31,11 +35,19 @@ def add_routes() -> None:
 
     An endpoint plugin would need VLLM_PLUGINS, which turns off every plugin that it omits.
     """
+    _heed_our_variables()
     values = {word.rpartition("=")[2] for word in sys.argv}
     in_python = os.environ.get("VLLM_USE_RUST_FRONTEND", "0") == "0"
     if sys.argv[1:2] == ["serve"] and SCHEDULER in values and ROUTES not in values and in_python:
         sys.argv += ["--middleware", ROUTES]
 
 
-def _vllm_finds_a_device() -> bool:
-    return any(find() for find in sys.modules["vllm.platforms"].builtin_platform_plugins.values())
+def _heed_our_variables() -> None:
+    if any(name.startswith("WAKMAN_") for name in os.environ):
+        # Engines under Ray get just the variables that vLLM lists. Its setting for more of them
+        # would change the key of its compile cache. This module does not import Ray.
+        with suppress(ImportError, AttributeError):
+            import_module("vllm.ray.ray_env").DEFAULT_ENV_VAR_PREFIXES.add("WAKMAN_")
+    if os.environ.get("WAKMAN_RECORD") or os.environ.get("WAKMAN_PREDICTOR"):
+        # Only if this is set does vLLM wait for its engines after SIGTERM. The value is its own.
+        os.environ.setdefault("VLLM_WORKER_SHUTDOWN_TIMEOUT_SECONDS", "5")

@@ -6,7 +6,9 @@ from typing import Any
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-MODES = ("managing", "observing", "stock", "fallback")
+from wakman.control.settings import MODES as WANTED_MODES
+
+MODES = ("managing", "observing", "stock", "fallback", "off")
 GUARD_STATES = ("watching", "paused", "holding", "off")
 
 Status = Mapping[str, Any]
@@ -16,9 +18,9 @@ _PLAIN = (
     ("switches_total", "switches", "Changes of policy"),
     ("fallbacks_total", "fallbacks", "Faults after which eviction is stock"),
     ("guard_trips_total", "guard.trips", "Times that the guard returned to LRU"),
-    ("requests_total", "requests", "Requests admitted, each counted once"),
-    ("prompt_tokens_total", "prompt_tokens", "Prompt tokens admitted"),
-    ("hit_tokens_total", "hit_tokens", "Prompt tokens found in this engine's pool"),
+    ("requests_total", "counted.requests", "Requests admitted, each counted once"),
+    ("prompt_tokens_total", "counted.prompt_tokens", "Prompt tokens admitted"),
+    ("hit_tokens_total", "counted.hit_tokens", "Prompt tokens found in this engine's pool"),
     ("shed_requests_total", "shed_requests", "Requests that the shadows had no time for"),
     ("compared_prompt_tokens_total", "compared.prompt_tokens", "Prompt tokens set against LRU"),
     ("compared_hit_tokens_total", "compared.hit_tokens", "Of those, the live pool's hits"),
@@ -28,6 +30,7 @@ _PLAIN = (
     ("loaded_tokens_saved", "loaded_tokens_saved", "Loads from the CPU tier saved against stock"),
     ("cpu_hit_tokens_total", "cpu_tier.hit_tokens", "Compared tokens found in the CPU tier"),
     ("lru_cpu_hit_tokens_total", "cpu_tier.lru_hit_tokens", "Those that stock would find there"),
+    ("settings_file_bad", "settings_file.problem", "1 while the settings file cannot be used"),
     ("pinned", "pinned", "1 while an operator has pinned the policy"),
     ("recorded_requests_total", "recording.requests", "Requests written to the recording"),
     ("recording_stopped", "recording.stopped", "1 once the recording has stopped"),
@@ -64,15 +67,15 @@ _BY_GROUP = {
 }
 
 
-def render(statuses: Sequence[Status]) -> bytes:
+def render(statuses: Sequence[Status], model_name: str = "") -> bytes:
     registry = CollectorRegistry()
-    registry.register(_Collector(statuses))
+    registry.register(_Collector(statuses, model_name))
     return generate_latest(registry)
 
 
 class _Collector:
-    def __init__(self, statuses: Sequence[Status]) -> None:
-        self._statuses = statuses
+    def __init__(self, statuses: Sequence[Status], model_name: str) -> None:
+        self._statuses, self._model_name = statuses, model_name
 
     def collect(self) -> Iterator[Metric]:
         modelled = (
@@ -84,7 +87,7 @@ class _Collector:
             for status in self._statuses:
                 if (value := _find(status, place)) is not None:
                     number = bool(value) if isinstance(value, str) else value
-                    family.add_metric([str(status["engine"])], number)
+                    family.add_metric(self._labels(status), number)
             yield family
         for name, key, help_text in _BY_SHADOW:
             yield self._labelled(name, help_text, "policy", "shadows", key)
@@ -92,28 +95,32 @@ class _Collector:
             for key, help_text in _BY_GROUP.items():
                 yield self._labelled(f"{label}_{key}_total", help_text, label, f"{label}s", key)
         yield self._states("mode", "mode", MODES)
+        yield self._states("wanted_mode", "settings.mode.value", WANTED_MODES)
         yield self._states("guard", "guard.state", GUARD_STATES)
         yield self._states("policy", "policy", ["stock"], others="policies")
         yield self._states("selector", "selector", [], others="selectors")
+
+    def _labels(self, status: Status, *own: str) -> list[str]:
+        return [str(status["engine"]), self._model_name, *own]
 
     def _labelled(self, name: str, help_text: str, label: str, place: str, key: str) -> Metric:
         family = _family(name, help_text, label)
         for status in self._statuses:
             for value, sums in status.get(place, {}).items():
-                family.add_metric([str(status["engine"]), value], sums[key])
+                family.add_metric(self._labels(status, value), sums[key])
         return family
 
     def _states(self, name: str, place: str, states: Sequence[str], others: str = "") -> Metric:
         family = _family(name, f"1 for the current {name}, and 0 for the others", name)
         for status in self._statuses:
             for state in [*states, *status.get(others, ())]:
-                family.add_metric([str(status["engine"]), state], state == _find(status, place))
+                family.add_metric(self._labels(status, state), state == _find(status, place))
         return family
 
 
 def _family(name: str, help_text: str, *labels: str) -> Any:
     kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
-    return kind(f"wakman_{name}", help_text, labels=["engine", *labels])
+    return kind(f"wakman_{name}", help_text, labels=["engine", "model_name", *labels])
 
 
 def _find(status: Any, place: str) -> Any:

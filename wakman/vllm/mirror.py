@@ -31,7 +31,7 @@ class Mirror:
 
     def __init__(self, pool: Pool) -> None:
         ids = np.empty(pool.table.capacity + RESERVED_BLOCKS, np.int32)
-        self._ids = ids.data
+        self._ids, self._table = ids.data, pool.table
         link: Any = Struct(_Link(pool.compiled, ids))
         self._link = link
         self.allocate = partial(_allocate, link)
@@ -44,6 +44,17 @@ class Mirror:
         self.demote([])
         self.allocate(0, 0.0, int(pool.table.free_count()))
         pool.discard(ids[:0])
+
+    def adopt(self, contents: Int64s, refs: Int32s, free: Sequence[Any], now: float) -> None:
+        """Make an empty pool under LRU the like of vLLM's.
+
+        `contents` has a row for each cached block: our number for it, its key and group, and the
+        tokens up to its end. `refs` are by our block, and `free` is vLLM's free list from its head.
+        """
+        table = self._table
+        tokens = contents[:, 3].max(initial=0) + table.specs["size"].max()
+        hashes = np.zeros(tokens // table.block_size + 1, np.int64)
+        _adopt(self._link, contents, refs, hashes, self._write(free[::-1]), now)
 
     def allocated(self, count: int) -> Sequence[int]:
         """Return the ids from the last call, if that was to `allocate`."""
@@ -127,6 +138,24 @@ def _store(
         if not table.refs[block] or table.content[block] != NONE:
             raise OutOfStepError("vLLM cached a block that we hold to be free or cached")
     link.pool.store(blocks, keys, group, first, Request(number, now, prompt, reply))
+
+
+@gil_kernel
+def _adopt(
+    link: _Link, contents: Int64s, refs: Int32s, hashes: Int64s, free: int, now: float
+) -> None:
+    pool, table, nobody = link.pool, link.pool.table, Request(NONE, now, 0, 0)
+    pool.allocate(table.scratch[: table.capacity], now)
+    block = table.scratch[:1]
+    for row in contents:
+        size = table.specs[row[2]]["size"]
+        index = max(row[3] - 1, 0) // size
+        # A small block's key should be its anchor's, which is lost. Its own is as good a name.
+        block[0], hashes[((index + 1) * size - 1) // table.block_size] = row[0], row[1]
+        pool.store(block, hashes, row[2], index, nobody)
+    for index in range(len(refs)):
+        table.refs[index] = max(refs[index], 1)
+    pool.release(link.ids[: _translate(link, free)], nobody)
 
 
 @gil_kernel

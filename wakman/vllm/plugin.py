@@ -3,75 +3,77 @@
 After a fault it leaves vLLM as stock. All here runs on the scheduler's thread.
 """
 
+import math
 import os
 import secrets
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
-from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from wakman.admission.tallies import Tallies
 from wakman.cache.layout import Layout, groups_in
 from wakman.cache.pool import Pool
 from wakman.cache.tier import Tier
 from wakman.control.controller import Decision, Orders
 from wakman.control.live import LiveControl
-from wakman.control.log import describe, logger
+from wakman.control.live_settings import LIVE_KEYS, LiveSettings
+from wakman.control.log import describe, logger, wall_time
 from wakman.control.predictor_keeper import PredictorKeeper
 from wakman.control.prefill_account import PrefillAccount
 from wakman.control.registry import Registry
 from wakman.control.samples import Sample
-from wakman.control.settings import RECORD_KEY_VARIABLE, Settings
+from wakman.control.settings import MANAGE, OBSERVE, OFF, RECORD_KEY_VARIABLE, Settings
 from wakman.control.trials import try_admission, try_selectors
 from wakman.control.worker import Worker
-from wakman.errors import unknown
-from wakman.policies.registry import LRU, Arm, evictions_of, names_admission
+from wakman.errors import WakmanError
+from wakman.policies.registry import LRU, Arm
 from wakman.selection.monitor import EngineModel
 from wakman.traffic.costs import Costs
 from wakman.traffic.recording.recorder import Recorder, StepLimits
 from wakman.traffic.recording.tenants import TenantKeyer
 from wakman.traffic.timing import Timing
 from wakman.vllm.admission_hooks import AdmissionHooks
-from wakman.vllm.connectors import (
-    copies_of,
-    doubt_about,
-    keeps_lru,
-    tier_blocks,
-    tier_policy_of,
-    unknown_connector,
-)
+from wakman.vllm.connectors import doubt_about, tier_blocks, tier_policy_of, unknown_connector
+from wakman.vllm.management import Management
+from wakman.vllm.patches import Patches
 from wakman.vllm.pool_hooks import OrderNeededError, PoolHooks
 from wakman.vllm.request_hooks import RequestHooks
-from wakman.vllm.status import admission_status, base_status
+from wakman.vllm.status import STATES, admission_status, base_status
 from wakman.vllm.support import Obstacle
-from wakman.vllm.tier_hooks import TierHooks
 
 _RECENT_SWITCHES = 50
 
 
 class Plugin:
-    """Its `mode` is `managing`, `observing`, `stock` (a set-up left alone) or `fallback`."""
+    """Its `mode` is `managing`, `observing`, `off`, `stock` (a set-up left alone) or `fallback`."""
 
     def __init__(self, engine: int = 0, clock: Callable[[], float] = time.monotonic) -> None:
         self.engine, self._clock = engine, clock
         self.mode, self.reason = "stock", ""
+        """A `reason` keeps it from managing."""
         self.request_hooks: RequestHooks | None = None
-        self.pool_hooks: PoolHooks | None = None
-        self.admission_hooks: AdmissionHooks | None = None
-        self.tier_hooks: TierHooks | None = None
         self.worker: Worker | None = None
-        self._arm, self._selector = LRU, ""
+        self._management: Management | None = None
+        self._settings: LiveSettings | None = None
         self._applied: Decision | None = None
         self._switches = self._fallbacks = 0
         self._recent: deque[dict[str, Any]] = deque(maxlen=_RECENT_SWITCHES)
+        self._patches = Patches()
+
+    @property
+    def pool_hooks(self) -> PoolHooks | None:
+        return self._management.pool_hooks if self._management else None
+
+    @property
+    def admission_hooks(self) -> AdmissionHooks | None:
+        return self._management.admission_hooks if self._management else None
 
     @property
     def tier(self) -> Tier | None:
         """Our model of the CPU tier, where we manage that."""
-        return self.tier_hooks.tier if self.tier_hooks else None
+        return self._management.tier if self._management else None
 
     def start(
         self,
@@ -81,13 +83,15 @@ class Plugin:
         obstacle: Obstacle | None = None,
         step_limits: StepLimits | None = None,
         scheduler: Any = None,
+        sources: Mapping[str, str] | None = None,
     ) -> None:
         """Attach to vLLM, whose pool must be empty, and compile all that may run later.
 
-        Only admission, the features of the load and a CPU tier need the `scheduler`.
+        Only admission, the features of the load, a CPU tier and a settings file need the
+        `scheduler`. `sources` tell where the settings came from.
         """
-        self._registry, self._selector = registry, settings.selector
-        self.reason = obstacle.reason if obstacle else ""
+        self._registry, self.reason = registry, obstacle.reason if obstacle else ""
+        self._settings = live = LiveSettings(settings, registry, sources or {})
         if obstacle and not obstacle.can_observe:
             return
         secret = os.environ.get(RECORD_KEY_VARIABLE) or secrets.token_hex()
@@ -103,64 +107,54 @@ class Plugin:
         cpu_blocks = _cpu_blocks(scheduler, hooks.layout)
         if cpu_blocks and hasattr(tier_policy := tier_policy_of(scheduler), "hooks"):
             hooks.tier_policy = tier_policy
-        if not (obstacle or settings.observe):
-            copying = copies_of(scheduler) if cpu_blocks else ()
-            self.pool_hooks = PoolHooks(hooks, self.fall_back, copying=copying)
-            if hooks.tier_policy:
-                pinned = LRU if keeps_lru(scheduler.vllm_config) else None
-                self.tier_hooks = TierHooks(scheduler, hooks, pinned, self.fall_back)
-                how = "keeps LRU, as asked" if pinned else "evicts as the pool does"
-                logger.info("wakman follows a CPU tier of %d blocks, which %s.", cpu_blocks, how)
-            self._evict_by(LRU, warm=False)
-            for arm in [*evictions_of(registry.policies.values()), LRU]:  # Each keeps its memory.
-                self._evict_by(arm)
-        orders = Orders(registry.selectors[settings.selector], None if self.pool_hooks else LRU)
-        if registry.has_gate:
-            self._attach_admission(scheduler, settings.max_hold)
+        management = Management(scheduler, hooks, registry, settings.max_hold, self.fall_back)
+        self._management = management
+        self._set_mode(mode := self._first_mode(management, live["mode"]))
         control = LiveControl(
             hooks.shape,
-            orders,
+            self._orders(),
             settings.guard_seconds,
             settings.max_tenants,
             prefill,
-            self._tallies,
+            management.tallies,
             model,
             cpu_blocks,
         )
         if self.pool_hooks:
             self._applied = control.controller.decision
-            self._hand_over(self._applied.arm)
+            management.hand_over(self._applied.arm)
         recorder = self._open_recorder(settings, hooks, secret, limits)
-        keeper = PredictorKeeper(settings.predictor, partial(self._pools, control))
-        keeper.load()
-        self.worker = Worker(control, recorder, self._clock, keeper)
+        self._keeper = PredictorKeeper(settings.predictor, partial(self._pools, control))
+        self._keeper.load()
+        self.worker = Worker(control, recorder, self._clock, self._keeper)
         self.worker.start()
-        self.mode = "managing" if self.pool_hooks else "observing"
+        if live.file:
+            self._stock_schedule = self._patches.wrap(scheduler, "schedule", self._schedule)
         logger.info(
             "wakman is %s %d blocks of %d tokens, with %s over %s.",
-            *(self.mode, hooks.capacity, hooks.block_size, settings.selector),
-            ", ".join(arm.name for arm in orders.selector.arms),
+            *(self.mode + ", beside" * (mode == OFF), hooks.capacity, hooks.block_size),
+            *(live["selector"], ", ".join(arm.name for arm in self.worker.orders.selector.arms)),
         )
 
     def close(self, wait: bool = True) -> None:
         """Leave vLLM as stock."""
-        for part in (self.admission_hooks, self.tier_hooks, self.pool_hooks, self.request_hooks):
-            if part:
-                part.detach()
+        self._patches.undo()
+        if self._settings and self._settings.file:
+            self._settings.file.close()
+        if self.request_hooks:
+            self.request_hooks.detach()
         if self.worker:
             self.worker.stop(wait)  # While we wait, it can save the live pool's predictor.
-        self.pool_hooks = self.admission_hooks = self.tier_hooks = None
+        if self._management:
+            self._management.detach()
 
     def fall_back(self, error: Exception) -> None:
         if self.mode == "fallback":
             return
         self.reason = describe(error)
-        if isinstance(error, OrderNeededError) and self.worker:
-            for part in (self.admission_hooks, self.tier_hooks):
-                if part:
-                    part.detach()
-            self.mode, self.pool_hooks = "observing", None
-            self.admission_hooks = self.tier_hooks = None
+        if isinstance(error, OrderNeededError) and self.worker and self._management:
+            self._management.detach()
+            self.mode = "observing"
             self.worker.orders = self.worker.orders._replace(pinned=LRU)
             logger.warning("wakman leaves eviction stock, because %s.", self.reason)
             return
@@ -172,6 +166,9 @@ class Plugin:
     def control(self, command: Mapping[str, Any], reset: Callable[[], bool]) -> dict[str, Any]:
         """Obey a PUT's body, if any. Return the status, or an `error` with its HTTP `code`."""
         try:
+            if command and self._settings and self._settings.file:
+                self._settings.file.read()  # An edit of a moment ago is the earlier change.
+            self._follow_file()
             self._apply_decision()
             if self.worker:
                 self.worker.hurry()  # Someone is watching, and may soon ask again.
@@ -185,17 +182,18 @@ class Plugin:
 
     def status(self) -> dict[str, Any]:
         status = base_status(self.engine, self.mode, self.reason) | {
-            "policy": self._arm.name if self.pool_hooks else "stock",
             "switches": self._switches,
             "recent_switches": list(self._recent),
             "fallbacks": self._fallbacks,
+            **(self._settings.report() if self._settings else {}),
         }
-        hooks, worker = self.request_hooks, self.worker
-        if hooks is None or worker is None:
+        hooks, worker, management = self.request_hooks, self.worker, self._management
+        if not (hooks and worker and management and self._settings):
             return status
         recorder = worker.recorder
         return status | {
-            "selector": self._selector,
+            "policy": management.arm.name if self.pool_hooks else "stock",
+            "selector": self._settings["selector"],
             "pinned": bool(self.pool_hooks and worker.orders.pinned),
             "policies": list(self._registry.policies),
             "selectors": list(self._registry.selectors),
@@ -204,9 +202,7 @@ class Plugin:
             "groups": [group._asdict() for group in groups_in(hooks.layout, hooks.block_size)],
             "block_size": hooks.block_size,
             "free_blocks": hooks.blocks.get_num_free_blocks(),
-            "requests": hooks.requests,
-            "prompt_tokens": hooks.prompt_tokens,
-            "hit_tokens": hooks.hit_tokens,
+            **hooks.counts._asdict(),
             "shed_requests": worker.shed,
             "recording": recorder and recorder.report(),
             "admission": self.admission_hooks
@@ -214,40 +210,70 @@ class Plugin:
             **worker.report,
         }
 
-    def _attach_admission(self, scheduler: Any, max_hold: float) -> None:
-        if not (self.request_hooks and self.pool_hooks):
+    def _first_mode(self, management: Management, wanted: str) -> str:
+        """It attaches in any mode, so that no later change waits for the compiler."""
+        if not self.reason:
+            try:
+                for arm in self._registry.policies.values():
+                    try_admission(arm)
+                management.attach()
+            except Exception as error:
+                if wanted == MANAGE:
+                    raise
+                self.reason = describe(error)
+        if self.reason and self._registry.has_gate:
             logger.warning("wakman leaves admission stock, since it does not manage the pool.")
-            return
-        for arm in self._registry.policies.values():
-            try_admission(arm)
-        parts = scheduler, self.request_hooks, self.pool_hooks
-        self.admission_hooks = hooks = AdmissionHooks(*parts, max_hold, self.fall_back, self.tier)
-        for arm in [*self._registry.policies.values(), LRU]:  # Each is compiled now.
-            hooks.gate.switch(arm.admission)
-        if not names_admission(self._registry.policies.values()):
-            logger.info("wakman follows the queue for the selector, and reorders no request.")
-        elif hooks.may_hold:
-            logger.info("wakman may reorder requests, and hold one for up to %g s.", max_hold)
+        return self._possible(wanted)
+
+    def _possible(self, mode: str) -> str:
+        return OBSERVE if mode == MANAGE and self.reason else mode
+
+    def _set_mode(self, mode: str) -> None:
+        assert self._management and self.request_hooks
+        if mode != MANAGE:
+            self._management.detach()
         else:
-            logger.warning("wakman may reorder requests, but holds none behind this KV connector.")
+            if not self.pool_hooks:
+                self._management.attach()
+                self._keeper.share()
+            self._management.announce()
+        if self.worker and self.mode == STATES[OFF]:
+            self.worker.note_gap()
+        self.mode, self.request_hooks.takes_samples = STATES[mode], mode != OFF
 
-    def _tallies(self) -> Tallies | None:
-        """The worker's thread calls this. The gate holds the GIL while it changes them."""
-        hooks = self.admission_hooks
-        return hooks.gate.tallies() if hooks else None
+    def _orders(self) -> Orders:
+        assert self._settings and self._management
+        selector, policy = self._settings["selector"], self._settings["policy"]
+        pinned = self._registry.policies.get(policy) if self.pool_hooks else LRU
+        governing = self._management.arm if self.worker else None
+        return Orders(self._registry.selectors[selector], pinned, governing)
 
-    def _hand_over(self, arm: Arm, warm: bool = True) -> None:
-        if arm.eviction != self._arm.eviction or not warm:
-            self._evict_by(arm.eviction, warm)
-        if self.admission_hooks:
-            self.admission_hooks.gate.switch(arm.admission)
-        self._arm = arm
+    def _schedule(self, *arguments: Any, **keywords: Any) -> Any:
+        try:
+            self._follow_file()
+        except Exception as error:
+            self.fall_back(error)
+        return self._stock_schedule(*arguments, **keywords)
 
-    def _evict_by(self, policy: Arm, warm: bool = True) -> None:
-        assert self.pool_hooks is not None
-        self.pool_hooks.switch(policy, self._clock(), warm)
-        if self.tier:
-            self.tier.switch(policy, self._clock(), warm)
+    def _follow_file(self) -> None:
+        if self._settings and self._settings.follow_file() and self._can_change:
+            logger.info("wakman follows an edit of its settings file.")
+            self._follow_settings()
+
+    @property
+    def _can_change(self) -> bool:
+        return self.mode in STATES.values()
+
+    def _follow_settings(self, warm: bool = True) -> None:
+        """This runs between the scheduler's steps."""
+        assert self._settings and self.worker
+        if STATES[mode := self._possible(self._settings["mode"])] != self.mode:
+            self._set_mode(mode)
+            logger.info("wakman is now %s.", self.mode)
+        if (orders := self._orders()).pinned:
+            self._switch(orders.pinned, "pinned", warm)
+        self.worker.orders = orders
+        self.worker.hurry()
 
     def _pools(self, control: LiveControl) -> list[Pool]:
         hooks = self.pool_hooks
@@ -266,6 +292,7 @@ class Plugin:
             secret,
             self._clock(),
             step_limits,
+            math.ceil(settings.record_total_mib * 2**20) if settings.record_total_mib else None,
         )
         logger.info("wakman is recording to %s.", recorder.path)
         return recorder
@@ -287,41 +314,45 @@ class Plugin:
             self._switch(decision.arm, decision.reason, decision.warm)
 
     def _switch(self, arm: Arm, reason: str, warm: bool) -> None:
-        if self.pool_hooks is None or arm == self._arm:
+        management = self._management
+        if not (management and management.pool_hooks) or arm == management.arm:
             return
-        before = self._arm.name
-        self._hand_over(arm, warm)
-        when = datetime.now(UTC).isoformat(timespec="seconds")
-        self._recent.append({"time": when, "from": before, "to": arm.name, "reason": reason})
+        before = management.arm.name
+        management.hand_over(arm, warm)
+        self._recent.append({"time": wall_time(), "from": before, "to": arm.name, "reason": reason})
         logger.info("wakman switched from %s to %s: %s.", before, arm.name, reason)
         self._switches += 1
 
     def _obey(self, command: Mapping[str, Any], reset: Callable[[], bool]) -> dict[str, Any] | None:
-        if self.pool_hooks is None or self.worker is None:
-            cause = self.reason or "it was started to observe"
-            return {"code": 409, "error": f"wakman is not managing this server: {cause}"}
-        key = "policy" if "policy" in command else "selector"
-        choices = self._registry.policies if key == "policy" else self._registry.selectors
-        name = command[key]
-        if name not in choices:
-            return {"code": 400, "error": str(unknown(f"{key} on this server", name, choices))}
+        key = next(key for key in LIVE_KEYS if key in command)
+        settings, management = self._settings, self._management
+        if not (
+            settings and management and self._can_change and (self.pool_hooks or key == "mode")
+        ):
+            return self._refusal()
+        try:
+            value = settings.checked(key, command[key])
+        except WakmanError as error:
+            return {"code": 400, "error": str(error)}
+        if key == "mode" and self._possible(value) != value:
+            return self._refusal()
+        if command.get("reset"):
+            if not reset() or self.pool_hooks is None:
+                return {"code": 409, "error": "cannot reset the cache while requests run"}
+            logger.warning("wakman emptied the prefix cache, as asked.")
+            self.pool_hooks.start_anew()
+            self.pool_hooks.switch(management.arm.eviction, self._clock())
         if key == "selector":
-            logger.info("wakman handed control to %s, as asked.", name)
-            self._selector, orders = name, Orders(self._registry.selectors[name], None, self._arm)
-        else:
-            if command.get("reset"):
-                if not reset() or self.pool_hooks is None:
-                    return {"code": 409, "error": "cannot reset the cache while requests run"}
-                logger.warning("wakman emptied the prefix cache, as asked.")
-                self.pool_hooks.forget_all()
-                self.pool_hooks.switch(self._arm.eviction, self._clock())
-            orders = self.worker.orders._replace(pinned=self._registry.policies[name])
-            if name == self._arm.name:
-                logger.info("wakman pinned %s, as asked.", name)
-            self._switch(self._registry.policies[name], "pinned", command.get("warm", True))
-        self.worker.orders = orders
-        self.worker.hurry()
+            logger.info("wakman handed control to %s, as asked.", value)
+        elif key == "policy" and value == management.arm.name:
+            logger.info("wakman pinned %s, as asked.", value)
+        settings.change(key, value, "route")
+        self._follow_settings(command.get("warm", True))
         return None
+
+    def _refusal(self) -> dict[str, Any]:
+        cause = self.reason or f"its mode is {OBSERVE if self.mode == 'observing' else OFF}"
+        return {"code": 409, "error": f"wakman is not managing this server: {cause}"}
 
 
 def _cpu_blocks(scheduler: Any, layout: Layout) -> int | None:

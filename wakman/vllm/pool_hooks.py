@@ -20,7 +20,7 @@ from wakman.cache.policy import Request
 from wakman.cache.pool import PolicyFactory, Pool
 from wakman.errors import WakmanError
 from wakman.policies.lru import Lru
-from wakman.vllm.blocks import RESERVED_BLOCKS, OutOfStepError, keys_of
+from wakman.vllm.blocks import RESERVED_BLOCKS, OutOfStepError, contents_of, keys_of
 from wakman.vllm.mirror import Mirror
 from wakman.vllm.patches import NewArgumentError, Patches, reraise
 from wakman.vllm.request_hooks import RequestHooks
@@ -51,7 +51,7 @@ class _Reply:
 
 
 class PoolHooks:
-    """Wraps a `BlockPool`, which must be empty, and starts on LRU.
+    """Wraps a `BlockPool`, with whatever it holds, and starts on LRU.
 
     After an error it detaches and calls `on_fault`. If that returns, vLLM's call goes on as stock.
     With `gathers_replies`, a policy hears of a reply's blocks once one is hit or released, which
@@ -73,7 +73,7 @@ class PoolHooks:
         self._requests, self._blocks, self._on_fault = requests, requests.blocks, on_fault
         self._queue = self._blocks.free_block_queue
         self._by_id = self._blocks.blocks
-        self.forget_all()
+        self.start_anew()
         self.attached = requests.notes_deferred = True
 
         self._patches = Patches()
@@ -100,15 +100,21 @@ class PoolHooks:
         self.release_copied()
         self.pool.switch(policy, now, warm)
 
-    def forget_all(self) -> None:
-        """Start from a new table, under LRU. vLLM's pool must be empty."""
+    def start_anew(self) -> None:
+        """Start from a new table under LRU, which knows just what vLLM's pool holds now."""
         self.pool = Pool(*self._requests.shape[:2], Lru, layout=self._requests.layout)
         self._replies: dict[str, _Reply] = {}
         self._spared: list[tuple[list[Any], Request]] = []
-        self._mirror = Mirror(self.pool)
+        self._mirror, blocks = Mirror(self.pool), self._by_id[RESERVED_BLOCKS:]
+        contents = contents_of(blocks, self._requests.groups)
+        refs = np.array([block.ref_cnt for block in blocks], np.int32)
+        self._mirror.adopt(
+            contents, refs, self._queue.get_all_free_blocks(), self._requests.clock()
+        )
 
     def detach(self) -> None:
         self.attached = self._requests.notes_deferred = False
+        self._requests.deferred.clear()
         self._patches.undo()
 
     def _safely(self, change: Callable[..., None], /, *arguments: Any, **keywords: Any) -> None:

@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable
+from operator import add
 from typing import Any, cast
 
 import numpy as np
@@ -11,7 +12,7 @@ from wakman.arrays import NONE, Int64s
 from wakman.cache.events import ADMIT, FINISH, PREEMPT, PROGRESS, RESUME
 from wakman.cache.policy import Request
 from wakman.cache.size import Shape
-from wakman.control.samples import Sample, Visit
+from wakman.control.samples import Counts, Sample, Visit
 from wakman.traffic.recording.tenants import TenantKeyer
 from wakman.vllm.blocks import RESERVED_BLOCKS, keys_of
 from wakman.vllm.layouts import layout_of
@@ -53,7 +54,9 @@ class RequestHooks:
         """vLLM hashes the smallest of its blocks, and we need the hashes that end the anchor's."""
         self.clock, self._sink, self._key_tenant = clock, sink, key_tenant
         self._between_requests, self._on_fault = between_requests, on_fault
-        self.requests = self.prompt_tokens = self.hit_tokens = self.resets = 0
+        self.counts, self.resets, self._next_number = Counts(), 0, 0
+        self.takes_samples = True
+        """A request that starts while this is false is not counted, and gives no sample."""
         self.tier_policy: Any = None
         """That of vLLM's CPU tier, if it is ours, which counts the tier's resets."""
         self.focus: Any = None
@@ -94,7 +97,7 @@ class RequestHooks:
         if request is None:
             return Request(NONE, self.clock(), 0, 0)
         visit = self._visits.get(request.request_id)
-        number = self.requests if visit is None else visit.number
+        number = self._next_number if visit is None else visit.number
         return Request(number, self.clock(), request.num_prompt_tokens, request.num_output_tokens)
 
     def keys(self, request: Any, count: int) -> Int64s:
@@ -207,15 +210,17 @@ class RequestHooks:
             may_hit = not getattr(request, "skip_reading_prefix_cache", False) and (
                 getattr(request, "prefix_cache_hit_limit", None) is None
             )
-            visit = Visit(self.requests, now - waited, now, hit_tokens, may_hit, request.priority)
+            number, self._next_number = self._next_number, self._next_number + 1
+            visit = Visit(number, now - waited, now, hit_tokens, may_hit, request.priority)
             visit.cpu_hit_tokens = loaded_tokens
             if self._key_tenant:
                 adapter = request.lora_request and request.lora_request.lora_name
                 visit.tenant = self._key_tenant(request.cache_salt, adapter)
             self._visits[request.request_id] = visit
-            self.requests += 1
-            self.prompt_tokens += request.num_prompt_tokens
-            self.hit_tokens += hit_tokens
+            visit.shed = not self.takes_samples
+            if self.takes_samples:
+                added = 1, request.num_prompt_tokens, hit_tokens
+                self.counts = visit.counts = Counts._make(map(add, self.counts, added))
         visit.taken_tokens = request.num_tokens
         visit.scheduled_tokens -= hit_tokens + loaded_tokens
         self._holding.add(request.request_id)
@@ -243,7 +248,7 @@ class RequestHooks:
             self._tell(FIRST_TOKEN, request)
 
     def _tell(self, kind: int, request: Any, hit_tokens: int = 0) -> None:
-        for listener in self.listeners:
+        for listener in tuple(self.listeners):  # One that fails leaves the list.
             listener(kind, request, hit_tokens)
 
     def _let_go(self, request: Any, free_blocks: int, cached_blocks: int) -> None:
@@ -273,6 +278,8 @@ class RequestHooks:
     def _report(
         self, kind: int, request: Any, visit: Visit, free_blocks: int, is_event: bool
     ) -> None:
+        if visit.shed:
+            return
         count = visit.taken_tokens // self.block_size
         # There may be fewer, since under speculation a hash waits for the tokens after its block.
         keys = self.keys(request, count)[:count]

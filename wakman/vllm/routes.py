@@ -4,6 +4,7 @@ import asyncio
 import hmac
 import json
 import os
+import time
 from contextlib import suppress
 from typing import Any
 
@@ -21,8 +22,8 @@ PATH = "/v1/wakman"  # Under /v1, so that vLLM's --api-key guards it too.
 TOKEN_HEADER = "X-Wakman-Token"
 
 _MAX_BODY_BYTES = 4096
-_SCRAPE_SECONDS, _CONTROL_SECONDS = 2.0, 60.0
-_BODIES = 'the body must be {"policy": NAME} or {"selector": NAME}'
+_COUNTING_SECONDS, _SCRAPE_SECONDS, _CONTROL_SECONDS = 1.0, 2.0, 60.0
+_BODIES = 'the body must be {"mode": NAME}, {"policy": NAME} or {"selector": NAME}'
 
 
 class _RefusalError(Exception):
@@ -90,12 +91,14 @@ class Routes:
         """While an engine is in a long step, its last answer stands. Scrapes share one question."""
         try:
             if self._scrape is None or self._scrape.done():
-                self._scrape = asyncio.ensure_future(_ask(app, {}))
+                self._scrape = asyncio.ensure_future(_ask_until_counted(app))
             with suppress(TimeoutError):
                 self._scraped = await asyncio.wait_for(
                     asyncio.shield(self._scrape), _SCRAPE_SECONDS
                 )
-            return metrics.render(self._scraped)
+            return metrics.render(
+                self._scraped, app.state.vllm_config.model_config.served_model_name
+            )
         except Exception as error:
             logger.debug("wakman has no metrics: %s.", describe(error))
             return b""
@@ -111,6 +114,20 @@ async def _ask(app: Any, command: dict[str, Any]) -> list[dict[str, Any]]:
     return await asyncio.gather(*calls)
 
 
+async def _ask_until_counted(app: Any) -> list[dict[str, Any]]:
+    """The question wakes each engine's shadows. Give them a moment to come up to its time."""
+    first = replies = await _ask(app, {})
+    deadline = time.monotonic() + _COUNTING_SECONDS
+    while time.monotonic() < deadline and any(
+        "counted" in now and now["counted"]["requests"] < then["requests"]
+        for then, now in zip(first, replies, strict=True)
+        if now["mode"] != "fallback"
+    ):
+        await asyncio.sleep(_COUNTING_SECONDS / 20)
+        replies = await _ask(app, {})
+    return replies
+
+
 async def _read_command(request: Request) -> dict[str, Any]:
     body = b""
     async for chunk in request.stream():
@@ -123,8 +140,8 @@ async def _read_command(request: Request) -> dict[str, Any]:
         command = None
     if not isinstance(command, dict):
         raise _RefusalError(400, _BODIES)
-    key, flags = ("policy", ("warm", "reset")) if "policy" in command else ("selector", ())
-    name = command.get(key)
+    key = next((key for key in ("mode", "policy") if key in command), "selector")
+    name, flags = command.get(key), ("warm", "reset") if key == "policy" else ()
     if not isinstance(name, str) or not name.isprintable() or set(command) - {key, *flags}:
         raise _RefusalError(400, _BODIES)
     if not all(isinstance(command.get(flag, False), bool) for flag in flags):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from wakman.control.log import logger
-from wakman.control.settings import given_settings, parse_settings
+from wakman.control.settings import given_settings, parse_settings, sources_of, stray_variables
 from wakman.errors import WakmanError, one_line
 from wakman.vllm.connectors import our_tier_policy
 from wakman.vllm.entry_points import ENGINE_METHOD, SCHEDULER
@@ -22,6 +22,8 @@ class Scheduler:
     def __new__(cls, *arguments: Any, **keywords: Any) -> Any:
         config = keywords["vllm_config"] if "vllm_config" in keywords else arguments[0]
         given = given_settings(config.additional_config)
+        for stray in stray_variables():
+            logger.warning("%s.", stray)
         with our_tier_policy(config):
             scheduler = _stock_class(config, given.get("scheduler_cls"))(*arguments, **keywords)
         engine = getattr(config.parallel_config, "data_parallel_index", 0)
@@ -83,7 +85,8 @@ def _start(engine: int, scheduler: Any, config: Any, given: Mapping[str, Any]) -
     limits = StepLimits._make(getattr(config.scheduler_config, n, None) for n in StepLimits._fields)
     plugin = Plugin(engine)
     try:
-        plugin.start(scheduler.kv_cache_manager, settings, registry, obstacle, limits, scheduler)
+        more = obstacle, limits, scheduler, sources_of(config.additional_config)
+        plugin.start(scheduler.kv_cache_manager, settings, registry, *more)
     except Exception:
         plugin.close()
         raise

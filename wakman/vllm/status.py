@@ -2,6 +2,11 @@
 
 from typing import Any
 
+from wakman.control.settings import MANAGE, OBSERVE, OFF
+
+STATES = {MANAGE: "managing", OBSERVE: "observing", OFF: "off"}
+"""What a status calls each mode that can be asked for."""
+
 
 def base_status(engine: int, mode: str, reason: str) -> dict[str, Any]:
     """Return what every engine gives, as for one that has been stock from its start."""

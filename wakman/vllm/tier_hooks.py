@@ -16,12 +16,12 @@ from wakman.cache.events import FINISH
 from wakman.cache.pool import PolicyFactory
 from wakman.cache.tier import Tier
 from wakman.policies.lru import Lru
-from wakman.vllm.blocks import keys_of
+from wakman.vllm.blocks import GROUP_BYTES, keys_of
 from wakman.vllm.connectors import tier_policy_of
 from wakman.vllm.patches import reraise
 from wakman.vllm.request_hooks import RequestHooks
 
-_GROUP = bytes(4)  # A chunk's key is its block's hash, and then the number of its group.
+_GROUP = bytes(GROUP_BYTES)
 
 
 @dataclass(slots=True)
@@ -33,7 +33,7 @@ class _Prompt:
 
 
 class TierHooks:
-    """Attaches to a scheduler whose tier is empty, and has our `TierPolicy`.
+    """Attaches to a scheduler whose tier has our `TierPolicy`. What that holds already goes by LRU.
 
     After an error it detaches and calls `on_fault`, and the tier goes on under vLLM's LRU.
     """
@@ -60,6 +60,7 @@ class TierHooks:
     def detach(self) -> None:
         if self._policy.hooks is self:
             self._policy.hooks = None
+            self._requests.listeners.remove(self._hear)
         self._prompts.clear()
         self._dropped.clear()
 

@@ -4,6 +4,7 @@ import json
 import math
 import zlib
 from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -25,6 +26,7 @@ from wakman.traffic.recording.schema import (
     FORMAT_VERSION,
     GROUPS,
     HASHES,
+    PART,
     TYPES,
     RequestSchema,
     schema_of,
@@ -70,12 +72,29 @@ def is_recording(path: Path) -> bool:
         return FORMAT.encode() in stream.read(64)
 
 
-def read_recording(path: str | Path, allow_empty: bool = False) -> Recording:
-    with open_unpacked(Path(path)) as stream:
-        header = _read_header(path, stream)
-        block_size, layout = header["block_size"], _layout(path, header)
-        schema, step_limits = _schema(path, header), _step_limits(path, header)
-        packed_heads, chains, cut_short = _read_requests(path, stream, schema, block_size)
+def files_by_recording(files: Sequence[Path]) -> list[dict[int, Path]]:
+    """Return each recording's files, by part and in order. One that did not rotate has part 0."""
+    found: dict[object, dict[int, Path]] = {}
+    for file in files:
+        with open_unpacked(file) as stream:
+            header = _read_header(file, stream)
+        part = header.pop(PART, 0)
+        parts = found.setdefault(json.dumps(header) if part else file, {})
+        if parts.setdefault(part, file) != file:
+            raise WakmanError(f"{parts[part]} and {file} are the same part of one recording")
+    return [dict(sorted(parts.items())) for parts in found.values()]
+
+
+def read_recording(
+    path: str | Path, allow_empty: bool = False, later_parts: Sequence[Path] = ()
+) -> Recording:
+    packed_heads, chains = bytearray(), array("q")
+    for file in (Path(path), *later_parts):
+        with open_unpacked(file) as stream:
+            header = _read_header(file, stream)
+            block_size, layout = header["block_size"], _layout(file, header)
+            schema, step_limits = _schema(file, header), _step_limits(file, header)
+            cut_short = _read_requests(file, stream, schema, block_size, packed_heads, chains)
     heads = np.frombuffer(packed_heads, [(n, f"<{TYPES[t]}") for n, t in schema.fields.items()])
     if not (len(heads) or allow_empty):
         raise WakmanError(f"{path} holds no requests: the server had finished none")
@@ -138,6 +157,8 @@ def _read_header(path: str | Path, stream: BinaryIO) -> dict[str, Any]:
                 f"{path} has format version {header['format_version']}, and this wakman reads up "
                 f"to {FORMAT_VERSION}; upgrade wakman"
             )
+    if not _is_size(header.get(PART, 1)):
+        raise WakmanError(f"{path}: its header needs a {PART} above 0, or none")
     return header
 
 
@@ -175,26 +196,29 @@ def _is_size(value: Any) -> bool:
 
 
 def _read_requests(
-    path: str | Path, stream: BinaryIO, schema: RequestSchema, block_size: int
-) -> tuple[bytearray, "array[int]", bool]:
-    """Return the requests' heads, their hashes, and whether the file is cut short."""
-    heads, chains, blocks = bytearray(), array("q"), 0
+    path: Path,
+    stream: BinaryIO,
+    schema: RequestSchema,
+    block_size: int,
+    heads: bytearray,
+    chains: "array[int]",
+) -> bool:
+    """Add the requests' heads and their hashes to those. Return whether the file is cut short."""
+    earlier_bytes, blocks = len(heads), len(chains)
     packing, place = schema.head(), schema.arrays.index(HASHES)
     arrays = [(each.length, np.dtype(each.type).itemsize) for each in schema.arrays]
     while packed := stream.read(packing.size):
         if len(packed) < packing.size:
-            return heads, chains, True
+            return True
         head = dict(zip(schema.fields, packing.unpack(packed), strict=True))
-        number, tokens = (
-            len(heads) // packing.size + 1,
-            head["prompt_tokens"] + head["output_tokens"],
-        )
+        number = (len(heads) - earlier_bytes) // packing.size + 1
+        tokens = head["prompt_tokens"] + head["output_tokens"]
         if _plausible(head, block_size) and all(head[n] <= limits.MAX_IDS for n, _ in arrays):
             contents = [stream.read(head[length] * size) for length, size in arrays]
             chain, checksum = contents[place], stream.read(CHECKSUM.size)
             if checksum == CHECKSUM.pack(zlib.crc32(b"".join([packed, *contents]))):
                 blocks += tokens // block_size
-                if blocks > limits.MAX_BLOCKS or number > limits.MAX_REQUESTS:
+                if blocks > limits.MAX_BLOCKS or len(heads) >= limits.MAX_REQUESTS * packing.size:
                     raise WakmanError(f"{path} is over the limits of a trace at request {number}")
                 if head["resets"]:
                     salt = np.uint64(head["resets"] * _RESET_SALT % 2**64)
@@ -207,8 +231,8 @@ def _read_requests(
         rest = iter(lambda: stream.read(_HEADER_BYTES), b"")
         if any(packed[-1:]) or any(part.strip(b"\0") for part in rest):
             raise WakmanError(f"{path} is damaged at its request {number}")
-        return heads, chains, True
-    return heads, chains, False
+        return True
+    return False
 
 
 def _plausible(head: dict[str, Any], block_size: int) -> bool:

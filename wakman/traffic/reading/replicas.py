@@ -15,7 +15,7 @@ from wakman.errors import WakmanError
 from wakman.traffic.conversations import with_turns
 from wakman.traffic.reading import limits
 from wakman.traffic.reading.chains import check_blocks
-from wakman.traffic.reading.recordings import Recording, read_recording
+from wakman.traffic.reading.recordings import Recording, files_by_recording, read_recording
 from wakman.traffic.recording.recorder import StepLimits
 from wakman.traffic.trace import Trace
 from wakman.traffic.turns import Turns
@@ -45,13 +45,14 @@ def read_replicas(
     path: Path, files: Sequence[Path], merged: bool, findings: list[str]
 ) -> list[ReplicaTrace]:
     replicas: list[ReplicaTrace] = []
-    for file in files:
-        recording = read_recording(file, allow_empty=len(files) > 1)
+    for parts in files_by_recording(files):
+        file, *later = parts.values()
+        recording = read_recording(file, len(files) > 1, later)
         if len(recording.trace):
             name = file.name if file == path else str(file.relative_to(path))
             replicas.append(_replica(name, file, recording))
             check_blocks(sum(len(replica.trace.hashes) for replica in replicas))
-        findings += _describe(file, recording)
+        findings += _describe(file, recording) + _describe_parts(list(parts), file == path)
     if not replicas:
         raise WakmanError(f"{path} holds no requests: the servers had finished none")
     for replica in replicas[1:]:
@@ -176,6 +177,18 @@ def _describe(file: Path, recording: Recording) -> list[str]:
         findings.append(f"The server was too busy to record {recording.shed:,} other requests")
     if recording.cut_short:
         findings.append("The file ends within one more request, which is left out")
+    return findings
+
+
+def _describe_parts(parts: list[int], is_named: bool) -> list[str]:
+    first, last = parts[0], parts[-1]
+    if not first:
+        return []
+    if is_named:
+        return [f"It is part {first:,} of a recording that rotates; name its folder to read all"]
+    findings = [f"It rotates, and its parts {first:,} to {last:,} are read as one"]
+    if missing := last - first + 1 - len(parts):
+        findings.append(f"Warning: {missing:,} of those parts are missing, so it has a gap")
     return findings
 
 

@@ -6,7 +6,6 @@ import zlib
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
-from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,6 +16,7 @@ from wakman.cache.layout import PlannedLayout, fields_of
 from wakman.cache.size import Shape
 from wakman.errors import WakmanError
 from wakman.files import expand_home
+from wakman.traffic.recording.destination import Destination
 from wakman.traffic.recording.rekey import Rekeyer
 from wakman.traffic.recording.schema import (
     CHECKSUM,
@@ -24,12 +24,14 @@ from wakman.traffic.recording.schema import (
     FORMAT,
     FORMAT_VERSION,
     GROUPS,
+    PART,
     RequestSchema,
 )
 from wakman.traffic.recording.tenants import NO_TENANT
 
 _SCHEMA = RequestSchema(FIELDS)
 _HEAD = _SCHEMA.head()
+_PARTS = 8  # A total has at least this many, so that a rotation deletes little of it.
 _MAX_COUNT = 2**32 - 1
 _MAX_PRIORITY = 2**63 - 1  # A client may send any integer.
 
@@ -57,7 +59,10 @@ class Timeline(NamedTuple):
 
 
 class Recorder:
-    """A recorder writes a new file, and stops for good at `max_bytes` or when a write fails."""
+    """A recorder writes a new file, and stops for good at `max_bytes` or when a write fails.
+
+    With `total_bytes` it goes on in a further part instead, and deletes the oldest to make room.
+    """
 
     def __init__(
         self,
@@ -68,16 +73,16 @@ class Recorder:
         secret: str | None,
         now: float,
         step_limits: StepLimits,
+        total_bytes: int | None = None,
     ) -> None:
-        self._rekey, self._origin, self._max_bytes = Rekeyer(secret), now, max_bytes
+        self._rekey, self._origin, self._total_bytes = Rekeyer(secret), now, total_bytes
+        self._max_bytes = min(max_bytes, total_bytes // _PARTS) if total_bytes else max_bytes
         self._rekey(np.zeros(1, np.int64))  # This compiles the kernel now.
-        self.path, self._file = _create(Path(expand_home(path)), engine)
+        self._destination = Destination(Path(expand_home(path)), engine)
         self.stopped = ""
         """This is the reason for which the recorder stopped, or empty."""
-        self._bytes = self._requests = 0
-        header = {
-            "format": FORMAT,
-            "format_version": FORMAT_VERSION,
+        self._bytes = self._requests = self._parts = 0
+        self._header = {
             "started": datetime.now(UTC).isoformat(),
             "engine": engine,
             "block_size": shape.block_size,
@@ -89,13 +94,12 @@ class Recorder:
             **{name: limit for name, limit in step_limits._asdict().items() if limit},
             **_SCHEMA.described(),
         }
-        self._append(json.dumps(header).encode() + b"\n")
+        self._begin()
 
     def write(self, ends: Events, timelines: Sequence[Timeline], shed: int) -> None:
         """Add finished requests. `shed` counts those left out so far."""
         hashes = self._rekey(ends.hashes).astype("<i8", copy=False)
         fields = ends.records[["request", "time", "prompt_tokens", "generated_tokens"]].tolist()
-        entries, room = [], self._max_bytes - self._bytes
         for index, timeline in enumerate(timelines):
             number, finished, prompt_tokens, output_tokens = fields[index]
             chain = hashes[ends.offsets[index] : ends.offsets[index + 1]]
@@ -111,14 +115,7 @@ class Recorder:
                 timeline.tenant,
             )
             entry = head + chain.tobytes()
-            room -= len(entry) + CHECKSUM.size
-            if room < 0:
-                break
-            entries.append(entry + CHECKSUM.pack(zlib.crc32(entry)))
-        if self._append(b"".join(entries)):
-            self._requests += len(entries)
-        if room < 0:
-            self.close(f"it reached its limit of {self._max_bytes / 2**20:g} MiB")
+            self._add(entry + CHECKSUM.pack(zlib.crc32(entry)))
 
     def close(self, reason: str) -> None:
         if not self.stopped:
@@ -134,6 +131,31 @@ class Recorder:
             "stopped": self.stopped,
         }
 
+    def _begin(self, needed: int = 0) -> None:
+        """Start a file, with room for an entry of this size."""
+        self._parts += 1
+        part = {PART: self._parts} if self._total_bytes else {}
+        header = {"format": FORMAT, "format_version": FORMAT_VERSION, **part, **self._header}
+        line = json.dumps(header).encode() + b"\n"
+        if not self._total_bytes:
+            self.path, self._file = self._destination.create()
+        elif (others := self._total_bytes - max(self._max_bytes, len(line) + needed)) < 0:
+            raise WakmanError(f"a total of {self._total_bytes:,} bytes is too small to record in")
+        else:
+            self.path, self._file = self._destination.create_part(others)
+        self._bytes = 0
+        self._append(line)
+
+    def _add(self, entry: bytes) -> None:
+        if not self.stopped and self._bytes + len(entry) > self._max_bytes:
+            if self._total_bytes:
+                full = self._file
+                self._begin(len(entry))
+                os.close(full)
+            else:
+                self.close(f"it reached its limit of {self._max_bytes / 2**20:g} MiB")
+        self._requests += self._append(entry)
+
     def _append(self, data: bytes) -> bool:
         try:
             while data and not self.stopped:
@@ -143,25 +165,3 @@ class Recorder:
         except OSError as error:
             self.close(str(error.strerror))
         return not self.stopped
-
-
-def check_destination(path: Path) -> None:
-    if os.access(path, os.F_OK) and not path.is_file():
-        raise WakmanError(f"cannot record to {path}: name a file, not a folder or a device")
-    folder = next(folder for folder in path.absolute().parents if os.access(folder, os.F_OK))
-    if not (folder.is_dir() and os.access(folder, os.W_OK)):
-        raise WakmanError(f"cannot record to {path}: {folder} is no folder that we can write to")
-
-
-def _create(path: Path, engine: int) -> tuple[Path, int]:
-    check_destination(path)
-    stem = f"{path.stem}.engine{engine}" if engine else path.stem
-    for start in count(1):
-        name = path.with_name(f"{stem}{f'.{start}' if start > 1 else ''}{path.suffix}")
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with suppress(FileExistsError):
-                return name, os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
-        except OSError as error:
-            raise WakmanError(f"cannot record to {name}: {error.strerror}") from None
-    raise AssertionError

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 FORMAT = "wakman-recording"
 FORMAT_VERSION = 2
 CHECKSUM = struct.Struct("<I")
+PART = "part"
+"""The key that numbers the files of a recording which rotates."""
 GROUPS = "groups"
 """A header `needs` this if its layout lists a model's own groups."""
 

@@ -1,0 +1,91 @@
+"""The settings that can change while a server runs, and where each of its settings came from."""
+
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any, NamedTuple
+
+from wakman.control.log import logger, wall_time
+from wakman.control.registry import Registry
+from wakman.control.settings import MANAGE, OBSERVE, Settings, mode_named
+from wakman.control.settings_file import SettingsFile
+from wakman.errors import WakmanError, unknown
+
+LIVE_KEYS = ("mode", "selector", "policy")
+
+
+class Entry(NamedTuple):
+    value: Any
+    source: str
+    """It is `default`, `environment`, `config`, `file` or `route`."""
+    time: str
+
+
+class LiveSettings:
+    """For each setting, the later change wins. The file changes those whose values it alters."""
+
+    def __init__(self, settings: Settings, registry: Registry, sources: Mapping[str, str]) -> None:
+        self._registry, now = registry, wall_time()
+        values = asdict(settings) | {"mode": settings.first_mode, "policy": None}
+        sources = {"mode": sources.get("observe", "default"), **sources}
+        self._entries = {
+            name: Entry(value, sources.get(name, "default"), now) for name, value in values.items()
+        }
+        self._at_start = dict(self._entries)
+        self._from_file: dict[str, str] = {}
+        self.file = None
+        if settings.settings_file:
+            self.file = SettingsFile(settings.settings_file, self.checked)
+            if self.file.values is None and self["mode"] == MANAGE:
+                logger.warning("wakman only observes until it can read its settings file.")
+                self._from_file = {"mode": OBSERVE}  # That file may be what holds it back.
+                self.change("mode", OBSERVE, "file")
+            self.follow_file()
+
+    def __getitem__(self, name: str) -> Any:
+        return self._entries[name].value
+
+    def checked(self, name: str, value: str) -> str:
+        if name == "mode":
+            return mode_named(value)
+        if name not in LIVE_KEYS:
+            if name in self._entries:
+                raise WakmanError(f"{name} takes a restart, so give it as a variable")
+            raise unknown("setting", name, LIVE_KEYS)
+        choices = self._registry.policies if name == "policy" else self._registry.selectors
+        if value not in choices:
+            raise unknown(f"{name} on this server", value, choices)
+        return value
+
+    def change(self, name: str, value: str, source: str) -> None:
+        self._set(name, Entry(value, source, ""))
+
+    def follow_file(self) -> bool:
+        """Take over the file's last good edit, if that is new. Return whether it was."""
+        values = self.file.values if self.file else None
+        if values is None or values is self._from_file:
+            return False
+        before, self._from_file = self._from_file, values
+        for name in LIVE_KEYS:
+            if name in values and values[name] != before.get(name):
+                self.change(name, values[name], "file")
+            elif name in before and name not in values and self._entries[name].source == "file":
+                self._set(name, self._at_start[name])
+        if (
+            "policy" in values
+            and self["policy"] is None
+            and self._entries["policy"].source == "file"
+        ):
+            self.change("policy", values["policy"], "file")
+        return True
+
+    def report(self) -> dict[str, Any]:
+        return {
+            "settings": {name: entry._asdict() for name, entry in self._entries.items()},
+            "settings_file": self.file
+            and {"path": str(self.file.path), "problem": self.file.problem},
+        }
+
+    def _set(self, name: str, entry: Entry) -> None:
+        self._entries[name] = entry = entry._replace(time=wall_time())
+        if name == "selector":  # To name a selector is to hand it control.
+            self._entries["policy"] = entry._replace(value=None)
