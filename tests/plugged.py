@@ -108,8 +108,9 @@ def crowd_through_modes(vllm, plugin, requests, **options):
     rng = np.random.default_rng(1)
 
     def change(outcomes):
-        if rng.random() < 0.15:
-            mode = rng.choice(MODES) if outcomes["sent"] < requests else "manage"
+        is_ending = outcomes["sent"] == requests
+        if is_ending or rng.random() < 0.3:
+            mode = "manage" if is_ending else rng.choice(MODES)
             assert command(plugin, mode=str(mode))["mode"] == STATES[mode]
             outcomes[mode] += 1
 

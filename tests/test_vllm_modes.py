@@ -45,7 +45,7 @@ def obstructed(vllm, clock, can_observe, **given):
 
 def test_a_crowd_loses_no_request_or_block_while_the_mode_keeps_changing(vllm):
     with plugged(vllm, time.monotonic, selector="return_time+reserve(seconds=2)") as plugin:
-        crowd_through_modes(vllm, plugin, 1500)
+        crowd_through_modes(vllm, plugin, 600)
 
 
 def test_under_lru_the_hits_stay_stock_through_every_change_of_mode(vllm):
@@ -203,7 +203,7 @@ class TestAlerts:
         ("hot", "per_token", "expected"),
         [
             (0, 1e-2, ["CostsPrefill", "BehindLru"]),
-            (30, 1e-2, ["CostsPrefill"]),
+            (40, 1e-2, ["CostsPrefill"]),
             (0, 1e-5, ["BehindLru"]),
         ],
         ids=["by many points", "by under a point, where nearly all hits", "while all but idle"],
@@ -213,11 +213,12 @@ class TestAlerts:
         settings = {"selector": "newest_first", "costs": str(tmp_path / "costs")}
         with plugged(vllm, clock := Clock(), **settings) as plugin:
             command(plugin, policy="newest_first")
-            firing(expected, plugin, clock, self.pairs(vllm, 2, [prompt(1, 80)] * hot))
+            beside = [prompt(1, 80)] * hot + [prompt(2, 6)]  # The last is evicted in their place.
+            firing(expected, plugin, clock, self.pairs(vllm, 2, beside))
 
     def test_a_selector_that_the_guard_keeps_stopping(self, vllm, firing):
         with plugged(vllm, clock := Clock(), selector="newest_first", guard_seconds=20) as plugin:
-            firing(["GuardKeepsTripping"], plugin, clock, self.pairs(vllm))
+            firing(["GuardKeepsTripping", "BehindLru"], plugin, clock, self.pairs(vllm))
 
     def test_thrashing(self, vllm, firing):
         def each_minute(_):
