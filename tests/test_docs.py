@@ -22,13 +22,15 @@ from support import ROOT
 from test_calibration import log_rows, save
 
 from wakman.rig.ask import plan_served
-from wakman.rig.in_process import WEIGHTLESS_MODEL
+from wakman.rig.in_process import NO_TELEMETRY, WEIGHTLESS_MODEL
 from wakman.scripts.main import main
 from wakman.scripts.verbs import doctor
 from wakman.traffic import serving_suite
 
 PAGES = {path.stem: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
-PROGRAMS = ("wakman", "make", "vllm", "curl", "export")
+PROGRAMS = ("wakman", "make", "vllm", "curl", "export", "echo", "kill")
+
+VERBS_WITH_VLLM = ("check", "convert", "doctor", "serve", "warm")
 
 LESS_TRAFFIC = ["workload.seconds=30", "workload.length_scale=0.02"]
 OWN_TRAFFIC = ("workload", "trace=", "experiment=")
@@ -48,6 +50,8 @@ STAND_INS = {
     "parameters.fewest_uses.most_uses=2,4,8": "parameters.fewest_uses.most_uses=2",
     "agent=linucb,ppo": "agent=linucb",
     "cases=[overload,aisimulate,duration]": "cases=[duration]",  # test_bench.py runs them all.
+    "400": "8",
+    "80": "2",
     "2": "1",  # The small model's nine heads cannot be split between two GPUs.
 }
 
@@ -73,9 +77,7 @@ def commands_of(page):
 
 def needs_vllm(words):
     is_served = words[0] == "vllm" or "&" in words
-    return (
-        is_served or "engine=vllm" in words or words[1] in ("check", "convert", "doctor", "serve")
-    )
+    return is_served or "engine=vllm" in words or words[1] in VERBS_WITH_VLLM
 
 
 def runs():
@@ -138,6 +140,12 @@ class Shell:
     def export(self, assignment):
         self.monkeypatch.setenv(*assignment.split("="))
 
+    def echo(self, text, _, path):
+        Path(path).write_text(text)
+
+    def kill(self, _):
+        self.stack.close()
+
     def make(self, *words):
         """Those of the recipe's lines that call wakman. The others install, lint and test."""
         command = ["make", "--dry-run", "--no-print-directory", "-C", ROOT, "ARGS=", *words]
@@ -154,8 +162,10 @@ class Shell:
             self.monkeypatch.setattr(doctor, "plan_served", planned_once)
             with patch.dict(os.environ), patch.object(sys, "argv", ["wakman"]):
                 assert main(["doctor", *words]) == 0
-            expected = "and observed" if "--observe" in words else "managed by wakman"
+            expected = "and observed" if "--settings-file" in words else "managed by wakman"
             assert expected in self.capsys.readouterr().out
+        elif verb == "warm":  # test_vllm_start.py runs it, in a process of its own.
+            assert not words
         elif verb == "fetch":  # No test may reach a real host, so this only checks the keys.
             assert main([verb, *words, "--cfg"]) == 0
         else:
@@ -179,6 +189,17 @@ class Shell:
         return [*some_cases, *words, *SHORTER.get(verb, []), *LESS_TRAFFIC * is_generated]
 
     def vllm(self, verb, model, *flags):
+        if verb == "bench":
+            command = [Path(sys.executable).with_name("vllm"), verb, model, *flags]
+            command += [
+                "--base-url",
+                self.server.url,
+                "--header",
+                f"Authorization=Bearer {API_KEY}",
+            ]
+            said = subprocess.check_output(command, env=os.environ | NO_TELEMETRY, text=True)
+            assert re.search(r"Successful requests: +8 ", said)
+            return
         options = [WEIGHTLESS_MODEL, *WEIGHTLESS_OPTIONS, *flags]
         with served("vllm", options, Path(), WAKMAN_CPU_PLATFORM="1") as server:
             server.complete([1] * 40)
@@ -196,7 +217,9 @@ class Shell:
         headers["Authorization"] = f"Bearer {API_KEY}"  # The tests' server also wants an API key.
         with urlopen(Request(asked.url, asked.body, headers, method=asked.method)) as reply:
             status = json.load(reply)
-        assert status["pinned"] == ("PUT" in words)
+        body = json.loads(asked.body or "{}")
+        assert status["pinned"] == ("policy" in body)
+        assert all(status["settings"][key]["value"] == value for key, value in body.items())
 
 
 @pytest.mark.parametrize(("page", "commands"), list(runs()))
