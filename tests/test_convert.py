@@ -228,6 +228,29 @@ def test_a_renderer_that_is_unknown_or_absent_is_named(monkeypatch, capsys):
     assert main(words) == 0 and "rendered without vLLM" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    ("row", "key"),
+    [
+        ({"system": "Rules", "input": "Hi", "output": "Hello"}, "system"),
+        ({"request": {"instruction": "Rules", "prompt": "Hi"}}, "instruction"),
+        ({"system_prompt": "Rules", "messages": FIRST}, "system_prompt"),
+        ({"system": "Rules", "messages": FIRST, "response": {"choices": []}}, "system"),
+        ({"type": "GENERATION", "input": {"system": "Rules", "prompt": "Hi"}}, "system"),
+    ],
+)
+def test_a_system_prompt_that_is_not_rendered_is_reported(bytewise, row, key):
+    findings = rows_and_findings(bytewise, [row | {"timestamp": DATE}])[1]
+    assert f"1 of the requests have a field {key}, which is left out" in str(findings)
+
+
+@pytest.mark.parametrize("names", ["timestamp,input,output", "Timestamp;Prompt"])
+def test_a_table_of_text_is_converted(bytewise, names):
+    cells = [DATE, "Hi", "Hello"][: len(re.split("[,;]", names))]
+    path = save(Path("log"), f"{names}\n{names[9].join(cells)}\n")
+    (row,) = Converter(bytewise, 16, None).rows([path], [])
+    assert (row["input_length"], row["output_length"]) == (2, 5 * (len(cells) > 2))
+
+
 def test_fields_that_only_resemble_another_formats_change_nothing(bytewise):
     row = {"timestamp": DATE, "model": "m", "messages": MESSAGES[:2]}
     others = [

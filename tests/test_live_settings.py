@@ -115,6 +115,8 @@ def test_a_pin_in_the_file_outlasts_an_edit_of_its_selector(start):
     live = start("policy: arc\nselector: auto")
     live.edit("policy: arc\nselector: dither")
     assert (live["selector"], live["policy"]) == ("dither", "arc")
+    live.edit("policy: arc")
+    assert (live["selector"], live["policy"]) == ("auto", "arc")
     live.edit("selector: dither")
     assert live["policy"] is None
 
@@ -125,6 +127,13 @@ def test_a_start_on_a_bad_file_never_manages(start, wanted):
     assert live["mode"] == ("off" if wanted == "off" else "observe")
     live.edit("selector: auto")
     assert live["mode"] == wanted
+
+
+def test_a_mended_file_is_a_later_change_than_the_route(start):
+    live = start("mode: [")
+    live.change("mode", "manage", "route")
+    live.edit("mode: observe")
+    assert entry(live, "mode") == ("observe", "file")
 
 
 def test_a_config_maps_swap_of_links_is_followed(tmp_path):

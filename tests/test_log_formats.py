@@ -74,6 +74,10 @@ SAME = {
     "vidur's columns with the prompts' ids": vidur(
         (row["timestamp"] / 1000, *list(row.values())[1:]) for row in ROWS
     ),
+    "one of vidur's names": lines(renamed(ROWS, input_length="num_prefill_tokens")),
+    "parquet with an unread map": parquet(
+        ROWS, {"request": pa.array([[("a", 1)]] * len(ROWS), pa.map_(pa.string(), pa.int8()))}
+    ),
     "parquet": parquet(ROWS, row_group_size=20),
     "parquet of dynamo": parquet(SIGNED_DYNAMO),
     "parquet with dates": parquet(ROWS, column("timestamp", pa.timestamp("ms", "+05:30"))),
@@ -120,8 +124,13 @@ def test_dynamos_sessions_durations_and_other_events(load):
 
 def test_a_delay_in_ms_keeps_its_unit_beside_times_in_seconds(load):
     turn = {"session_id": 1, "input_length": 40, "output_length": 40, "hash_ids": [1, 2, 3]}
-    trace, _ = load(lines([turn | {"timestamp_s": 0}, turn | {"delay_ms": 2500}]))
-    assert trace.arrival.tolist() == [0, 3.5]
+    rows = [turn | each for each in ({"timestamp_s": 0}, {"delay_ms": 2500}, {"delay": 2})]
+    assert load(lines(rows))[0].arrival.tolist() == [0, 3.5, 6.5]
+
+
+def test_vidurs_ids_that_fit_the_prompt_alone_tell_nothing_of_replies(load):
+    told = load(vidur([(0, 35, 5, [1, 2, 3]), (20, 66, 12, [1, 2, 4, 5, 6])]))[1]
+    assert "format=vidur" in told and "cover the replies" not in told
 
 
 def test_weka_conversations_are_read_from_parquet(load):
@@ -277,6 +286,7 @@ BAD_ROWS = {
     ),
     "an error's record": (among({"error": 503}, rows=dynamo()), "line 6: no input_length"),
     "a cut line": (among(lines(ROWS)[:70] + "\n"), "line 6: expected one JSON object"),
+    "a line cut at a bracket": (among('{"hash_ids": [\n'), "line 6: expected one JSON object"),
     "a cut end": (lines(ROWS) + '{"timestamp": 1', f"line {len(ROWS) + 1}: .* cut short"),
     "a cut start": (lines(ROWS[:1])[20:] + lines(ROWS), "line 1: "),
     "a stray line": (among("[INFO] flushed\n"), "line 6: expected one JSON object"),
@@ -335,7 +345,7 @@ def deep():
     value = 1
     for _ in range(limits.MAX_NESTING):
         value = {"a": value}
-    return {"request": [value]}
+    return {"user": [value]}
 
 
 LONG = "x" * 2**18
@@ -343,7 +353,7 @@ BOMBS = {
     "ids": (ROWS[:1], lambda: one_list(np.zeros(5 * 10**6, np.int8)), "over 250 times"),
     "a text in each row": (ROWS * 9, lambda: {"user": repeated(LONG, 9 * len(ROWS))}, "250 times"),
     "a text as each id": (ROWS[:1], lambda: one_list(repeated(LONG, 600)), "row 1: .* 128 MiB"),
-    "depth": (ROWS[:1], deep, "request is nested beyond the limit"),
+    "depth": (ROWS[:1], deep, "user is nested beyond the limit"),
 }
 
 

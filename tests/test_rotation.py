@@ -6,8 +6,10 @@ import numpy as np
 import pytest
 from test_recording import SECRET, record
 
+from wakman.cache.size import Shape
 from wakman.errors import WakmanError
 from wakman.traffic.reading.reader import read_traffic
+from wakman.traffic.recording.recorder import Recorder, StepLimits
 
 
 def size_of(folder):
@@ -41,6 +43,13 @@ def test_it_deletes_nothing_but_its_own_parts(tmp_path):
     before = {file: file.read_bytes() for file in tmp_path.iterdir()}
     record(tmp_path / "r.rec", 400, total_bytes=10_000)
     assert {file: file.read_bytes() for file in before} == before
+
+
+def test_it_spares_the_part_that_another_server_is_writing(tmp_path):
+    quiet = Recorder(tmp_path / "r.rec", 0, Shape(8, 16), 4000, None, 0.0, StepLimits(), 10_000)
+    record(tmp_path / "r.rec", 400, total_bytes=10_000)
+    assert quiet.path.exists() and not (tmp_path / "r.2.rec").exists()
+    quiet.close("done")
 
 
 def test_engines_and_starts_stay_apart(tmp_path):

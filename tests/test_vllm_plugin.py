@@ -110,6 +110,7 @@ def test_a_crowd_loses_no_request_or_block_whatever_fails(vllm, part, monkeypatc
         assert outcomes["right"] <= status["requests"] <= CROWD
     else:
         assert (status["mode"], status["policy"], status["fallbacks"]) == ("fallback", "stock", 1)
+        assert status["counted"]["requests"] == status["requests"]
         assert len(lines) == 1 and "KeyError" in lines[0] and "987654321" not in lines[0]
         assert "touch" not in vars(vllm.cache_manager.block_pool)
         assert command(plugin, policy="arc")["code"] == 409
@@ -309,6 +310,7 @@ def test_a_full_queue_sheds_whole_requests_and_pauses_the_guard(vllm, monkeypatc
             serve(vllm, *hot_and_scan(1))
             assert len(plugin.worker._queue) == 16
         plugin.worker.catch_up()
+        assert command(plugin)["counted"]["requests"] == 48
         for tokens in pairs(clock, plugin, 60):
             serve(vllm, tokens)
         status = command(plugin)

@@ -60,7 +60,7 @@ spec:
       volumes:
         - name: settings
           configMap: {name: wakman}
-        # This outlives a container's restart, but not its pod.
+        # This outlives a container's restart, but not its pod. Each data-parallel engine needs this much.
         - name: state
           emptyDir: {sizeLimit: 3Gi}
         - name: shm

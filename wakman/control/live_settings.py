@@ -37,7 +37,8 @@ class LiveSettings:
             self.file = SettingsFile(settings.settings_file, self.checked)
             if self.file.values is None and self["mode"] == MANAGE:
                 logger.warning("wakman only observes until it can read its settings file.")
-                self._from_file = {"mode": OBSERVE}  # That file may be what holds it back.
+                # That file may be what holds it back. Whatever it says later is a change.
+                self._from_file = {"mode": ""}
                 self.change("mode", OBSERVE, "file")
             self.follow_file()
 
@@ -65,17 +66,14 @@ class LiveSettings:
         if values is None or values is self._from_file:
             return False
         before, self._from_file = self._from_file, values
-        for name in LIVE_KEYS:
-            if name in values and values[name] != before.get(name):
+        altered = {name for name in LIVE_KEYS if values.get(name) != before.get(name)}
+        if "selector" in altered and "policy" in values:  # A pin in the file outranks its selector.
+            altered.add("policy")
+        for name in filter(altered.__contains__, LIVE_KEYS):
+            if name in values:
                 self.change(name, values[name], "file")
-            elif name in before and name not in values and self._entries[name].source == "file":
+            elif self._entries[name].source == "file":
                 self._set(name, self._at_start[name])
-        if (
-            "policy" in values
-            and self["policy"] is None
-            and self._entries["policy"].source == "file"
-        ):
-            self.change("policy", values["policy"], "file")
         return True
 
     def report(self) -> dict[str, Any]:

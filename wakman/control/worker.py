@@ -50,7 +50,8 @@ class Worker:
         self.control, self.recorder, self._clock = control, recorder, clock
         self.orders: Orders = control.controller.decision.orders
         self._writer = RecordWriter(recorder) if recorder else None
-        self._counted, self._has_gap = Counts(), False
+        self._counted = self._counts_when_shed = Counts()
+        self._has_gap = False
         self.report: dict[str, Any] = self._new_report()
         self.failure: Exception | None = None
         self.shed = 0
@@ -85,6 +86,7 @@ class Worker:
         if kind == ADMIT and waiting >= QUEUE_BLOCKS:
             sample.visit.shed = True
             self.shed += 1
+            self._counts_when_shed = sample.visit.counts
         if sample.visit.shed:
             return
         if kind == FINISH and self._writer:
@@ -115,6 +117,7 @@ class Worker:
                 until = self.control.next_choice
             self._round_at = now + _ROUND_SECONDS
             self.control.controller.obey(self.orders)
+            self._counted = max(self._counted, self._counts_when_shed)
             for batch in self._batches(until):
                 shedding, self._shed_seen = self.shed > self._shed_seen, self.shed
                 shedding, self._has_gap = shedding or self._has_gap, False

@@ -208,6 +208,7 @@ class Plugin:
             "admission": self.admission_hooks
             and admission_status(self.admission_hooks.gate, self._clock()),
             **worker.report,
+            **({"counted": hooks.counts._asdict()} if self.mode == "fallback" else {}),
         }
 
     def _first_mode(self, management: Management, wanted: str) -> str:

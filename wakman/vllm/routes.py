@@ -91,17 +91,26 @@ class Routes:
         """While an engine is in a long step, its last answer stands. Scrapes share one question."""
         try:
             if self._scrape is None or self._scrape.done():
-                self._scrape = asyncio.ensure_future(_ask_until_counted(app))
+                self._scrape = asyncio.ensure_future(self._ask_until_counted(app))
             with suppress(TimeoutError):
-                self._scraped = await asyncio.wait_for(
-                    asyncio.shield(self._scrape), _SCRAPE_SECONDS
-                )
+                await asyncio.wait_for(asyncio.shield(self._scrape), _SCRAPE_SECONDS)
             return metrics.render(
                 self._scraped, app.state.vllm_config.model_config.served_model_name
             )
         except Exception as error:
             logger.debug("wakman has no metrics: %s.", describe(error))
             return b""
+
+    async def _ask_until_counted(self, app: Any) -> None:
+        """The question wakes each engine's shadows. Give them a moment to come up to its time."""
+        first = self._scraped = await _ask(app, {})
+        deadline = time.monotonic() + _COUNTING_SECONDS
+        while time.monotonic() < deadline and any(
+            "counted" in now and now["counted"]["requests"] < then["requests"]
+            for then, now in zip(first, self._scraped, strict=True)
+        ):
+            await asyncio.sleep(_COUNTING_SECONDS / 20)
+            self._scraped = await _ask(app, {})
 
 
 async def _ask(app: Any, command: dict[str, Any]) -> list[dict[str, Any]]:
@@ -112,20 +121,6 @@ async def _ask(app: Any, command: dict[str, Any]) -> list[dict[str, Any]]:
         for engine in client.core_engines
     ]
     return await asyncio.gather(*calls)
-
-
-async def _ask_until_counted(app: Any) -> list[dict[str, Any]]:
-    """The question wakes each engine's shadows. Give them a moment to come up to its time."""
-    first = replies = await _ask(app, {})
-    deadline = time.monotonic() + _COUNTING_SECONDS
-    while time.monotonic() < deadline and any(
-        "counted" in now and now["counted"]["requests"] < then["requests"]
-        for then, now in zip(first, replies, strict=True)
-        if now["mode"] != "fallback"
-    ):
-        await asyncio.sleep(_COUNTING_SECONDS / 20)
-        replies = await _ask(app, {})
-    return replies
 
 
 async def _read_command(request: Request) -> dict[str, Any]:

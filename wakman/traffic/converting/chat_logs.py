@@ -13,7 +13,7 @@ import numpy as np
 from wakman.errors import SetupError, WakmanError
 from wakman.traffic.converting.calls import Api, Call
 from wakman.traffic.converting.loggers import entries_in, logged_call
-from wakman.traffic.converting.prompts import prompt_of
+from wakman.traffic.converting.prompts import prompt_of, remarks_on_unread
 from wakman.traffic.converting.tally import Tally
 from wakman.traffic.converting.templates import TemplateRenderer
 from wakman.traffic.converting.values import Object, digest_of
@@ -25,6 +25,7 @@ from wakman.traffic.reading.fields import (
     known_fields,
     parse_time,
 )
+from wakman.traffic.reading.formats import TEXT_NAMES
 from wakman.traffic.reading.rows import read_rows
 from wakman.traffic.recording.rekey import Rekeyer
 
@@ -68,8 +69,8 @@ class Converter:
         findings.extend(tally.findings())
 
     def _convert(self, call: Call, place: str, tally: Tally) -> Object:
-        remarks: set[str] = set()
-        _, entry, request, response = call
+        api, entry, request, response = call
+        remarks = remarks_on_unread(api, request)
         fields = known_fields(response) | known_fields(request) | known_fields(entry)
         tokens = self._prompt(call, remarks)
         if not 0 < len(tokens) <= min(limits.MAX_TOKENS, limits.MAX_IDS * self._block_size):
@@ -154,6 +155,6 @@ class Converter:
 
 def _entries(files: Sequence[Path], findings: list[str]) -> Iterator[tuple[str, Object]]:
     for path in files:
-        for row in read_rows(path, findings):
+        for row in read_rows(path, findings, sure_names=TEXT_NAMES):
             for inner, values in entries_in(row.values):
                 yield f"{path}, line {row.line}{inner}", values

@@ -23,7 +23,8 @@ _FIELDS = {
     Api.RESPONSES: ("tools", "instructions", "reasoning", "previous_response_id"),
 }
 PARAMETERS = {*(key for keys in _FIELDS.values() for key in keys), "chat_template_kwargs"}
-PARAMETERS |= {"add_generation_prompt", "continue_final_message", "cache_salt"}
+_SYSTEM_KEYS = ("system", "system_prompt", "system_instruction", "instruction", "instructions")
+PARAMETERS |= {"add_generation_prompt", "continue_final_message", "cache_salt", *_SYSTEM_KEYS}
 """Beside its messages, these fields of a request bear on its blocks."""
 
 _PACKED_FIELDS = ("tools", "documents", "thinking", "output_config", "reasoning")
@@ -44,6 +45,12 @@ _PARTS_WITHOUT_MEDIA = {
 _MEDIA = "have images or other media, each of which counts as a few tokens"
 _ENCRYPTED = "have encrypted reasoning, which is left out"
 _HOSTED = "have tools that only Anthropic defines, which are left out"
+
+
+def remarks_on_unread(api: Api, request: Object) -> set[str]:
+    """Name each field that looks like a system prompt, and that this API does not have."""
+    unread = (key for key in _SYSTEM_KEYS if request.get(key) and key not in _FIELDS.get(api, ()))
+    return {f"have a field {key}, which is left out of the prompt as vLLM would" for key in unread}
 
 
 def prompt_of(api: Api, request: Object, remarks: set[str]) -> Object:

@@ -57,12 +57,15 @@ def add_delays(log: Log, seconds: Floats, unit: str, parents: Int64s) -> None:
     per_second = delays_per_second(log, unit)
     for row, delay in log.delays.items():
         before = parents[row]
-        seconds[row] = seconds[before] + replies[before] + delay / per_second
+        seconds[row] = seconds[before] + replies[before] + delay / per_second[row]
 
 
-def delays_per_second(log: Log, unit: str) -> int:
+def delays_per_second(log: Log, unit: str) -> Int64s:
+    """Return the unit of each row's delay."""
     is_dated = log.agreed["the time"] not in (NUMBER, NO_TIME)
-    return TIME_UNITS["ms" if is_dated or log.agreed.get("the delay") == "delay_ms" else unit]
+    counts = np.full(len(log), TIME_UNITS["ms" if is_dated else unit])
+    counts[log.optional("delay_in_ms")[0]] = TIME_UNITS["ms"]
+    return counts
 
 
 def _rounded(seconds: float) -> str:

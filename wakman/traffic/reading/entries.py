@@ -58,6 +58,4 @@ def declared_in(fields: dict[str, Any]) -> list[tuple[str, Any]]:
         declared.append(("block_size", parse_length("block_size", fields["block_size"], 1)))
     if "time_unit" in fields:
         declared.append(("time_unit", check_time_unit(fields["time_unit"])))
-    if "delay" in fields:
-        declared.append(("the delay", "delay_ms" if "delay_unit" in fields else "delay"))
     return declared

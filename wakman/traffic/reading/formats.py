@@ -49,12 +49,13 @@ _DYNAMO_NAMES = {
     for path in (*_DYNAMO_FIELDS, "event", "event_type", "schema")
 }
 _WEKA_NAMES = {"t", "in"}
-_TEXT_NAMES = {"messages", "prompt", "request", "body", "input"}
+TEXT_NAMES = {"messages", "prompt", "request", "body", "input"}
 
 
-def is_read(name: str) -> bool:
-    """Tell whether any format has a use for a row's value of this name."""
-    return bool(names_of((name,)).fields) or plain_name(name) in _DYNAMO_NAMES
+def names_to_read(names: list[str]) -> list[str]:
+    """Return those of a table's columns for which its format has a use."""
+    nested = () if "hash_ids" in map(field_of, names) else _DYNAMO_NAMES
+    return [name for name in names if names_of((name,)).fields or plain_name(name) in nested]
 
 
 def is_group(fields: dict[str, Any]) -> bool:
@@ -82,7 +83,7 @@ def format_and_fields(values: dict[str, Any]) -> tuple[str, dict[str, Any] | Non
 def lack_of(fields: Iterable[str | None], names: Iterable[str]) -> str:
     """Say what a row or a table with these fields is, and what it lacks. `names` are its own."""
     missing = [name for name in NEEDED if name not in fields]
-    if "hash_ids" in missing and not _TEXT_NAMES.isdisjoint(map(plain_name, names)):
+    if "hash_ids" in missing and not TEXT_NAMES.isdisjoint(map(plain_name, names)):
         return "this is a request's text; turn the log into a trace with `wakman convert`"
     if missing == ["hash_ids"]:
         return NO_HASHES
@@ -91,8 +92,9 @@ def lack_of(fields: Iterable[str | None], names: Iterable[str]) -> str:
 
 @lru_cache(maxsize=16)
 def _flat_format(names: tuple[str, ...]) -> str:
-    length = names_of(names).fields.get("input_length", "")
-    return "vidur" if plain_name(length) == "numprefilltokens" else "mooncake"
+    own = set(map(plain_name, names_of(names).fields.values()))
+    is_vidur = "numprefilltokens" in own and not own.isdisjoint({"arrivedat", "blockhashids"})
+    return "vidur" if is_vidur else "mooncake"
 
 
 def _dynamo_fields(event: dict[str, Any], schema: str) -> dict[str, Any] | None:

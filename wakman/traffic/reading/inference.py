@@ -43,6 +43,8 @@ def choose_blocks(log: Log, given: int | None) -> tuple[Blocks, str]:
     )
     votes = {blocks: np.count_nonzero(fitting(log, blocks)) for blocks in choices}
     best = max(votes, key=votes.__getitem__)
+    if votes[alone := best._replace(cover_replies=False)] == votes[best] > 0:
+        best = alone
     if size:
         return best, source
     sizes = [each for each in _BLOCK_SIZES if votes[best._replace(size=each)] == votes[best]]

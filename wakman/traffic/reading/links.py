@@ -13,7 +13,7 @@ from wakman.traffic.trace import Trace
 from wakman.traffic.turns import Turns, turns_of
 
 
-def link_turns(log: Log, trace: Trace, order: Int64s, delays_per_second: int) -> Turns | None:
+def link_turns(log: Log, trace: Trace, order: Int64s, delays_per_second: Int64s) -> Turns | None:
     """Return the trace's turns, if the log tells them. `order` has each request's row."""
     if not (log.agents or any(len(log.optional(n)[0]) for n in ("session_id", "parent_chat_id"))):
         return None
@@ -26,7 +26,7 @@ def link_turns(log: Log, trace: Trace, order: Int64s, delays_per_second: int) ->
         turns = turns_of(find_parents(log, order), np.zeros(len(log))).reordered(order)
     ready, joins = ended[turns.previous], turns.awaited_by != NONE
     np.maximum.at(ready, turns.awaited_by[joins], ended[joins])
-    delays = log.measured("delay")[order] / delays_per_second
+    delays = (log.measured("delay") / delays_per_second)[order]
     pause = np.where(np.isnan(delays), (trace.arrival - ready).clip(0).round(6), delays)
     pause = np.where(turns.previous == NONE, 0, pause.clip(max=limits.MAX_SECONDS))
     return turns._replace(pause=pause)

@@ -278,6 +278,8 @@ class Log:
                 optional[name] = names.setdefault(label, len(names))
         if agent != NONE:
             optional["agent"] = agent
+        if optional and "delay_unit" in fields:
+            optional["delay_in_ms"] = 1
         if optional:
             self._measure(fields, row.separator)
         for name, value in optional.items():

@@ -6,7 +6,7 @@ from typing import Any
 
 from wakman.errors import WakmanError, one_line, require_extra
 from wakman.traffic.reading import limits
-from wakman.traffic.reading.formats import is_read
+from wakman.traffic.reading.formats import names_to_read
 from wakman.traffic.reading.rows import Row
 from wakman.traffic.reading.sources import check_unpacked, open_unpacked
 
@@ -50,7 +50,7 @@ def _rows(path: Path, stream: Any) -> Iterator[Row]:
 
     file, packed = pq.ParquetFile(stream, pre_buffer=False), path.stat().st_size
     names, footer = file.schema_arrow.names, file.metadata
-    columns = list(filter(is_read, names))
+    columns = names_to_read(names)
     if len(set(columns)) < len(columns):
         raise WakmanError(f"{path}: two columns are named {max(columns, key=columns.count)}")
     kinds = dict(zip(names, file.schema_arrow.types, strict=True))

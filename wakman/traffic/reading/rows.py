@@ -3,18 +3,19 @@
 import csv
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Set
 from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
 from wakman.errors import WakmanError
 from wakman.traffic.reading import limits
-from wakman.traffic.reading.fields import field_of
+from wakman.traffic.reading.fields import field_of, plain_name
 from wakman.traffic.reading.sources import open_text
 
 _CHUNK = 2**20
 _MAX_TITLE_LINES = 50
+_NO_NAMES: Set[str] = frozenset()
 _SEPARATORS = ",;\t|: "
 _JSON_START = re.compile(r"\s*(\{|\[\s*(\{|\]|$))")
 # It is not possessive, since before Python 3.11.5 such a group ends in the wrong place.
@@ -54,23 +55,33 @@ class UnknownTableError(WakmanError):
         super().__init__(f"{place}: {_EXPECTED}")
 
 
-def read_rows(path: Path, findings: list[str], on_bad: OnBadRow | None = None) -> Iterator[Row]:
-    """Yield the rows. With `on_bad`, go on past a broken line if rows end where lines do."""
+def read_rows(
+    path: Path,
+    findings: list[str],
+    on_bad: OnBadRow | None = None,
+    sure_names: Set[str] = _NO_NAMES,
+) -> Iterator[Row]:
+    """Yield the rows. With `on_bad`, go on past a broken line if rows end where lines do.
+
+    One of the `sure_names` beside one field that we know is enough to make a line a header.
+    """
     with open_text(path) as text:
         try:
-            yield from _rows(path, text, findings, on_bad)
+            yield from _rows(path, text, findings, on_bad, sure_names)
         except _LineError as error:
             raise WakmanError(f"{path}, {error}") from None
 
 
-def _rows(path: Path, text: TextIO, findings: list[str], on_bad: OnBadRow | None) -> Iterator[Row]:
+def _rows(
+    path: Path, text: TextIO, findings: list[str], on_bad: OnBadRow | None, sure_names: Set[str]
+) -> Iterator[Row]:
     titles: list[tuple[int, str]] = []
     for number, line in enumerate(iter(lambda: text.readline(_CHUNK), ""), 1):
         line = line.lstrip("\ufeff")
         if not line.strip():
             continue
         is_json = _JSON_START.match(line)
-        separator = "" if is_json else _separator_of(line)
+        separator = "" if is_json else _separator_of(line, sure_names)
         if is_json or separator:
             if titles:
                 findings.append(f"{path}: the lines above line {number} are taken as a title")
@@ -109,9 +120,12 @@ def _no_rows(path: Path, lines: list[tuple[int, str]]) -> WakmanError:
 
 
 def _json_rows(text: TextIO, buffer: str, line: int, on_bad: OnBadRow | None) -> Iterator[Row]:
-    """Yield each JSON object. An array is streamed, so it needs no more memory than lines do."""
+    """Yield each JSON object. An array is streamed, so it needs no more memory than lines do.
+
+    ijson would refuse much that reads here: ids of 64 bits, NaN, comments and a last comma.
+    """
     decode = json.JSONDecoder(object_pairs_hook=_without_repeats).raw_decode
-    place, ended, in_array = 0, False, False
+    place, ended, in_array, has_row = 0, False, False, False
     while True:
         start = _BETWEEN_OBJECTS.match(buffer, place).end()  # type: ignore[union-attr]
         line, place = line + buffer.count("\n", place, start), start
@@ -142,12 +156,12 @@ def _json_rows(text: TextIO, buffer: str, line: int, on_bad: OnBadRow | None) ->
                 yield Row(line, values)
                 if below := buffer.count("\n", place, end):
                     on_bad = None  # Where rows span lines, a line's end is no row's.
-                line, place = line + below, end
+                line, place, has_row = line + below, end, True
                 continue
         elif first not in "{" and (first not in "#/`" or buffer.find("\n", place) >= 0):
             fault = "expected one JSON object for each request"
         if fault:
-            if not on_bad or in_array or _OPENING_LINE.match(buffer, place):
+            if not on_bad or in_array or (not has_row and _OPENING_LINE.match(buffer, place)):
                 raise _LineError(line, fault)
             if (end := buffer.find("\n", place)) >= 0:
                 on_bad(line, fault)
@@ -187,11 +201,13 @@ def _is_too_deep(value: Any) -> bool:
     return bool(level)
 
 
-def _separator_of(line: str) -> str:
+def _separator_of(line: str, sure_names: Set[str]) -> str:
     """Return the separator that makes this line a header, if any does."""
 
     def fields(separator: str) -> int:
-        return len({field_of(name) for name in line.split(separator, 1000)} - {None})
+        names = line.split(separator, 1000)
+        is_sure = separator not in ": " and not sure_names.isdisjoint(map(plain_name, names))
+        return len(set(map(field_of, names)) - {None}) + 2 * is_sure
 
     best = max(_SEPARATORS, key=fields)
     # A title can name a field or two, and spaces and colons part its words.

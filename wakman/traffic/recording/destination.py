@@ -1,5 +1,6 @@
 """Names, makes and deletes the files of an engine's recordings."""
 
+import fcntl
 import os
 import re
 from contextlib import suppress
@@ -43,13 +44,18 @@ class Destination:
     def create_part(self, others_bytes: int) -> tuple[Path, int]:
         """Delete the oldest parts, those of earlier starts too, until the rest fit that size."""
         files = self._numbered()
-        parts = [file for _, file in files if _is_part(file)]
-        excess = sum(file.stat().st_size for file in parts) - others_bytes
-        for file in parts:
+        sizes = {file: size for _, file in files if (size := _size_if_ended_part(file))}
+        excess = sum(sizes.values()) - others_bytes
+        for file, size in sizes.items():
             if excess > 0:
-                excess -= file.stat().st_size
-                file.unlink()
-        return self.create(files[-1][0] + 1 if files else 1)
+                excess -= size
+                file.unlink(missing_ok=True)
+        name, descriptor = self.create(files[-1][0] + 1 if files else 1)
+        _lock(descriptor, fcntl.LOCK_EX)
+        return name, descriptor
+
+    def end_part(self, descriptor: int) -> None:
+        _lock(descriptor, fcntl.LOCK_UN)
 
     def _numbered(self) -> list[tuple[int, Path]]:
         pattern = rf"{re.escape(self._stem)}(?:\.([0-9]+))?{re.escape(self._path.suffix)}"
@@ -57,10 +63,20 @@ class Destination:
         return sorted((int(match[1] or 1), file) for match, file in found if match)
 
 
-def _is_part(file: Path) -> bool:
+def _lock(descriptor: int, operation: int) -> bool:
+    """A part is locked while it is written, since another server may rotate in the same folder."""
+    try:
+        fcntl.flock(descriptor, operation | fcntl.LOCK_NB)
+    except OSError as error:  # Some file systems have no locks.
+        return not isinstance(error, BlockingIOError)
+    return True
+
+
+def _size_if_ended_part(file: Path) -> int:
     """No other file is ever deleted, not even a recording that was made without rotation."""
     with suppress(OSError):
         if file.is_file():
             with file.open("rb") as stream:
-                return bool(_PART_START.match(stream.read(100)))
-    return False
+                if _PART_START.match(stream.read(100)) and _lock(stream.fileno(), fcntl.LOCK_SH):
+                    return file.stat().st_size
+    return 0

@@ -149,7 +149,7 @@ class Recorder:
     def _add(self, entry: bytes) -> None:
         if not self.stopped and self._bytes + len(entry) > self._max_bytes:
             if self._total_bytes:
-                full = self._file
+                self._destination.end_part(full := self._file)
                 self._begin(len(entry))
                 os.close(full)
             else:
