@@ -62,7 +62,7 @@ class PlanText:
         """Return the router that needs the fewest replicas, if that is clearly not today's."""
 
         def needed(row: tuple[Setup, Sizing, Sizing]) -> float:
-            fewest = row[1 if self.way == STOCK else 2].fewest
+            fewest = (row[1] if self.way == STOCK else row[2]).fewest
             return fewest.replicas if fewest else math.inf
 
         rows, today = self.found.routers, self.found.today.setup

@@ -91,8 +91,8 @@ class VllmRenderer:
         result = await front.online.render_responses(ResponsesRequest(**body), **history)
         tokens = result.engine_input["prompt_token_ids"]
         if (name := call.response.get("id")) and call.request.get("store") is not False:
-            output = objects(call.response.get("output"))
-            self._store(str(name), _Stored(result.messages, output, len(tokens)))
+            items = objects(call.response.get("output"))
+            self._store(str(name), _Stored(result.messages, items, len(tokens)))
         return tokens
 
     def _store(self, name: str, response: _Stored) -> None:

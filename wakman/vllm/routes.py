@@ -39,7 +39,7 @@ class Routes:
         self._app = app
         self._token = os.fsencode(os.environ.get(ADMIN_TOKEN_VARIABLE, "").strip())
         self._routed = False
-        self._scrape: asyncio.Future[list[dict[str, Any]]] | None = None
+        self._scrape: asyncio.Future[None] | None = None
         self._scraped: list[dict[str, Any]] = []
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

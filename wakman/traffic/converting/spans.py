@@ -56,7 +56,7 @@ def from_span(span: Object) -> Object:
         parts = objects(unpacked(instructions)) or [{"type": "text", "content": instructions}]
         messages = [{"role": "system", "parts": parts}, *messages]
     messages = as_chat(messages)
-    request = {"messages": messages, "tools": list(map(_tool, _definitions(attributes)))}
+    request: Object = {"messages": messages, "tools": list(map(_tool, _definitions(attributes)))}
     if operation in _COMPLETIONS:
         texts = objects(content := messages[-1].get("content"))
         request = {"prompt": texts[0].get("text") if texts else content}
@@ -122,7 +122,9 @@ def _definitions(attributes: Object) -> list[Object]:
 
 def _tool(definition: Object) -> Object:
     given = lowered(definition.get("function")) or definition
-    function = {key: given[key] for key in ("name", "description", "strict") if key in given}
+    function: Object = {
+        key: given[key] for key in ("name", "description", "strict") if key in given
+    }
     function["parameters"] = unpacked(first(given, "parameters", "input_schema"))
     return {"type": "function", "function": function}
 
