@@ -9,7 +9,7 @@ import numpy as np
 from joblib import Parallel, delayed
 from tqdm import tqdm
 
-from wakman.agents.trials import Search, Task
+from wakman.agents.trials import PlanTask, Search
 from wakman.envs.engine import ample_tokens
 from wakman.errors import WakmanError
 from wakman.runs.capacity import ADMISSION, STOCK, WAYS, Capacities, Setup, Sizing, best_way
@@ -23,7 +23,7 @@ _MAX_USERS = 1000  # For each replica.
 
 
 def plan_capacity(
-    task: Task,
+    task: PlanTask,
     today: Setup,
     cpu_sizes: Sequence[int],
     cost_error: float,
@@ -96,7 +96,7 @@ def plan_capacity(
     return Capacities(now, admitting, bool(task.load.users), ways, *changes, cost_error)
 
 
-def _loads(task: Task) -> tuple[float, float, float]:
+def _loads(task: PlanTask) -> tuple[float, float, float]:
     """Return the lightest load to try, a guess at stock's capacity, and the heaviest."""
     if task.load.users:
         return 1, task.level, max(_MAX_USERS * task.replicas, task.level)
@@ -118,7 +118,7 @@ def _loads(task: Task) -> tuple[float, float, float]:
     return lowest, busy, task.rounded(max(span / max(_SHORTEST_SECONDS, lasting), task.level))
 
 
-def _check_slo(task: Task, today: Setup, lowest: float) -> None:
+def _check_slo(task: PlanTask, today: Setup, lowest: float) -> None:
     """Refuse an SLO that fails even with no other request in the way, and nothing evicted."""
     ample = max(ample_tokens(task.trace, task.layout), today.cache_tokens)
     alone = task.run(today._replace(cache_tokens=ample, cpu_tokens=0), 1, lowest)

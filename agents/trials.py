@@ -29,7 +29,7 @@ _MAX_STEPS, _QUICK_STEPS = 100_000, 12_000
 
 
 @dataclass(frozen=True)
-class Task:
+class PlanTask:
     """What all the trials of a plan share. `load` and `replicas` are today's."""
 
     trace: Trace
@@ -101,7 +101,7 @@ class Task:
 class Search:
     """It looks among the loads from `lowest` to `highest`, and runs each trial once."""
 
-    task: Task
+    task: PlanTask
     setup: Setup
     lowest: float
     highest: float

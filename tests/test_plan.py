@@ -8,7 +8,7 @@ import pytest
 from support import read_csv
 
 from wakman import api
-from wakman.agents.trials import Task, _last_true
+from wakman.agents.trials import PlanTask, _last_true
 from wakman.report.plan_text import PlanText
 from wakman.runs.capacity import Capacities, Setup, Sizing, Trial
 from wakman.scripts.main import main
@@ -108,7 +108,7 @@ def test_the_line_to_paste_starts_the_server_that_was_simulated(planned):
 
 def test_a_search_keeps_the_stretch_that_counts_and_lets_every_user_come():
     def load_at(level, **load):
-        return Task(None, None, None, Load(**load), 2, Slo(), 90, 300.0).load_at(level, 2)
+        return PlanTask(None, None, None, Load(**load), 2, Slo(), 90, 300.0).load_at(level, 2)
 
     assert load_at(4, seconds=800, warm_up_seconds=200) == Load(None, 4, 200, 50)
     assert load_at(400, users=2, seconds=300) == Load(400, 1, 3300, 3000)

@@ -29,9 +29,10 @@ from typing import Any
 from joblib import cpu_count
 
 from wakman.agents.planning import plan_capacity
-from wakman.agents.trials import Task
+from wakman.agents.trials import PlanTask
 from wakman.cache.layout import FULL
 from wakman.conf.schema import Planning
+from wakman.errors import WakmanError
 from wakman.report.cautions import costs_facts, extrapolations, measured_error
 from wakman.report.plain_text import printable
 from wakman.report.plan_page import render_plan
@@ -77,7 +78,9 @@ def run(invocation: Invocation[Planning]) -> Path:
     if not (traffic.tells_replies or settings.replies):
         assumptions.append("Replies are taken to return intact; if not, add replies=rewritten.")
     if not traffic.has_clock:
-        assumptions.append("The log has no clock, so its own rate and its pauses are made up.")
+        if not settings.load.users:
+            raise WakmanError("the log has no clock to scale; give today's load as load.users")
+        assumptions.append("The log has no clock, so its pauses are made up.")
     elif not settings.load.users and (tick := clock_tick(replica.trace.arrival)):
         assumptions.append(
             f"The trace's clock ticks only every {duration(tick)}, so at its own rate requests "
@@ -94,7 +97,7 @@ def run(invocation: Invocation[Planning]) -> Path:
                 "These costs have no time for a load from the CPU, so that is taken to be "
                 f"{REFERENCE.per_token / REFERENCE.per_loaded:.0f} times as fast as a prefill."
             )
-        task = Task(
+        task = PlanTask(
             *(with_turns(replica.trace), timing, layout, settings.load, settings.fleet.replicas),
             *(settings.slo, settings.percentile, settings.max_hold),
         )
@@ -138,7 +141,7 @@ def _costs_note(name: str, error: float | None) -> str:
     return f"{start} On the runs held out from their fit, their error was up to {error:.0%}."
 
 
-def _check(invocation: Invocation[Planning], task: Task, way: str, sizing: Sizing) -> str:
+def _check(invocation: Invocation[Planning], task: PlanTask, way: str, sizing: Sizing) -> str:
     if not sizing.most:
         return ""
     load = task.load_at(sizing.load, task.replicas)

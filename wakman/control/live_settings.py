@@ -13,7 +13,7 @@ from wakman.errors import WakmanError, unknown
 LIVE_KEYS = ("mode", "selector", "policy")
 
 
-class Entry(NamedTuple):
+class Change(NamedTuple):
     value: Any
     source: str
     """It is `default`, `environment`, `config`, `file` or `route`."""
@@ -28,7 +28,7 @@ class LiveSettings:
         values = asdict(settings) | {"mode": settings.first_mode, "policy": None}
         sources = {"mode": sources.get("observe", "default"), **sources}
         self._entries = {
-            name: Entry(value, sources.get(name, "default"), now) for name, value in values.items()
+            name: Change(value, sources.get(name, "default"), now) for name, value in values.items()
         }
         self._at_start = dict(self._entries)
         self._from_file: dict[str, str] = {}
@@ -58,7 +58,7 @@ class LiveSettings:
         return value
 
     def change(self, name: str, value: str, source: str) -> None:
-        self._set(name, Entry(value, source, ""))
+        self._set(name, Change(value, source, ""))
 
     def follow_file(self) -> bool:
         """Take over the file's last good edit, if that is new. Return whether it was."""
@@ -83,7 +83,7 @@ class LiveSettings:
             and {"path": str(self.file.path), "problem": self.file.problem},
         }
 
-    def _set(self, name: str, entry: Entry) -> None:
+    def _set(self, name: str, entry: Change) -> None:
         self._entries[name] = entry = entry._replace(time=wall_time())
         if name == "selector":  # To name a selector is to hand it control.
             self._entries["policy"] = entry._replace(value=None)

@@ -75,7 +75,8 @@ def render(statuses: Sequence[Status], model_name: str = "") -> bytes:
 
 class _Collector:
     def __init__(self, statuses: Sequence[Status], model_name: str) -> None:
-        self._statuses, self._model_name = statuses, model_name
+        self._statuses = statuses
+        self._shared = {"model_name": model_name} if model_name else {}
 
     def collect(self) -> Iterator[Metric]:
         modelled = (
@@ -83,7 +84,7 @@ class _Collector:
             for name, help_text in _MODELLED
         )
         for name, place, help_text in (*_PLAIN, *modelled):
-            family = _family(name, help_text)
+            family = self._family(name, help_text)
             for status in self._statuses:
                 if (value := _find(status, place)) is not None:
                     number = bool(value) if isinstance(value, str) else value
@@ -101,26 +102,25 @@ class _Collector:
         yield self._states("selector", "selector", [], others="selectors")
 
     def _labels(self, status: Status, *own: str) -> list[str]:
-        return [str(status["engine"]), self._model_name, *own]
+        return [str(status["engine"]), *self._shared.values(), *own]
 
     def _labelled(self, name: str, help_text: str, label: str, place: str, key: str) -> Metric:
-        family = _family(name, help_text, label)
+        family = self._family(name, help_text, label)
         for status in self._statuses:
             for value, sums in status.get(place, {}).items():
                 family.add_metric(self._labels(status, value), sums[key])
         return family
 
     def _states(self, name: str, place: str, states: Sequence[str], others: str = "") -> Metric:
-        family = _family(name, f"1 for the current {name}, and 0 for the others", name)
+        family = self._family(name, f"1 for the current {name}, and 0 for the others", name)
         for status in self._statuses:
             for state in [*states, *status.get(others, ())]:
                 family.add_metric(self._labels(status, state), state == _find(status, place))
         return family
 
-
-def _family(name: str, help_text: str, *labels: str) -> Any:
-    kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
-    return kind(f"wakman_{name}", help_text, labels=["engine", "model_name", *labels])
+    def _family(self, name: str, help_text: str, *labels: str) -> Any:
+        kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+        return kind(f"wakman_{name}", help_text, labels=["engine", *self._shared, *labels])
 
 
 def _find(status: Any, place: str) -> Any:

@@ -25,7 +25,7 @@ _GROUP = bytes(GROUP_BYTES)
 
 
 @dataclass(slots=True)
-class _Prompt:
+class _HeldPrompt:
     request: Any
     keys: Int64s
     chain: Int32s
@@ -48,7 +48,7 @@ class TierHooks:
         self._live, self._requests, self._on_fault = scheduler.requests, requests, on_fault
         self._policy = tier_policy_of(scheduler)
         self.tier = Tier(self._policy.cache_capacity, requests.block_size, Lru, pinned)
-        self._prompts: dict[str, _Prompt] = {}
+        self._prompts: dict[str, _HeldPrompt] = {}
         self._chunks: list[bytes | None] = [None] * self._policy.cache_capacity
         """By our block: vLLM's key."""
         self._dropped: dict[bytes, None] = {}
@@ -118,12 +118,12 @@ class TierHooks:
     def _blocks_of(self, chunks: Sequence[bytes]) -> Int32s:
         return self.tier.find(keys_of([chunk[: -len(_GROUP)] for chunk in chunks]))
 
-    def _new_prompt(self, name: str) -> _Prompt | None:
+    def _new_prompt(self, name: str) -> _HeldPrompt | None:
         if (request := self._live.get(name)) is None or request.is_finished():
             return None
         count = request.num_prompt_tokens // self._requests.block_size
         keys = self._requests.keys(request, count)[:count]
-        self._prompts[name] = _Prompt(request, keys, np.empty(len(keys), np.int32))
+        self._prompts[name] = _HeldPrompt(request, keys, np.empty(len(keys), np.int32))
         return self._prompts[name]
 
     def _hear(self, kind: int, request: Any, hit_tokens: int) -> None:
