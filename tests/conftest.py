@@ -5,8 +5,14 @@ from pathlib import Path
 import pytest
 
 
+# A server would warn of these variables, which only the tests know.
+_FOLDERS = {
+    name: os.environ.pop(name, "") for name in ("WAKMAN_TRACES", "WAKMAN_GPU_RUNS", "WAKMAN_MODELS")
+}
+
+
 def _folder_in(variable, contents):
-    if not (folder := os.environ.get(variable)):
+    if not (folder := _FOLDERS[variable]):
         pytest.skip(f"{variable} does not name the folder of {contents}")
     return Path(folder)
 

@@ -17,7 +17,7 @@ from wakman.vllm.plugin import Plugin
 from wakman.vllm.status import STATES
 
 BLOCK = 16
-SOAK = bool(os.environ.get("WAKMAN_SOAK"))
+SOAK = bool(os.environ.pop("WAKMAN_SOAK", ""))
 """Set it for the full-length runs, which take about six minutes more."""
 CROWD = 20_000 if SOAK else 4000
 

@@ -147,7 +147,9 @@ def test_nothing_is_compiled_or_loaded_once_the_plugin_has_started():
         from wakman.rig.in_process import InProcessVllm
         vllm, clock = InProcessVllm(None, 128, BLOCK, {}), Clock()
         compiling = event.install_recorder("numba:compiler_lock")
-        with plugged(vllm, clock) as plugin, compiling as late:
+        with plugged(vllm, clock, mode="off") as plugin, compiling as late:
+            serve(vllm, prompt(1))
+            command(plugin, mode="manage")
             for index, name in enumerate(2 * list(command(plugin)["policies"])):
                 serve(vllm, *map(prompt, range(40)), prompt(39))
                 assert command(plugin, policy=name, warm=index % 2 == 0)["policy"] == name

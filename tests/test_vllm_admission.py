@@ -270,7 +270,7 @@ def test_behind_a_connector_nothing_is_held():
     ):
         vllm.submit(prompt(1), [1] * 200)
         name = vllm.submit(prompt(2), [1])
-        assert run_for(vllm) == [name] and "holds none behind a KV connector" in lines[0]
+        assert run_for(vllm) == [name] and "holds none behind this KV connector" in lines[-1]
         vllm.clear()
         assert serve(vllm, prompt(3)) == [4]
 

@@ -146,13 +146,14 @@ class TestAlerts:
         return check
 
     @staticmethod
-    def pairs(vllm, count=10, beside=()):
-        """Each minute has new prompts that return at once, which `newest_first` loses."""
+    def pairs(vllm, count=10, beside=(), every=1):
+        """These minutes have new prompts that return at once, which `newest_first` loses."""
 
         def each_minute(minute):
             if not minute:
                 serve(vllm, *map(prompt, range(100, 140)))
-            for name in range(1000 + 100 * minute, 1000 + 100 * minute + count, 2):
+            first = 1000 + 100 * minute
+            for name in range(first, first + count, 2) if minute % every == 0 else ():
                 serve(vllm, *[prompt(name), prompt(name + 1)] * 2)
             serve(vllm, *beside)
 
@@ -203,7 +204,7 @@ class TestAlerts:
         ("hot", "per_token", "expected"),
         [
             (0, 1e-2, ["CostsPrefill", "BehindLru"]),
-            (40, 1e-2, ["CostsPrefill"]),
+            (15, 1e-2, ["CostsPrefill"]),
             (0, 1e-5, ["BehindLru"]),
         ],
         ids=["by many points", "by under a point, where nearly all hits", "while all but idle"],
@@ -213,8 +214,7 @@ class TestAlerts:
         settings = {"selector": "newest_first", "costs": str(tmp_path / "costs")}
         with plugged(vllm, clock := Clock(), **settings) as plugin:
             command(plugin, policy="newest_first")
-            beside = [prompt(1, 80)] * hot + [prompt(2, 6)]  # The last is evicted in their place.
-            firing(expected, plugin, clock, self.pairs(vllm, 2, beside))
+            firing(expected, plugin, clock, self.pairs(vllm, 2, [prompt(1, 80)] * hot, every=10))
 
     def test_a_selector_that_the_guard_keeps_stopping(self, vllm, firing):
         with plugged(vllm, clock := Clock(), selector="newest_first", guard_seconds=20) as plugin:

@@ -108,9 +108,9 @@ class PoolHooks:
         self._mirror, blocks = Mirror(self.pool), self._by_id[RESERVED_BLOCKS:]
         contents = contents_of(blocks, self._requests.groups)
         refs = np.array([block.ref_cnt for block in blocks], np.int32)
-        self._mirror.adopt(
-            contents, refs, self._queue.get_all_free_blocks(), self._requests.clock()
-        )
+        if len(contents) or refs.any():  # Otherwise the table stays just as the simulator's starts.
+            free = self._queue.get_all_free_blocks()
+            self._mirror.adopt(contents, refs, free, self._requests.clock())
 
     def detach(self) -> None:
         self.attached = self._requests.notes_deferred = False
