@@ -21,10 +21,9 @@ test: BYTECODE :=
 test: export PYTHONDONTWRITEBYTECODE =
 test: export OMP_NUM_THREADS = 1
 test: $(VENV)/.all
-	$(BIN)/python tests/browser.py
-	$(BIN)/python tests/prometheus.py
 	$(BIN)/python tests/compile_kernels.py drivers & \
-	$(MAKE) lint && $(BIN)/python tests/compile_kernels.py policies; status=$$?; wait $$! && exit $$status
+	$(BIN)/python tests/browser.py && $(BIN)/python tests/prometheus.py && $(MAKE) lint && \
+	$(BIN)/python tests/compile_kernels.py policies; status=$$?; wait $$! && exit $$status
 	( $(BIN)/pytest -m "vllm and not gpu" -p no:cacheprovider $(ARGS); first=$$?; \
 	$(BIN)/pytest -m "not vllm" -p no:cacheprovider tests/test_calibration.py $(ARGS) && exit $$first \
 	) > build/vllm-tests.log 2>&1 & \

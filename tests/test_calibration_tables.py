@@ -29,7 +29,7 @@ def test_a_table_gives_back_the_costs_of_the_chosen_setup_despite_an_outlier(tmp
     monkeypatch.chdir(tmp_path)
     rows = [*table_rows(tp=4, costs=TRUE.scaled(0.5)), *table_rows()]
     rows.append(rows[-3] | {"mean_tpot_ms": 5000})
-    run = api.calibrate(save(rows, "table.csv"), setup="small-tp2")
+    run = api.calibrate(save(rows, "table.csv"), setup="small-tp2", experts=False)
     assert_recovered(load_costs(run), 0.15)
     assert about(run)["source"] == "table.csv, small-1b-tp2"
     assert about(run)["error"]["tpot_median"] < 0.02 and not about(run)["fitted_cache_tokens"]

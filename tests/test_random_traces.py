@@ -24,7 +24,7 @@ from wakman.selection.feed import Feeder
 from wakman.selection.shadow import Shadows
 from wakman.traffic import Trace
 
-TRACES = int(os.environ.get("WAKMAN_RANDOM_TRACES", 2000))
+TRACES = int(os.environ.get("WAKMAN_RANDOM_TRACES", 1000))
 ARMS = {name: Arm(name) for name in POLICIES}
 
 

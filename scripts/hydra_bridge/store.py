@@ -11,7 +11,7 @@ def register(verb: str) -> None:
     """Store just this verb's schema, since Hydra copies the whole store whenever it composes."""
     store = ConfigStore.instance()
     store.store("schema", SCHEMAS[verb])
-    for learner in LEARNERS:
+    for learner in LEARNERS if verb == "train" else ():
         store.store(learner.name, learner, group="agent")
     for name in ARM_SETS:
         store.store(name, {"arms": name}, group="arms", package="_global_")
