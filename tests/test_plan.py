@@ -227,3 +227,12 @@ def test_a_trace_with_no_clock_to_scale_asks_for_users(tmp_path, capsys):
     trace = write_chats(tmp_path / "chats.jsonl", 5, tick=10**6)
     assert main(["plan", f"trace={trace}", f"out={tmp_path / 'run'}"]) == 2
     assert "give today's load as load.users" in capsys.readouterr().err
+
+
+def test_admission_is_named_where_it_carries_no_more_but_needs_fewer_replicas():
+    plan = text_of(1, 1, 1, 2)
+    assert "would do" not in plan.answer()[1]
+    for way in ("stock", "eviction"):
+        sizing = plan.found.ways[way]
+        plan.found.ways[way] = sizing._replace(fewest=sizing.fewest._replace(replicas=3))
+    assert "With wakman's admission, 1 would do." in plan.answer()[1]

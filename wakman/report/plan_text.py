@@ -220,6 +220,9 @@ class PlanText:
             carried += f", and {self.share(ways[best])} under {NAMES[best]}"
             needed += f", and {_count(ways[best])} under {NAMES[best]}"
         needed += ", with none to spare."
+        fewest, admitting = ways[best].fewest, ways[ADMISSION].fewest if ADMISSION in ways else None
+        if fewest and admitting and beats(fewest.replicas, admitting.replicas):
+            needed += f" With wakman's admission, {admitting.replicas} would do."
         if row := self.router():
             counts = f"{_count(row[1])} under stock"
             counts += f", and {_count(row[2])} under {NAMES[best]}" * (best != STOCK)
