@@ -44,6 +44,7 @@ class Mirror:
         self.demote([])
         self.allocate(0, 0.0, int(pool.table.free_count()))
         pool.discard(ids[:0])
+        self.adopt(np.empty((0, 4), np.int64), ids[:0], [], 0.0)
 
     def adopt(self, contents: Int64s, refs: Int32s, free: Sequence[Any], now: float) -> None:
         """Make an empty pool under LRU the like of vLLM's.
@@ -144,6 +145,8 @@ def _store(
 def _adopt(
     link: _Link, contents: Int64s, refs: Int32s, hashes: Int64s, free: int, now: float
 ) -> None:
+    if len(refs) == 0:  # This call is just to compile it.
+        return
     pool, table, nobody = link.pool, link.pool.table, Request(NONE, now, 0, 0)
     pool.allocate(table.scratch[: table.capacity], now)
     block = table.scratch[:1]
