@@ -4,7 +4,6 @@ from pathlib import Path
 
 import pytest
 
-
 # A server would warn of these variables, which only the tests know.
 _FOLDERS = {
     name: os.environ.pop(name, "") for name in ("WAKMAN_TRACES", "WAKMAN_GPU_RUNS", "WAKMAN_MODELS")
