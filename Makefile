@@ -15,7 +15,7 @@ compare: $(VENV)/.base
 
 ## Installs everything, vLLM and a browser included, then lints, type-checks and tests.
 ## The tests that start vLLM run beside the others, and report when those have ended.
-## They are the shorter half, so one file of the others follows them.
+## They are the longer half, so those that need vLLM but no engine follow the others.
 ## Python compiles what they import, once, which is far less than all that is installed.
 test: BYTECODE :=
 test: export PYTHONDONTWRITEBYTECODE =
@@ -24,10 +24,10 @@ test: $(VENV)/.all
 	$(BIN)/python tests/compile_kernels.py drivers & \
 	$(BIN)/python tests/browser.py && $(BIN)/python tests/prometheus.py && $(MAKE) lint && \
 	$(BIN)/python tests/compile_kernels.py policies; status=$$?; wait $$! && exit $$status
-	( $(BIN)/pytest -m "vllm and not gpu" -p no:cacheprovider $(ARGS); first=$$?; \
-	$(BIN)/pytest -m "not vllm" -p no:cacheprovider tests/test_calibration.py $(ARGS) && exit $$first \
-	) > build/vllm-tests.log 2>&1 & \
-	$(BIN)/pytest -m "not vllm" --ignore tests/test_calibration.py $(ARGS); ours=$$?; \
+	$(BIN)/pytest -m "vllm and not no_engine and not gpu" -p no:cacheprovider $(ARGS) \
+		> build/vllm-tests.log 2>&1 & \
+	$(BIN)/pytest -m "not vllm" $(ARGS); ours=$$?; \
+	$(BIN)/pytest -m no_engine $(ARGS) || ours=1; \
 	wait $$!; theirs=$$?; cat build/vllm-tests.log; [ $$ours = 0 ] && [ $$theirs = 0 ]
 
 ## The tests to run while working: the core, with no vLLM, browser or training.

@@ -38,7 +38,7 @@ from wakman.rig import renderer
 from wakman.traffic import read_trace
 from wakman.traffic.converting.templates import load_tokenizer
 
-pytestmark = pytest.mark.vllm
+pytestmark = [pytest.mark.vllm, pytest.mark.no_engine]
 
 TEMPLATE_OF_PARTS = TEMPLATE.replace("'tool')", "'tool', 'developer')").replace(
     "{{ message.content }}",

@@ -55,12 +55,14 @@ def planned(answer):
     return plan_from(answer)
 
 
+@pytest.mark.no_engine
 @pytest.mark.parametrize("name", FAMILY_CONFIGS)
 def test_the_arithmetic_equals_vllms_plan(answers, name):
     assert set(FAMILIES) <= set(FAMILY_CONFIGS)
     assert work_out(FAMILY_CONFIGS[name]) == planned(answers[name])._replace(managers=())
 
 
+@pytest.mark.no_engine
 def test_gpus_share_or_copy_a_cache_as_vllm_has_it(answers):
     ours = work_out(FAMILY_CONFIGS["llama"], tensor_parallel=8)
     assert ours == planned(answers["many gpus"])._replace(managers=())
@@ -72,6 +74,7 @@ def test_gpus_share_or_copy_a_cache_as_vllm_has_it(answers):
     assert "would refuse to start" in answers["odd gpus"]["error"]
 
 
+@pytest.mark.no_engine
 def test_it_plans_what_no_arithmetic_of_ours_knows(answers):
     assert planned(answers["sparse indexer"]).token_bytes == 5136
     assert planned(answers["shared layers"]).token_bytes == (35 - 15) * 512
@@ -81,6 +84,7 @@ def test_it_plans_what_no_arithmetic_of_ours_knows(answers):
     assert not any(planned(answers[name]).reason for name in OTHER_CONFIGS)
 
 
+@pytest.mark.no_engine
 def test_options_that_leave_a_model_stock_show_in_its_plan(answers):
     assert "--prefix-match-unit" in planned(answers["partial hits"]).reason
     assert planned(answers["partial hits"]).layout == planned(answers["states"]).layout
@@ -125,6 +129,7 @@ def test_doctor_the_weightless_server_and_compare_give_one_answer(
     assert invocation.values["cache"]["groups"] == verdict["groups"]
 
 
+@pytest.mark.no_engine
 @pytest.mark.parametrize(
     ("config", "mode"),
     [(FAMILY_CONFIGS["llama"], "managing"), (OTHER_CONFIGS["states"], "unknown")],
@@ -138,6 +143,7 @@ def test_doctor_answers_where_vllm_cannot_be_asked(
     assert json.loads(capsys.readouterr().out)["mode"] == mode
 
 
+@pytest.mark.no_engine
 def test_public_models_are_managed_and_the_presets_are_their_plans(public_models, tmp_path):
     folders = sorted(path.parent for path in public_models.glob("*/config.json"))
     commands = {folder.name: [folder] for folder in folders}

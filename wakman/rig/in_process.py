@@ -153,7 +153,8 @@ class InProcessVllm:
     def close(self) -> None:
         self._engine.engine_core.shutdown()
         del self.llm, self._engine, self._core, self.scheduler, self.cache_manager, self.executor
-        gc.collect()
+        if not self._weightless:  # A collection is slow, and only weights are worth it.
+            gc.collect()
 
 
 def prepare_environment(weightless: bool) -> bool:
