@@ -3,5 +3,5 @@
 defaults:
   - override /arms: classic
 
-agents: [lru, arc, wakman_tuned, auto, linucb, thompson, ppo]
+agents: [lru, arc, wakman_tuned, auto, linucb, thompson, ppo, oracle]
 seeds: [0, 1, 2, 3, 4]
