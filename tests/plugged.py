@@ -17,6 +17,7 @@ from wakman.vllm.plugin import Plugin
 from wakman.vllm.status import STATES
 
 BLOCK = 16
+CAPACITY = 128
 SOAK = bool(os.environ.pop("WAKMAN_SOAK", ""))
 """Set it for the full-length runs, which take about six minutes more."""
 CROWD = 20_000 if SOAK else 4000
@@ -134,3 +135,9 @@ def assert_all_blocks_are_free(vllm, plugin=None):
         cached = [block.block_id - 1 for block in free if block.block_hash is not None]
         assert cached == evictable_blocks(table).tolist() and not table.refs.any()
         assert np.count_nonzero(table.content == NONE) == table.counts[EMPTY]
+
+
+def hot_and_scan(rounds, first_scan=1000):
+    hot, scans = [prompt(name) for name in range(8)], iter(range(first_scan, 10**6))
+    turns = [[*hot, *hot, *(prompt(next(scans)) for _ in range(32))] for _ in range(rounds)]
+    return [tokens for turn in turns for tokens in turn]

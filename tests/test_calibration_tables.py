@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
+from calibration_data import TRUE, UNKNOWN, about, assert_recovered, benchmarks, save, table_rows
 from support import preset
-from test_calibration import TRUE, UNKNOWN, about, assert_recovered, benchmarks, save, table_rows
 
 from wakman import api
 from wakman.calibration.benchmark_tables import Setting

@@ -16,10 +16,10 @@ from unittest.mock import patch
 from urllib.request import Request, urlopen
 
 import pytest
+from calibration_data import log_rows, save
 from served import API_KEY, WEIGHTLESS_OPTIONS, served
 from small_model import NAME, small_model
 from support import ROOT
-from test_calibration import log_rows, save
 
 from wakman.rig.ask import plan_served
 from wakman.rig.in_process import NO_TELEMETRY, WEIGHTLESS_MODEL

@@ -10,10 +10,19 @@ from contextlib import closing, contextmanager
 import pytest
 import yaml
 from newest_first import NewestFirst
-from plugged import BLOCK, Clock, command, crowd_through_modes, plugged, prompt, serve
+from plugged import (
+    BLOCK,
+    CAPACITY,
+    Clock,
+    command,
+    crowd_through_modes,
+    hot_and_scan,
+    plugged,
+    prompt,
+    serve,
+)
 from prometheus import ALERTS, program
 from test_vllm_admission import HOLD, holding_one, run_for
-from test_vllm_plugin import CAPACITY, hot_and_scan
 
 from wakman.control import worker
 from wakman.control.registry import Registry
