@@ -4,8 +4,11 @@ BIN := $(VENV)/bin
 BYTECODE := --compile-bytecode
 INSTALL = $(BIN)/uv pip install --quiet $(BYTECODE) --python $(BIN)/python \
 	--constraint constraints.txt
+# wakman supports the latest two releases of vLLM.
+VLLM := 0.36.0
+PREVIOUS_VLLM := 0.35.0
 
-.PHONY: compare test quick lint bench train results
+.PHONY: compare test test-previous-vllm quick lint bench train results
 
 ## The two main comparisons: eviction on the 20 mixes, and admission under overload.
 ## Pass overrides for the first as ARGS="seeds=[0] out=runs/mine".
@@ -29,6 +32,14 @@ test: $(VENV)/.all
 	$(BIN)/pytest -m "not vllm" $(ARGS); ours=$$?; \
 	$(BIN)/pytest -m no_engine $(ARGS) || ours=1; \
 	wait $$!; theirs=$$?; cat build/vllm-tests.log; [ $$ours = 0 ] && [ $$theirs = 0 ]
+
+## Runs the tests that use vLLM on its previous release, in an environment of its own.
+test-previous-vllm: export PYTHONDONTWRITEBYTECODE =
+test-previous-vllm: export OMP_NUM_THREADS = 1
+test-previous-vllm:
+	$(MAKE) VENV=.venv-previous VLLM=$(PREVIOUS_VLLM) BYTECODE= .venv-previous/.all
+	.venv-previous/bin/python tests/prometheus.py
+	.venv-previous/bin/pytest -m "vllm and not gpu" $(ARGS)
 
 ## The tests to run while working: the core, with no vLLM, browser or training.
 QUICK_ONE := admission control env imports layouts mistakes promises selectors simulator structures
@@ -94,6 +105,6 @@ $(VENV)/.base: pyproject.toml constraints.txt | $(BIN)/uv
 	touch $@
 
 $(VENV)/.all: pyproject.toml constraints.txt | $(BIN)/uv
-	$(INSTALL) --editable ".[convert,parquet,rl,slurm,wandb,vllm,dev]"
+	$(INSTALL) --editable ".[convert,parquet,rl,slurm,wandb,vllm,dev]" vllm==$(VLLM)
 	$(INSTALL_PEERS)
 	touch $@ $(VENV)/.base
