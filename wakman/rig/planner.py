@@ -37,6 +37,7 @@ from wakman.models.plan import Manager, Plan
 from wakman.rig.absent_gpu import OnMeta
 from wakman.rig.serve_options import engine_config, parse_serve_options
 from wakman.vllm.connectors import unknown_connector
+from wakman.vllm.internals import plan_pool
 from wakman.vllm.layouts import group_of, layout_of
 from wakman.vllm.support import find_obstacle
 
@@ -57,8 +58,7 @@ def plan_here(arguments: Sequence[str]) -> Plan:
         layouts = [each.name for each in worker_base.get_supported_kv_cache_layouts(backends)]
         resolve_kv_cache_layout(config, [layouts], [x for stage in stages for x in stage.values()])
         groups = planning.get_global_kv_cache_groups(config, stages)
-        pools = planning.get_kv_cache_configs(config, stages, [_MEMORY] * len(stages), groups)
-    pool = kv_cache_utils.generate_scheduler_kv_cache_config(pools)
+        pool = plan_pool(config, stages, [_MEMORY] * len(stages), groups)
     block_bytes, manager = _MEMORY // pool.num_blocks, _manager(config, pool)
     obstacle, made = find_obstacle(config, manager), manager.coordinator.single_type_managers
     layout, gpus = None, config.parallel_config.world_size

@@ -21,6 +21,7 @@ from wakman.traffic.converting.calls import Api, Call
 from wakman.traffic.converting.prompts import PARAMETERS, prompt_of
 from wakman.traffic.converting.values import Object, objects
 from wakman.traffic.reading import limits
+from wakman.vllm.internals import online_renderer
 
 REMEMBERED_TOKENS = 50_000_000
 """The latest responses, up to so many tokens of their prompts, can be continued by their ids."""
@@ -121,7 +122,6 @@ class _Front:
         from vllm.config import VllmConfig
         from vllm.entrypoints.anthropic import serving
         from vllm.renderers import renderer_from_config
-        from vllm.renderers.online_renderer import OnlineRenderer
 
         # vLLM caches all that it loads by its path, and a folder may have changed since.
         if (folder := Path(model).resolve()).is_dir():
@@ -132,14 +132,7 @@ class _Front:
         config.quantization = None  # The machine need not be able to run the weights.
         renderer = renderer_from_config(VllmConfig(model_config=config))
         config.max_model_len = limits.MAX_TOKENS  # The server may have had a longer context.
-        self.online = OnlineRenderer(
-            config,
-            renderer,
-            request_logger=None,
-            chat_template=None,
-            chat_template_content_format="auto",
-            enable_auto_tools=True,
-        )
+        self.online = online_renderer(config, renderer)
         if self.online.use_harmony:
             # Harmony downloads its vocabulary from a host that the user has not named.
             self.online.use_harmony, self.online.parser = False, None

@@ -38,14 +38,10 @@ def ordered_connector(name: str | None, extra: Mapping[str, Any]) -> str | None:
 
 def unknown_connector(config: Any, layout: Layout | None) -> str:
     """Describe the connector of a `VllmConfig`, if it has one whose hits we cannot model."""
-    from vllm import __version_tuple__
-
     if not (transfer := config.kv_transfer_config) or not (name := transfer.kv_connector):
         return ""
     if name != "OffloadingConnector":
         return str(name)
-    if __version_tuple__[:2] != (0, 35):
-        return f"{name} in another vLLM than 0.35"
     for key, value in transfer.kv_connector_extra_config.items():
         if key not in _NEUTRAL and value not in (_DEFAULTS.get(key), TIER_POLICY.get(key)):
             return f"{name} with its own {key}"

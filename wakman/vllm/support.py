@@ -12,7 +12,7 @@ from wakman.vllm.connectors import ordered_connector
 from wakman.vllm.layouts import layout_of
 
 SUPPORTED = "0.30 to 0.35"
-_NEWEST = (0, 35)
+_NEWEST = (0, 36)
 
 # What the hooks wrap or call, by module and class, with the leading parameters that they read.
 _INTERNALS: dict[tuple[str, str], dict[str, tuple[str, ...]]] = {
