@@ -9,12 +9,11 @@ from wakman.agents.ppo import PpoSettings
 from wakman.cache.layout import FULL
 from wakman.conf.traffic_schema import (
     Analyze,
-    Cache,
     Calibrate,
     Convert,
     Fetch,
+    ModelSettings,
     Output,
-    TraceSettings,
     TrafficSettings,
 )
 from wakman.envs.engines import EngineSettings
@@ -48,6 +47,9 @@ class PolicyRunSettings(TrafficSettings):
     def __post_init__(self) -> None:
         if self.workers is not None:
             require_positive("workers", self.workers)
+        self.check_model()
+        if not self.timing.batched and (self.gpu or self.timing.costs != Timing.costs):
+            raise WakmanError(f"{'gpu' if self.gpu else 'timing.costs'} needs timing=batched")
         self.load.check(self.timing)
         require_positive("max_hold", self.max_hold, or_zero=True)
         if self.slo != Slo() and not self.timing.batched:
@@ -115,9 +117,7 @@ class Train(PolicyRunSettings):
 
 
 @dataclass
-class Planning(TraceSettings):
-    cache: Cache = field(default_factory=Cache)
-    model: str | None = None
+class Planning(ModelSettings):
     timing: Timing = field(default_factory=Timing)
     load: Load = field(default_factory=Load)
     slo: Slo = field(default_factory=Slo)
@@ -128,6 +128,7 @@ class Planning(TraceSettings):
     workers: int | None = None
 
     def __post_init__(self) -> None:
+        self.check_model()
         if not self.timing.batched:
             raise WakmanError("plan needs timing=batched, which gives each turn its time")
         if self.cache.cpu_policy:

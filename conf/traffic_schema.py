@@ -6,6 +6,7 @@ from typing import Any
 from wakman.cache.layout import Layout, make_layout
 from wakman.cache.tier import CpuTier
 from wakman.errors import WakmanError, require_positive, require_share, unknown
+from wakman.models.gpus import gpu_named
 from wakman.names import DEFAULT_CACHE_TOKENS
 from wakman.policies.registry import POLICIES
 from wakman.selection.registry import Parameters, arm_named
@@ -80,22 +81,36 @@ class TraceSettings(ReadOptions, Output):
 
 
 @dataclass
-class TrafficSettings(TraceSettings):
-    workload: Workload = field(default_factory=Workload)
+class ModelSettings(TraceSettings):
+    """These tell the verbs that advise what serves the traffic."""
+
     cache: Cache = field(default_factory=Cache)
     model: str | None = None
+    gpu: str | None = None
+    max_model_len: int | None = None
+    """This is the server's context, where it is not the model's own."""
+
+    def check_model(self) -> None:
+        if self.gpu is not None:
+            gpu_named(self.gpu)
+        if self.max_model_len is not None:
+            require_positive("max_model_len", self.max_model_len)
 
 
 @dataclass
-class Analyze(TraceSettings):
-    cache: Cache = field(default_factory=Cache)
-    model: str | None = None
+class TrafficSettings(ModelSettings):
+    workload: Workload = field(default_factory=Workload)
+
+
+@dataclass
+class Analyze(ModelSettings):
     prefill_rate: float | None = None
     timing: Timing = field(default_factory=Timing)
     exact: bool = False
     workers: int | None = None
 
     def __post_init__(self) -> None:
+        self.check_model()
         for name, value in {"prefill_rate": self.prefill_rate, "workers": self.workers}.items():
             if value is not None:
                 require_positive(name, value)

@@ -14,6 +14,7 @@ from wakman.envs.server_engine import ServerEngine
 from wakman.errors import WakmanError
 from wakman.names import ARM_SETS
 from wakman.runs.invocation import Invocation
+from wakman.scripts.inputs.costs import require_costs
 from wakman.scripts.inputs.pool import model_plan, settle_pool, take_pool
 from wakman.scripts.inputs.telling import tell
 from wakman.simulator.load import USER_GAP_SECONDS
@@ -28,7 +29,7 @@ from wakman.traffic.timing import Timing
 _WORKLOAD_OPTIONS = ("block_size", "replies")
 _OF_A_SUITE = (
     *("cache.tokens", "cache_spread", "pool_factors", "timing.costs", "warm_up", "workload."),
-    *("cache.gib", "cache.blocks"),
+    *("cache.gib", "cache.blocks", "gpu", "max_model_len"),
     *_WORKLOAD_OPTIONS,
 )
 _OF_THE_TASK = (
@@ -61,7 +62,15 @@ def chosen_traffic(invocation: Invocation[TrafficSettings]) -> LoadedTraffic | W
         if len(sizes) > 1 and not is_given:
             tell(f"Their pools differ, and all are replayed with {settings.cache.tokens:,} tokens")
     check_pool(settings.cache.tokens, block_size, settings.cache.layout())
+    if isinstance(settings, PolicyRunSettings) and _needs_own_costs(settings):
+        require_costs(invocation, traffic if isinstance(traffic, LoadedTraffic) else None)
     return traffic
+
+
+def _needs_own_costs(settings: PolicyRunSettings) -> bool:
+    """`reference` is the benchmark's default, and says nothing of a model that the user names."""
+    is_modelled = settings.timing.batched and not settings.engine.keeps_own_time
+    return is_modelled and bool(settings.model or settings.gpu) and not suite_of(settings)
 
 
 def suite_of(settings: TrafficSettings) -> str | None:

@@ -33,7 +33,7 @@ from wakman.agents.trials import PlanTask
 from wakman.cache.layout import FULL
 from wakman.conf.schema import Planning
 from wakman.errors import WakmanError
-from wakman.report.cautions import costs_facts, extrapolations, measured_error
+from wakman.report.cautions import costs_facts, extrapolations
 from wakman.report.plain_text import printable
 from wakman.report.plan_page import render_plan
 from wakman.report.plan_text import PlanText
@@ -43,6 +43,7 @@ from wakman.runs.folder import RunFolder, run_folder
 from wakman.runs.invocation import Invocation
 from wakman.runs.provenance import provenance
 from wakman.scripts.hydra_bridge.grammar import words_of
+from wakman.scripts.inputs.costs import require_costs
 from wakman.scripts.inputs.pool import model_plan, settle_pool
 from wakman.scripts.inputs.traffic import check_pool, chosen_trace
 from wakman.traffic.conversations import with_turns
@@ -64,7 +65,8 @@ def run(invocation: Invocation[Planning]) -> Path:
     check_pool(cache.tokens, replica.trace.block_size, layout)
     today = Setup(STOCK, cache.tokens, tier.tokens if tier else 0, settings.fleet.router)
     sizes = sorted({0, *(round(times * cache.tokens) for times in settings.tiers)})
-    error, assumptions = measured_error(settings.timing.costs), []
+    settled = require_costs(invocation, traffic)
+    error, assumptions = settled.error, []
     if not (is_given or is_recorded):
         assumptions.append(
             "That pool is assumed, and the answer depends on it: give yours as cache.tokens, or "
@@ -108,7 +110,7 @@ def run(invocation: Invocation[Planning]) -> Path:
         plan = PlanText(
             *(found, settings.slo.ttft, settings.percentile, settings.max_hold),
             *(served_name(settings.model), model.token_bytes if model else None, obstacle),
-            [*assumptions, _costs_note(facts["costs"], error), *extrapolations([facts])],
+            [*assumptions, settled.note, *extrapolations([facts])],
             cpu_token_bytes=model.cpu_token_bytes if model else None,
             options=_vllm_options(settings),
         )
@@ -129,16 +131,6 @@ def _vllm_options(settings: Planning) -> list[str]:
         "max-num-batched-tokens": timing.max_num_batched_tokens,
     }
     return [word for name, value in values.items() if value for word in (f"--{name}", str(value))]
-
-
-def _costs_note(name: str, error: float | None) -> str:
-    start = f"Times are modelled, with the costs {printable(name)}."
-    if error is None:
-        return (
-            f"{start} They were never measured against a server, so their error is unknown and "
-            "may be large; `wakman calibrate` fits your own."
-        )
-    return f"{start} On the runs held out from their fit, their error was up to {error:.0%}."
 
 
 def _check(invocation: Invocation[Planning], task: PlanTask, way: str, sizing: Sizing) -> str:

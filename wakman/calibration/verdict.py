@@ -49,6 +49,11 @@ def facts_of(calibration: Calibration) -> dict[str, Any]:
     }
 
 
+def is_poor(calibration: Calibration) -> bool:
+    error, kind = facts_of(calibration)["error"], "median" if calibration.settings else "mean"
+    return any(abs(error[f"{name}_{kind}"]) > _POOR_ERROR for name in _WORDS)
+
+
 def verdict(calibration: Calibration) -> str:
     fit, error = calibration.fit, facts_of(calibration)["error"]
     each = "benchmark" if calibration.settings else "request"
@@ -60,8 +65,7 @@ def verdict(calibration: Calibration) -> str:
             f"{predicted:,.1f} ms ({error[f'{name}_mean']:+.1%}). "
             f"The median {each} is off by {error[f'{name}_median']:.1%}."
         )
-    judged = [error[f"{name}_{'median' if calibration.settings else 'mean'}"] for name in _WORDS]
-    if max(map(abs, judged)) > _POOR_ERROR:
+    if is_poor(calibration):
         lines.append(
             "That is a poor fit. Check the units in which the times were read, that "
             "timing.max_num_seqs, timing.max_num_batched_tokens and cache.tokens are the "

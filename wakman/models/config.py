@@ -18,6 +18,7 @@ FAMILIES = (
     *("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "deepseek_v3"),
     *("gpt_oss", "gemma2", "gemma3_text", "nemotron-nas"),
 )
+QUANTIZATION = "hf_quant_config.json"
 _DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "fp8": 1, "fp8_e4m3": 1, "fp8_e5m2": 1}
 
 _BLOCK_SIZE = 64
@@ -51,6 +52,14 @@ def read_config(path: Path) -> dict[str, Any]:
             raise WakmanError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(config, dict):
         raise WakmanError(f"{path}: expected a model's settings, as one JSON object")
+    return config
+
+
+def read_model(path: Path) -> dict[str, Any]:
+    """Read a model's config, with the quantization that a file beside it may tell."""
+    config = read_config(path)
+    if (weights := path.with_name(QUANTIZATION)).is_file():
+        config.setdefault("quantization_config", read_config(weights).get("quantization"))
     return config
 
 
@@ -103,30 +112,30 @@ def _checkpoint_dtype(quantization: Any) -> str | None:
 
 def _layer_values(config: dict[str, Any], gpus: int, kv_heads: int | None = None) -> int:
     """Return the numbers that a token takes in one layer on one GPU, which has at least a head."""
-    heads = _size(config, "num_attention_heads")
+    heads = size_in(config, "num_attention_heads")
     if heads % gpus:
         raise WakmanError(f"its {heads} attention heads cannot be shared among {gpus} GPUs")
     if config.get("kv_lora_rank"):  # Latent attention keeps one vector for all heads.
-        return _size(config, "kv_lora_rank") + _size(config, "qk_rope_head_dim")
+        return size_in(config, "kv_lora_rank") + size_in(config, "qk_rope_head_dim")
     if kv_heads is None:
         kv_heads = (
-            _size(config, "num_key_value_heads") if config.get("num_key_value_heads") else heads
+            size_in(config, "num_key_value_heads") if config.get("num_key_value_heads") else heads
         )
     if max(kv_heads, gpus) % min(kv_heads, gpus):
         raise WakmanError(f"its {kv_heads} KV heads cannot be shared among {gpus} GPUs")
     if config.get("head_dim") or str(config.get("model_type")).startswith(("gemma", "gpt_oss")):
-        return 2 * max(kv_heads // gpus, 1) * _size(config, "head_dim")
-    return 2 * max(kv_heads // gpus, 1) * math.ceil(_size(config, "hidden_size") / heads)
+        return 2 * max(kv_heads // gpus, 1) * size_in(config, "head_dim")
+    return 2 * max(kv_heads // gpus, 1) * math.ceil(size_in(config, "hidden_size") / heads)
 
 
 def _searched_values(config: dict[str, Any], gpus: int) -> int:
     """Add up the layers of a model whose architecture was searched for. Some have no attention."""
     try:
         layers = [block["attention"] for block in config["block_configs"]]
-        shares = [_size(each, "n_heads_in_group") for each in layers if not each["no_op"]]
+        shares = [size_in(each, "n_heads_in_group") for each in layers if not each["no_op"]]
     except (KeyError, TypeError):
         raise WakmanError("its block_configs must describe the attention of each layer") from None
-    heads = _size(config, "num_attention_heads")
+    heads = size_in(config, "num_attention_heads")
     return sum(_layer_values(config, gpus, heads // share) for share in shares)
 
 
@@ -135,11 +144,14 @@ def _groups(config: dict[str, Any]) -> tuple[tuple[Group, ...], int]:
 
     vLLM makes them as large as the rarer kind of layer, unless the other is nearly as rare.
     """
-    count, family = _size(config, "num_hidden_layers", limit=_MAX_LAYERS), config.get("model_type")
+    count, family = (
+        size_in(config, "num_hidden_layers", limit=_MAX_LAYERS),
+        config.get("model_type"),
+    )
     if isinstance(config.get("layer_types"), list):
         kinds = Counter(map(str, config["layer_types"]))
     elif family == "gemma2" or isinstance(config.get("sliding_window_pattern"), int):
-        full = count // (2 if family == "gemma2" else _size(config, "sliding_window_pattern"))
+        full = count // (2 if family == "gemma2" else size_in(config, "sliding_window_pattern"))
         kinds = +Counter({_SLIDING: count - full, _FULL: full})
     elif family in ("gemma3_text", "gpt_oss") or config.get("use_sliding_window"):
         raise _needs_vllm("a model that does not list its layer_types")
@@ -157,12 +169,12 @@ def _groups(config: dict[str, Any]) -> tuple[tuple[Group, ...], int]:
     for kind, layers in kinds.items():
         group = Group("full", _BLOCK_SIZE)
         if kind == _SLIDING:
-            group = Group("window", _BLOCK_SIZE, _size(config, "sliding_window"))
+            group = Group("window", _BLOCK_SIZE, size_in(config, "sliding_window"))
         groups += [group] * math.ceil(layers / size)
     return tuple(groups), size
 
 
-def _size(config: dict[str, Any], name: str, limit: int = 2**24) -> int:
+def size_in(config: dict[str, Any], name: str, limit: int = 2**24) -> int:
     value = config.get(name)
     if type(value) is not int or not 0 < value <= limit:
         raise WakmanError(f"{name} must be a whole number from 1 to {limit:,}")

@@ -11,7 +11,7 @@ from typing import Any
 from wakman.report.plain_text import printable
 from wakman.report.service import seconds
 from wakman.runs.tables import Row
-from wakman.traffic.costs import costs_file, load_costs
+from wakman.traffic.costs import NAME, costs_file, load_costs
 from wakman.traffic.timing import Timing
 
 _FAR_BEYOND = 2
@@ -21,6 +21,8 @@ Record = Mapping[str, Any]
 
 
 def costs_name(timing: Timing) -> str:
+    if isinstance(timing.costs, Mapping):
+        return str(timing.costs.get(NAME, "custom"))
     return str(timing.costs) if isinstance(timing.costs, str | PathLike) else "custom"
 
 

@@ -12,6 +12,8 @@ from wakman.files import expand_home
 
 FORMAT, FORMAT_VERSION = "wakman-costs", 1
 PRESETS = Path(__file__).parent / "presets"
+NAME = "name"
+"""Costs that are given term by term may say under this key what reports should call them."""
 
 _NEEDED = ("step", "weights", "per_token", "per_pair", "per_context")
 
@@ -69,7 +71,8 @@ def load_costs(source: Any) -> Costs:
     if isinstance(source, Costs):
         source = source._asdict()
     if isinstance(source, Mapping):
-        return _checked(REFERENCE._asdict() | dict(source), "timing.costs")
+        terms = {name: value for name, value in source.items() if name != NAME}
+        return _checked(REFERENCE._asdict() | terms, "timing.costs")
     if not isinstance(source, str | PathLike):
         raise WakmanError(f"timing.costs must be a name or a file, not {source!r}")
     return REFERENCE if source == "reference" else _read(costs_file(source))

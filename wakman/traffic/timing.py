@@ -33,7 +33,7 @@ class Timing:
             raise unknown("timing", self.name, TIMINGS)
         require_positive("timing.prefill_seconds", self.prefill_seconds, or_zero=True)
         require_positive("timing.seconds_per_token", self.seconds_per_token)
-        for name in ("costs", *STEP_LIMITS):
+        for name in STEP_LIMITS:
             if not self.batched and getattr(self, name) != getattr(Timing, name):
                 raise WakmanError(f"timing.{name} needs timing=batched")
         load_costs(self.costs)

@@ -1,0 +1,102 @@
+"""Counts a model's weights and attention from its `config.json`, for an estimate of its costs."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from wakman.errors import WakmanError
+from wakman.models.config import read_model, size_in
+
+_UNCOUNTED = (
+    *("index_topk", "hybrid_override_pattern", "layers_block_type", "block_configs"),
+    *("linear_attn_config", "routed_expert_hidden_size", "mamba_d_state", "enable_moe_block"),
+)
+"""These keys tell of sparse attention, or of layers whose weights we cannot count."""
+
+
+class Architecture(NamedTuple):
+    """The sizes that a step's time depends on."""
+
+    layers: int
+    hidden: int
+    attention_width: int
+    """The heads times a head's size, summed over the layers that attend to the whole context."""
+    kv_heads: int
+    head_values: int
+    """The numbers that a token keeps for one KV head, summed over those layers."""
+    dense_weights: int
+    """Every token needs these. They include the output layer, and not the embeddings."""
+    expert_weights: int
+    expert_share: float
+    dense_bits: int
+    expert_bits: int
+
+    @property
+    def dense_bytes(self) -> float:
+        return self.dense_weights * self.dense_bits / 8
+
+    @property
+    def expert_bytes(self) -> float:
+        return self.expert_weights * self.expert_bits / 8
+
+
+def read_architecture(path: Path) -> Architecture:
+    return architecture_of(read_model(path), path.absolute().parent.name)
+
+
+def architecture_of(config: dict[str, Any], name: str = "") -> Architecture:
+    """Count the weights. The `name` of a checkpoint may tell that it is in FP8."""
+    if isinstance(config.get("text_config"), dict):
+        config = config | config["text_config"]
+    if keys := [key for key in _UNCOUNTED if config.get(key)]:
+        raise WakmanError(f"wakman cannot count the work of a model with {keys[0]}")
+    layers, hidden, heads = (
+        size_in(config, key) for key in ("num_hidden_layers", "hidden_size", "num_attention_heads")
+    )
+    kinds = config.get("layer_types")
+    full = kinds.count("full_attention") if isinstance(kinds, list) else layers
+    if config.get("kv_lora_rank"):
+        latent, rope, plain, value = (
+            size_in(config, key)
+            for key in ("kv_lora_rank", "qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim")
+        )
+        query = _first(config, "q_lora_rank")
+        queries = heads * (plain + rope)
+        attention = query * (hidden + queries) if query else hidden * queries
+        attention += hidden * (latent + rope + heads * value) + latent * heads * (plain + value)
+        head, kv_heads, values = (plain + rope + value) // 2, 1, latent + rope
+    else:
+        head = _first(config, "head_dim") or hidden // heads
+        kv_heads, values = _first(config, "num_key_value_heads") or heads, 2 * head
+        attention = 2 * hidden * head * (heads + kv_heads)
+
+    experts = _first(config, "num_local_experts", "num_experts", "n_routed_experts")
+    width = _first(config, "moe_intermediate_size") or size_in(config, "intermediate_size")
+    mixed = max(layers - _first(config, "first_k_dense_replace"), 0) if experts > 1 else 0
+    mixed //= _first(config, "interleave_moe_layer_step", "decoder_sparse_step") or 1
+    shared = _first(config, "shared_expert_intermediate_size")
+    shared += width * _first(config, "n_shared_experts", "num_shared_experts")
+    plain_width = _first(config, "intermediate_size_mlp", "intermediate_size")
+    dense = layers * attention + 3 * hidden * ((layers - mixed) * plain_width + mixed * shared)
+    share = min(size_in(config, "num_experts_per_tok") / experts, 1.0) if mixed else 0.0
+    bits = _weight_bits(config.get("quantization_config"), name)
+    return Architecture(
+        *(layers, hidden, full * heads * head, kv_heads, full * values),
+        dense + hidden * size_in(config, "vocab_size"),
+        *(3 * hidden * width * experts * mixed, share),
+        *(16 if mixed and bits < 8 else bits, bits),  # Mixtures keep only their experts in 4 bits.
+    )
+
+
+def _first(config: dict[str, Any], *names: str) -> int:
+    """Return the first of these sizes that the config has, or 0."""
+    return next((size_in(config, name) for name in names if config.get(name)), 0)
+
+
+def _weight_bits(quantization: Any, name: str) -> int:
+    if not isinstance(quantization, dict):
+        return 8 if "fp8" in name.lower() else 16
+    said = str({key: value for key, value in quantization.items() if "kv_cache" not in key}).lower()
+    for bits in (4, 8):
+        if any(mark in said for mark in (f"fp{bits}", f"bits': {bits}", f"{bits}bit': true")):
+            return bits
+    raise WakmanError("its quantization_config does not tell how many bits a weight has")
