@@ -1,9 +1,11 @@
 """Fits the costs to the steps that `time_steps.py` timed, and prints their errors on other steps.
 
 Run it as `python -m wakman.scripts.fit_steps results/gpu-steps/results.csv`. It needs no GPU.
+For steps that were sampled from schedules, it also prints how the times move each agent's gain.
 """
 
 import csv
+import json
 from argparse import ArgumentParser
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,6 +20,9 @@ from wakman.traffic.costs import REFERENCE, Costs
 
 SHORT_TOKENS = 10_000
 KINDS = ("Decode", "Prefill", "Mixed")
+STOCK, SMALL_CHUNK = "lru", 512
+SAMPLED_KINDS = ("Decodes alone", f"Prefill of up to {SMALL_CHUNK}", "Larger prefill")
+_LEAST_SHARE = 0.01  # A rarer kind of step cannot move the gain, so it gets no row.
 _TERMS = ("step", "weights", "per_token", "per_pair", "per_context")
 
 
@@ -47,11 +52,50 @@ class TimedStep(NamedTuple):
         return ", and ".join([decodes] * bool(self.decodes) + [chunk] * bool(self.chunk))
 
 
+class SampledStep(NamedTuple):
+    """A step of a schedule, in which each request has its own length."""
+
+    requests: tuple[tuple[int, int], ...]
+    """Each one's tokens in the cache, and those that it computes."""
+    seconds: float
+    share: float = 0.0
+    """The share of its schedule's time, under `reference`, that the step stands for."""
+
+    @property
+    def kind(self) -> str:
+        prefilled = sum(tokens for _, tokens in self.requests if tokens > 1)
+        return SAMPLED_KINDS[(prefilled > 0) + (prefilled > SMALL_CHUNK)]
+
+    def predicted(self, costs: Costs) -> float:
+        context, tokens = map(sum, zip(*self.requests, strict=True))
+        pairs = sum(costs.pairs(*request) for request in self.requests)
+        return costs.floor(tokens) + costs.attention(pairs, context)
+
+
+class Schedule(NamedTuple):
+    """An agent's run under `reference`."""
+
+    turns: int
+    steps: list[SampledStep]
+
+
 def read_steps(path: Path) -> list[TimedStep]:
     """They are sorted, so that every second one covers the sizes evenly."""
     with path.open(newline="") as file:
         rows = [[row[name] for name in TimedStep._fields] for row in csv.DictReader(file)]
     return sorted(TimedStep(int(a), int(b), int(c), int(d), float(s)) for a, b, c, d, s in rows)
+
+
+def read_schedules(path: Path) -> dict[str, Schedule]:
+    """Return each agent's timed steps, with stock's first. A table of the grid has none."""
+    schedules: dict[str, Schedule] = {}
+    with path.open(newline="") as file:
+        rows = [row for row in csv.DictReader(file) if "requests" in row]
+    for row in sorted(rows, key=lambda row: (row["agent"] != STOCK, row["agent"], row["requests"])):
+        requests = tuple((int(c), int(n)) for c, n in json.loads(row["requests"]))
+        schedule = schedules.setdefault(row["agent"], Schedule(int(row["turns"]), []))
+        schedule.steps.append(SampledStep(requests, float(row["seconds"]), float(row["share"])))
+    return schedules
 
 
 def splits_of(steps: list[TimedStep]) -> dict[str, tuple[list[TimedStep], list[TimedStep]]]:
@@ -64,12 +108,12 @@ def splits_of(steps: list[TimedStep]) -> dict[str, tuple[list[TimedStep], list[T
     }
 
 
-def errors_of(costs: Costs, steps: Sequence[TimedStep]) -> Floats:
+def errors_of(costs: Costs, steps: Sequence[TimedStep | SampledStep]) -> Floats:
     """An error above 0 means that the formula gives too long a time."""
     return np.array([step.predicted(costs) / step.seconds - 1 for step in steps])
 
 
-def fit_steps(steps: Sequence[TimedStep]) -> Costs:
+def fit_steps(steps: Sequence[TimedStep | SampledStep]) -> Costs:
     """Find a dense model's costs, by least squares on the logarithms of the times."""
 
     def costs_at(factors: Floats) -> Costs:
@@ -103,6 +147,46 @@ def tables_of(steps: list[TimedStep]) -> list[str]:
     ]
 
 
+def time_of(steps: Sequence[SampledStep], costs: Costs | None = None) -> float:
+    """Return the measured time, or that under some costs, of all that these steps stand for.
+
+    Its unit is the time of their whole schedule under `reference`.
+    """
+    return sum(
+        step.share * (step.predicted(costs) if costs else step.seconds) / step.predicted(REFERENCE)
+        for step in steps
+    )
+
+
+def gain_of(schedule: Schedule, stock: Schedule, costs: Costs | None = None) -> float:
+    """Return the turns a second over stock's, if both take the same steps at other speeds."""
+    return (
+        schedule.turns / stock.turns * time_of(stock.steps, costs) / time_of(schedule.steps, costs)
+    )
+
+
+def tables_of_schedules(schedules: dict[str, Schedule]) -> list[str]:
+    """Return the errors on each kind of step, the gains, and the terms that fit all the steps."""
+    fitted = fit_steps([step for schedule in schedules.values() for step in schedule.steps])
+    errors, gains = [], []
+    for agent, schedule in schedules.items():
+        for kind in SAMPLED_KINDS:
+            own = [step for step in schedule.steps if step.kind == kind]
+            if (share := sum(step.share for step in own)) >= _LEAST_SHARE:
+                signed = (time_of(own, costs) / time_of(own) - 1 for costs in (REFERENCE, fitted))
+                errors.append([f"`{agent}`", kind, f"{share:.0%}", *(f"{e:+.0%}" for e in signed)])
+        if agent != STOCK:
+            each = (
+                gain_of(schedule, schedules[STOCK], costs) for costs in (REFERENCE, None, fitted)
+            )
+            gains.append([f"`{agent}`", *(f"{gain:.2f}" for gain in each)])
+    return [
+        _table(["Agent", "Steps", "Share of time", "Error of `reference`", "Refitted"], errors),
+        _table(["Turns over stock's", "By `reference`", "By measured times", "Refitted"], gains),
+        _table([f"`{name}`" for name in _TERMS], [[f"{getattr(fitted, t):.3g}" for t in _TERMS]]),
+    ]
+
+
 def _table(headers: list[str], rows: list[list[str]]) -> str:
     return tabulate(rows, headers, "github", disable_numparse=True)
 
@@ -112,9 +196,15 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("table", type=Path, help="a CSV that time_steps.py wrote")
     path = parser.parse_args(arguments).table
     try:
-        steps = read_steps(path)
+        schedules = read_schedules(path)
+        steps = [] if schedules else read_steps(path)
     except (OSError, KeyError, TypeError, ValueError) as error:
         parser.error(f"{path} is no table of timed steps: {error!r}")
+    if schedules:
+        if STOCK not in schedules:
+            parser.error(f"{path} has no steps of {STOCK}, which every gain is measured against")
+        print(*tables_of_schedules(schedules), sep="\n\n")
+        return
     parts = (part for split in splits_of(steps).values() for part in split)
     if any({step.kind for step in part} != set(KINDS) for part in parts):
         parser.error(f"{path} has too few steps: each kind needs several, both short and long")

@@ -1,4 +1,4 @@
-"""The script that times a transformer's steps, and what docs/costs.md says of its table."""
+"""The scripts that sample and time a transformer's steps, and what the docs say of their tables."""
 
 import subprocess
 import sys
@@ -6,11 +6,17 @@ import sys
 import numpy as np
 import pytest
 import torch
-from support import ROOT, read_csv
+from support import ROOT, read_csv, tangled_trace, with_random_turns
 
-from wakman.scripts import fit_steps, time_steps
+from wakman.agents.evaluation import evaluate, make_agent
+from wakman.agents.service import service_of
+from wakman.envs import Load, Slo, Timing
+from wakman.envs.sim_engine import SimEngine
+from wakman.policies.registry import parse_arms
+from wakman.scripts import fit_steps, sample_steps, time_steps
+from wakman.scripts.fit_steps import SampledStep
 from wakman.scripts.time_steps import LLAMA_8B, TINY, RandomTransformer, RequestGroup
-from wakman.traffic.costs import Costs
+from wakman.traffic.costs import REFERENCE, Costs
 
 TABLE = ROOT / "results" / "gpu-steps" / "results.csv"
 REPEAT = TABLE.parent / "repeat" / "results.csv"
@@ -82,7 +88,12 @@ def test_the_fit_finds_the_costs_that_made_the_times():
 
 @pytest.mark.parametrize(
     ("text", "complaint"),
-    [("a,b\n1,2\n", "no table"), (",".join(fit_steps.TimedStep._fields), "too few steps")],
+    [
+        ("a,b\n1,2\n", "no table"),
+        (",".join(fit_steps.TimedStep._fields), "too few steps"),
+        ('agent,turns,share,requests\nlru,5,1,"[[9,1]]"', "KeyError('seconds')"),
+        ('agent,turns,share,requests,seconds\nauto,5,1,"[[9,1]]",1', "no steps of lru"),
+    ],
 )
 def test_a_wrong_table_is_refused(text, complaint, tmp_path, capsys):
     (tmp_path / "steps.csv").write_text(text)
@@ -113,3 +124,56 @@ def test_short_steps_predict_long_prefills():
 def test_short_steps_of_small_batches_predict_long_decodes():
     errors = long_errors([step for step in fit_steps.read_steps(TABLE) if step.decodes <= 24])
     assert max(e for step, e in errors.items() if not step.chunk) < 0.09
+
+
+@pytest.mark.parametrize("agent", ["lru", "auto"])
+def test_the_watched_steps_are_the_simulators_own(agent):
+    trace, load = with_random_turns(tangled_trace(0, count=100), 0), Load(users=8, seconds=90)
+    steps, turns = sample_steps.schedule_of(agent, trace, 1024, load)
+    plain, timing = SimEngine(), Timing("batched", costs=REFERENCE)
+    evaluate(make_agent(agent, parse_arms("serving")), plain, trace, 1024, timing, load=load)
+    assert turns == service_of(plain, load, Slo()).columns["turns"]
+    tokens = sum(count for step in steps for _, count in step.requests)
+    assert tokens == plain.waiting.progress["scheduled_tokens"].sum()
+    np.testing.assert_allclose(fit_steps.errors_of(REFERENCE, steps), 0, atol=1e-9)
+
+
+def test_a_sample_follows_the_time_of_each_kind():
+    short, long, chunk, full = ((9, 1),), ((99, 1),), ((9, 1), (0, 512)), ((0, 2), (0, 511))
+    times = [(short, 1), (full, 5), (long, 3), (chunk, 1)]
+    drawn = sample_steps.sample([SampledStep(*each) for each in times], 4)
+    shares = [(step.requests, step.share) for step in drawn]
+    assert shares == [(short, 0.1), (long, pytest.approx(0.3)), (chunk, 0.1), (full, 0.5)]
+
+
+def test_a_gain_falls_by_the_time_that_its_steps_take_longer():
+    def step(requests, slowdown, share):
+        return SampledStep(
+            requests, slowdown * SampledStep(requests, 0).predicted(REFERENCE), share
+        )
+
+    decode, prefill = ((50_000, 1),), ((0, 8192),)
+    stock = fit_steps.Schedule(100, [step(decode, 2, 0.1), step(prefill, 0.5, 0.9)])
+    ours = fit_steps.Schedule(300, [step(decode, 2, 0.5), step(prefill, 0.5, 0.5)])
+    assert fit_steps.gain_of(ours, stock, REFERENCE) == pytest.approx(3)
+    assert fit_steps.gain_of(ours, stock) == pytest.approx(3 * 0.65 / 1.25)
+
+
+def test_sampled_steps_are_timed_as_a_whole_model(tmp_path, monkeypatch):
+    drawn, out = tmp_path / "drawn.csv", tmp_path / "steps.csv"
+    drawn.write_text('agent,turns,share,requests\nlru,5,0.25,"[[30,1],[17,1],[40,9]]"\n')
+    monkeypatch.setattr(time_steps, "TINY", TINY._replace(parts=4))
+    monkeypatch.setattr(time_steps, "_stopwatch", lambda work, device: lambda: len(work()))
+    time_steps.main([str(out), "--tiny", "--seconds=0", f"--steps={drawn}"])
+    step = SampledStep(((30, 1), (17, 1), (40, 9)), seconds=4 * 3, share=0.25)
+    assert fit_steps.read_schedules(out) == {"lru": (5, [step])}
+
+
+@pytest.mark.parametrize(
+    ("rows", "complaint"), [("", "no steps"), ('"[[120,1],[100,1]]"', "step 1 outgrows 208 tokens")]
+)
+def test_steps_that_cannot_be_timed_are_refused(rows, complaint, tmp_path, capsys):
+    (drawn := tmp_path / "drawn.csv").write_text(f"requests\n{rows}")
+    with pytest.raises(SystemExit):
+        time_steps.main([str(tmp_path / "steps.csv"), "--tiny", f"--steps={drawn}"])
+    assert complaint in capsys.readouterr().err
