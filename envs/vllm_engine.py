@@ -24,7 +24,7 @@ from wakman.traffic.converting.tokens import TokenScript
 from wakman.traffic.costs import Costs, load_costs
 from wakman.traffic.timing import STEP_LIMITS, Timing
 from wakman.vllm.admission_hooks import AdmissionHooks
-from wakman.vllm.connectors import copies_of
+from wakman.vllm.internals import copies_of
 from wakman.vllm.layouts import layout_of
 from wakman.vllm.pool_hooks import PoolHooks
 from wakman.vllm.request_hooks import RequestHooks

@@ -37,16 +37,22 @@ groups:
           description: The server's log has the cause. After a restart it would only observe.
       - alert: WakmanCostsPrefill
         # Where nearly everything hits, under a point of hit rate can double the prefill.
-        # The floor, a thousandth of the GPUs' time, keeps an idle server quiet.
+        # Prefill is in modelled seconds with WAKMAN_COSTS, and else in tokens, where no CPU tier
+        # could have loaded them. The floors keep an idle server quiet.
         expr: >
-          (rate(wakman_modelled_lru_prefill_seconds_saved_total[30m])
+          ((rate(wakman_modelled_lru_prefill_seconds_saved_total[30m])
           - rate(wakman_modelled_prefill_seconds_saved_total[30m]) > 0.001)
           / rate(wakman_modelled_prefill_seconds_total[30m]) > 0.1
+          or ((rate(wakman_lru_hit_tokens_total[30m])
+          - rate(wakman_compared_hit_tokens_total[30m]) > 10)
+          / (rate(wakman_compared_prompt_tokens_total[30m])
+          - rate(wakman_compared_hit_tokens_total[30m])) > 0.1
+          unless wakman_modelled_prefill_seconds_total unless wakman_cpu_hit_tokens_total))
           and ignoring (mode) wakman_mode{mode="managing"} == 1
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: Stock LRU would have spared over a tenth of the modelled prefill.
+          summary: Stock LRU would have spared over a tenth of the prefill.
           description: Check whether a policy is pinned. If none is, set the mode to observe.
       - alert: WakmanBehindLru
         expr: >
@@ -69,7 +75,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Requests queue while the server computes again what it had cached.
-          description: Set WAKMAN_ARMS=serving. If that is set, raise WAKMAN_MAX_HOLD or add capacity.
+          description: Admission could spare that work. The server's log says how to turn it on.
       - alert: WakmanShedding
         expr: rate(wakman_shed_requests_total[5m]) > 0
         for: 15m

@@ -6,6 +6,7 @@ import sys
 from argparse import ArgumentParser
 from collections.abc import Sequence
 from dataclasses import fields
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
@@ -25,6 +26,7 @@ from wakman.vllm.entry_points import (
     SCHEDULER,
     WEIGHTLESS_EXECUTOR,
     add_routes,
+    with_config,
 )
 from wakman.vllm.platforms import OURS, is_on_cpu, only_our_platform
 
@@ -92,7 +94,8 @@ def read_arguments(arguments: Sequence[str]) -> Launch:
         likeness, theirs = _split_likeness(theirs)
     pace = _set_pace(ours.weightless, ours.costs, ours.time_scale)
     given = given_settings({})
-    if given.get("on_error") != "stock" and not _gives(theirs, "--additional-config"):
+    may_say_more = _gives(theirs, "--additional-config") or _gives(theirs, "--config")
+    if given.get("on_error") != "stock" and not may_say_more:
         # Imported late, so that a server which may serve stock can start without numba.
         from wakman.control.registry import Registry
 
@@ -173,8 +176,12 @@ def load_vllm(launch: Launch, plan: Plan | None = None) -> None:
     if launch.pace:
         defaults = defaults | _step_limits()
     sys.argv[1:] = ["serve", *options, "--scheduler-cls", SCHEDULER]
+    given = with_config(options)
+    for flag, theirs in pairwise(given):  # Our flag would displace a scheduler in their config.
+        if _gives([flag], "--scheduler-cls"):
+            _set_defaults({variable_of("scheduler_cls"): theirs})
     for flag, value in defaults.items():
-        if not _gives(options, flag):
+        if not _gives(given, flag):
             sys.argv += [flag] if value is None else [flag, value]
     add_routes()
 

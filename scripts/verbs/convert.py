@@ -6,7 +6,7 @@ model=NAME        whose tokenizer and chat template to apply: a folder, or a nam
 out=FILE          the trace, as Mooncake JSON Lines; gzipped if its name ends in .gz
 block_size=N      tokens a block (16, as in vLLM)
 time_unit=UNIT    s, ms, us or ns, for times that are neither dates nor since the epoch (s)
-renderer=NAME     vllm, or transformers for the chat template alone (vllm, if 0.35 is installed)
+renderer=NAME     vllm, or transformers for the chat template alone (vllm, if it is installed)
 skip_bad_rows=true
                   leave out and count the rows that are no usable request, such as embeddings
 overwrite=true    replace that file if it exists
@@ -73,7 +73,7 @@ def run(invocation: Invocation[Convert]) -> Path:
 
 def _asks_vllm(settings: Convert) -> bool:
     if settings.renderer == "vllm" and not can_ask_vllm():
-        raise WakmanError("renderer=vllm needs vLLM 0.35; run: pip install 'wakman[vllm]'")
+        raise WakmanError("renderer=vllm needs vLLM; run: pip install 'wakman[vllm]'")
     return settings.renderer != "transformers" and can_ask_vllm()
 
 

@@ -36,18 +36,19 @@ from wakman.control.settings import (
 )
 from wakman.errors import FailedCheckError, UnplannedError, WakmanError
 from wakman.files import expand_home
-from wakman.models.config import work_out
 from wakman.models.plan import Plan
 from wakman.names import GUARD_SECONDS
 from wakman.policies.registry import names_admission
-from wakman.rig.ask import can_ask_vllm, plan_served
+from wakman.rig.ask import plan_served
 from wakman.rig.serve_options import engine_config, parse_serve_options
 from wakman.scripts.inputs.vllm_command import Launch, copy_cache, load_vllm, read_arguments
 from wakman.traffic.recording.destination import check_destination
 from wakman.traffic.recording.rekey import Rekeyer
 from wakman.vllm.connectors import doubt_about, unknown_connector
+from wakman.vllm.contract import TESTED, differences, require
+from wakman.vllm.internals import ADMISSION, CONTRACT, EVICTION
 from wakman.vllm.status import STATES
-from wakman.vllm.support import SUPPORTED, check_internals, config_obstacle, hits_obstacle
+from wakman.vllm.support import config_obstacle, hits_obstacle
 
 _JSON, _REQUIRE = "--json", "--require-managed"
 
@@ -79,7 +80,8 @@ def _examine(launch: Launch, say: Say) -> dict[str, Any]:
     import vllm
 
     say("wakman", __version__)
-    say("vLLM", f"{vllm.__version__} (supported: {SUPPORTED})")
+    say("vLLM", f"{vllm.__version__} (tested: {TESTED})")
+    differing = _check_internals(say)
     options = (
         parse_serve_options(sys.argv[2:]) if launch.weightless or launch.vllm_options else None
     )
@@ -88,15 +90,17 @@ def _examine(launch: Launch, say: Say) -> dict[str, Any]:
         if options and launch.weightless:
             plan = _weightless_plan(options, launch, plan, say)
         elif options:
-            plan = _model_plan(options, launch)
+            plan = plan_served(options.model, launch.vllm_options)
     except UnplannedError as error:
         doubt = str(error)
-    verdict = (plan or Plan((), 0)).described()
+    verdict = (plan or Plan((), 0)).described() | {"differences": differing}
     given = given_settings(options.additional_config if options else {})
     try:
-        check_internals()
+        require(EVICTION)
         settings = parse_settings(given)
-        mode = _describe(settings, Registry(settings), say)
+        mode = _describe(settings, registry := Registry(settings), say)
+        if registry.has_gate and mode == MANAGE:
+            require(ADMISSION)
     except WakmanError as error:
         if given.get("on_error") != "stock":
             raise
@@ -124,18 +128,12 @@ def _examine(launch: Launch, say: Say) -> dict[str, Any]:
     return verdict | {"mode": STATES[mode]}
 
 
-def _model_plan(options: Namespace, launch: Launch) -> Plan:
-    if can_ask_vllm():
-        return plan_served(options.model, launch.vllm_options)
-    config = engine_config(options)
-    if obstacle := config_obstacle(config):
-        return Plan((), 0, reason=obstacle.reason, can_observe=obstacle.can_observe)
-    dtype, gpus = config.cache_config.cache_dtype, config.parallel_config.tensor_parallel_size
-    try:
-        plan = work_out(config.model_config.hf_config.to_dict(), dtype, gpus)
-    except WakmanError:
-        raise UnplannedError("only vLLM 0.35 can plan this model's cache") from None
-    return plan._replace(connector=unknown_connector(config, plan.layout))
+def _check_internals(say: Say) -> dict[str, list[str]]:
+    """Return what differs in this vLLM, for each feature that relies on it."""
+    differing = {feature: found for feature in CONTRACT if (found := differences(feature))}
+    lines = [f"for {feature}, vLLM {', and '.join(found)}" for feature, found in differing.items()]
+    say("internals", "; ".join(lines) or "every name that wakman relies on is as it expects")
+    return differing
 
 
 def _weightless_plan(options: Namespace, launch: Launch, likeness: Plan | None, say: Say) -> Plan:
@@ -149,9 +147,9 @@ def _weightless_plan(options: Namespace, launch: Launch, likeness: Plan | None, 
     if plan.reason:
         return plan
     plan = plan._replace(connector=unknown_connector(config, plan.layout))
-    unit = getattr(cache, "prefix_match_unit", None) or math.inf
+    unit = cache.prefix_match_unit or math.inf
     is_partial = any(group.kind == "state" and unit < group.block_size for group in plan.groups)
-    interval = getattr(cache, "prefix_cache_retention_interval", 0)
+    interval = cache.prefix_cache_retention_interval
     obstacle = hits_obstacle(plan.layout, is_partial, interval) or config_obstacle(config)
     return plan._replace(**obstacle._asdict() if obstacle else {}, dense=interval is None)
 
@@ -181,8 +179,9 @@ def _describe(settings: Settings, registry: Registry, say: Say) -> str:
     is_gated = names_admission(registry.policies.values()) and live["mode"] == MANAGE
     say("requests", holds if is_gated else "start in vLLM's own order")
     prefill = PrefillAccount(settings.costs)
-    cause = f", because {prefill.problem}" if prefill.problem else ""
-    say("prefill", f"modelled with the costs {prefill.name}{cause}")
+    cause = prefill.problem or "WAKMAN_COSTS is not set"
+    modelled = f"modelled with the costs {prefill.name}"
+    say("prefill", modelled if prefill.costs else f"counted in tokens alone, because {cause}")
     has_token = os.environ.get(ADMIN_TOKEN_VARIABLE, "").strip()
     say("/v1/wakman", "on" if has_token else f"off, since {ADMIN_TOKEN_VARIABLE} is not set")
     if settings.record:

@@ -14,7 +14,7 @@
 --predictor FILE      keep what return_time learns there, so that a restart begins warm
 --guard-seconds N     how long the hit rate may stay behind LRU's (0 for no guard)
 --max-tenants N       the most tenants with hit rates of their own (64; 0 tells none apart)
---costs NAME          for modelled seconds of prefill: reference, a preset or a costs.json
+--costs NAME          adds modelled seconds of prefill to the metrics: a preset or a costs.json
 --on-error stock      if wakman cannot start, serve without it
 --extensions FILES    Python files that register policies, selectors or features of your own
 --scheduler-cls NAME  a scheduler of your own, which wakman then attaches to

@@ -11,14 +11,14 @@ import numpy as np
 
 from wakman.admission.tallies import Tallies
 from wakman.arrays import Floats, Int64s
-from wakman.cache.events import ADMIT, PROGRESS, Events
+from wakman.cache.events import PROGRESS, Events
 from wakman.cache.pool import PolicyFactory
 from wakman.cache.size import Shape
 from wakman.control.breakdown import Breakdown
 from wakman.control.controller import Controller, Orders
+from wakman.control.overload import Overload
 from wakman.control.prefill_account import PrefillAccount
 from wakman.control.samples import Notes, Sample, Visit, to_events
-from wakman.control.thrashing import Thrashing
 from wakman.names import MAX_TENANTS
 from wakman.selection.monitor import EngineModel
 from wakman.selection.pressure import LOAD_FEATURES
@@ -40,7 +40,7 @@ class LiveControl:
         model: EngineModel | None = None,
         cpu_blocks: int | None = 0,
     ) -> None:
-        self._tallies, self._thrashing = tallies, Thrashing()
+        self._tallies, self._overload = tallies, Overload()
         self._breakdown = Breakdown(shape, max_tenants)
         self.controller = Controller(
             shape, orders, guard_seconds, self._breakdown, model=model, cpu_blocks=cpu_blocks
@@ -63,8 +63,7 @@ class LiveControl:
                 return
             self._origin = samples[0].record[0]
         origin = self._origin
-        visits = [sample.visit for sample in samples if sample.record[1] == ADMIT]
-        self._thrashing.follow([visit.admitted - visit.arrived for visit in visits], now - origin)
+        self._overload.follow(samples, now - origin)
         if shedding:
             self._unsure_until = now - origin + _SECONDS_TO_RECOVER
             self.controller.guard.stand_by()
@@ -100,7 +99,7 @@ class LiveControl:
                 "state": hold_state if guard.patience and self._tallies() else "off",
                 "trips": hold_guard.trips,
             },
-            "load": self._thrashing.report(monitor.totals()),
+            "load": self._overload.report(monitor.totals()),
         }
 
     def _run(self, batch: "_Batch", until: float) -> None:

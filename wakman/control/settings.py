@@ -38,7 +38,7 @@ class Settings:
     scheduler_cls: str = ""
     max_tenants: int = MAX_TENANTS
     predictor: str = ""
-    costs: str = "reference"
+    costs: str = ""
     max_hold: float = MAX_HOLD
     mode: str = ""
     settings_file: str = ""

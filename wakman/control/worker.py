@@ -13,6 +13,7 @@ from wakman.cache.events import ADMIT, FINISH
 from wakman.control.controller import Decision, Orders
 from wakman.control.live import LiveControl
 from wakman.control.log import logger
+from wakman.control.overload import advice_on
 from wakman.control.predictor_keeper import PredictorKeeper
 from wakman.control.record_writer import RecordWriter
 from wakman.control.samples import Counts, Sample
@@ -45,8 +46,9 @@ class Worker:
         recorder: Recorder | None,
         clock: Callable[[], float],
         keeper: PredictorKeeper,
+        way_to_admit: Callable[[], str] = lambda: "",
     ) -> None:
-        self._keeper = keeper
+        self._keeper, self._way_to_admit, self._warn_at = keeper, way_to_admit, -math.inf
         self.control, self.recorder, self._clock = control, recorder, clock
         self.orders: Orders = control.controller.decision.orders
         self._writer = RecordWriter(recorder) if recorder else None
@@ -126,6 +128,9 @@ class Worker:
             self.control.digest([], min(now, self._queue[0].record[0]) if self._queue else now)
             self._round_at = min(self._round_at, self.control.next_choice)
             self.report = self._new_report()
+            if (advice := self.report["load"]["advice"]) and now >= self._warn_at:
+                self._warn_at = now + _LOG_SECONDS
+                logger.warning("wakman finds that %s.", advice)
             if now >= self._log_at:
                 self._log_at = now + _LOG_SECONDS
                 self._log_gains()
@@ -147,8 +152,9 @@ class Worker:
             self.failure = error
 
     def _new_report(self) -> dict[str, Any]:
-        ours = {"predictor": self._keeper.report(), "counted": self._counted._asdict()}
-        return self.control.report() | ours
+        report = self.control.report()
+        report["load"]["advice"] = advice_on(report["load"], self._way_to_admit())
+        return report | {"predictor": self._keeper.report(), "counted": self._counted._asdict()}
 
     def _batches(self, until: float) -> Iterator[list[Sample]]:
         def has_more(limit: int) -> bool:

@@ -6,7 +6,7 @@ import subprocess
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from importlib.metadata import PackageNotFoundError, version
+from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -18,7 +18,6 @@ from wakman.rig.in_process import LOOPBACK, NO_TELEMETRY
 from wakman.vllm.entry_points import ABSENT_GPU
 from wakman.vllm.platforms import only_our_platform
 
-_OLDEST_PLANNER = (0, 35)
 _QUANTIZATION = "hf_quant_config.json"
 
 
@@ -66,7 +65,7 @@ def plan_served(model: str, options: Sequence[str]) -> Plan:
                 raise WakmanError(f"it has settled vLLM's options; leave out {others[0]}")
             return plan_from(config)
         if not can_ask_vllm():
-            raise WakmanError("wakman needs vLLM 0.35 to plan its cache")
+            raise WakmanError("planning its cache needs vLLM; run: pip install 'wakman[vllm]'")
         if path and config is not None:  # The copy is plain UTF-8, and has no code beside it.
             model = str(Path(folder, "model"))
             Path(model).mkdir()
@@ -87,10 +86,7 @@ def plan_served(model: str, options: Sequence[str]) -> Plan:
 
 
 def can_ask_vllm() -> bool:
-    try:
-        return tuple(map(int, version("vllm").split(".")[:2])) >= _OLDEST_PLANNER
-    except PackageNotFoundError:
-        return False
+    return find_spec("vllm") is not None
 
 
 def planner_environment(folder: Path) -> dict[str, str]:

@@ -17,10 +17,8 @@ import torch
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from vllm.config import set_current_vllm_config
-from vllm.distributed import parallel_state
 from vllm.distributed.utils import get_pp_indices
 from vllm.model_executor.model_loader.utils import initialize_model
-from vllm.model_executor.models import registry
 from vllm.model_executor.models.utils import extract_layer_index
 from vllm.platforms import current_platform
 from vllm.utils.torch_utils import set_default_torch_dtype
@@ -37,7 +35,14 @@ from wakman.models.plan import Manager, Plan
 from wakman.rig.absent_gpu import OnMeta
 from wakman.rig.serve_options import engine_config, parse_serve_options
 from wakman.vllm.connectors import unknown_connector
-from wakman.vllm.internals import plan_pool
+from wakman.vllm.contract import fault_in
+from wakman.vllm.internals import (
+    EVICTION,
+    PLANNER,
+    inspect_models_here,
+    plan_pool,
+    set_process_groups,
+)
 from wakman.vllm.layouts import group_of, layout_of
 from wakman.vllm.support import find_obstacle
 
@@ -46,6 +51,8 @@ _MEMORY = 2**62  # So that the count of blocks tells the bytes of one exactly.
 
 def plan_here(arguments: Sequence[str]) -> Plan:
     """Take a model, and the arguments of `vllm serve`. It replaces any that they name."""
+    if fault := fault_in(PLANNER) or fault_in(EVICTION):
+        raise UnplannedError(fault)
     config = _config(arguments)
     with set_current_vllm_config(config):
         _build(config)
@@ -98,8 +105,7 @@ def _config(arguments: Sequence[str]) -> Any:
         name = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(described.get("model_type"))
         if name and not described.get("architectures"):
             options.hf_overrides = {"architectures": [name], **(options.hf_overrides or {})}
-    # vLLM would inspect the model's class in yet another process, which takes as long again.
-    registry._run_in_subprocess = lambda inspect: inspect()
+    inspect_models_here()
     return engine_config(options)
 
 
@@ -108,18 +114,7 @@ def _build(config: Any) -> None:
     size = config.parallel_config.tensor_parallel_size
     if not torch.distributed.is_initialized():
         torch.distributed.init_process_group("fake", rank=0, world_size=1, store=FakeStore())
-    shards = config.parallel_config.decode_context_parallel_size
-    sizes = {
-        "_WORLD": size,
-        "_TP": size,
-        "_EP": size,
-        "_DCP": shards,
-        "_PP": 1,
-        "_DP": 1,
-        "_PCP": 1,
-    }
-    for name, count in sizes.items():
-        setattr(parallel_state, name, _group(count))
+    set_process_groups(_group, size, config.parallel_config.decode_context_parallel_size)
     init_workspace_manager(torch.device("meta"))
     try:
         _build_models(config)

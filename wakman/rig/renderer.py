@@ -21,7 +21,8 @@ from wakman.traffic.converting.calls import Api, Call
 from wakman.traffic.converting.prompts import PARAMETERS, prompt_of
 from wakman.traffic.converting.values import Object, objects
 from wakman.traffic.reading import limits
-from wakman.vllm.internals import online_renderer
+from wakman.vllm.contract import require
+from wakman.vllm.internals import RENDERER, merges_inline_system, online_renderer
 
 REMEMBERED_TOKENS = 50_000_000
 """The latest responses, up to so many tokens of their prompts, can be continued by their ids."""
@@ -107,6 +108,7 @@ class VllmRenderer:
     def _front(self) -> "_Front":
         try:
             prepare_environment(weightless=True)
+            require(RENDERER)
             return _Front(self._model, self._findings)
         except Exception as error:
             raise SetupError(
@@ -137,9 +139,7 @@ class _Front:
             # Harmony downloads its vocabulary from a host that the user has not named.
             self.online.use_harmony, self.online.parser = False, None
             findings.append("Warning: the chat template stands in for vLLM's Harmony format")
-        self.merges_system = serving.AnthropicServingMessages._should_merge_inline_system(
-            self.online
-        )
+        self.merges_system = merges_inline_system(self.online)
         self.efforts = serving.DisabledThinkingEffortResolver(self.online)
 
 

@@ -74,7 +74,9 @@ class Auto(Selector):
         if self.arms[best].admission != self.arms[leader].admission:
             self.reason = (
                 f"requests need {demand:.0%} of the pool and wait {wait:.1f} s, "
-                f"and to compute all of the pool takes {refill:.0f} s"
+                f"and to compute all of the pool takes {refill:.3g} s"
+                if refill
+                else "no load has been measured yet, and an empty pool holds no request back"
             )
         return best
 

@@ -17,16 +17,25 @@ from wakman.arrays import NONE, Int64s
 from wakman.cache.events import ADMIT, PREEMPT
 from wakman.cache.pool import CompiledPool
 from wakman.cache.tier import Tier
-from wakman.errors import WakmanError
 from wakman.jit import gil_kernel
 from wakman.jit.structs import Struct
+from wakman.vllm.backlog import BacklogHooks
+from wakman.vllm.contract import allows, require
+from wakman.vllm.internals import (
+    ADMISSION,
+    BACKLOG,
+    FREE_REQUEST,
+    NEXT_WAITING_QUEUE,
+    check_grammar,
+)
 from wakman.vllm.patches import Patches, reraise
 from wakman.vllm.pool_hooks import PoolHooks
 from wakman.vllm.request_hooks import FIRST_TOKEN, RequestHooks
+from wakman.vllm.status import held_tickets
 
 _TICKETS = 32_768  # A request beyond these starts when it is at the head of vLLM's queue.
 _MAX_SKIPS = 32  # Each costs a decision, so the rest of such a step goes in order of arrival.
-_NEEDED = ("_next_waiting_queue", "_free_request", "async_kv_waiting", "current_step")
+_COMPILING = "WAITING_FOR_STRUCTURED_OUTPUT_GRAMMAR"
 _FIRST_TOKEN, _START, _FINISH, _SET_ASIDE, _PUT_BACK, _NOTHING = range(6)
 
 
@@ -56,8 +65,7 @@ class AdmissionHooks:
         on_fault: Callable[[Exception], None] = reraise,
         tier: Tier | None = None,
     ) -> None:
-        if not all(hasattr(scheduler, name) for name in _NEEDED):
-            raise WakmanError("admission policies need the scheduler of vLLM 0.35")
+        require(ADMISSION)
         self._scheduler, self._requests, self._pool_hooks = scheduler, requests, pool_hooks
         self._on_fault, self._clock = on_fault, requests.clock
         limits = max_hold, scheduler.max_num_scheduled_tokens
@@ -72,6 +80,8 @@ class AdmissionHooks:
         """The requests that have yet to start, by ticket."""
         self._priorities: Counter[int] = Counter()
         self._preempted: set[Any] = set()
+        self._compiling: list[Any] = []
+        """The requests in line whose grammar vLLM has yet to look at."""
         self._skipped: list[Any] = []
         """Those that vLLM was offered in the current step, and could not start."""
         self._by_age: list[Any] = []
@@ -82,8 +92,9 @@ class AdmissionHooks:
         requests.listeners.append(self._hear)
         self._patches = Patches()
         self._stock_add = self._patches.wrap(scheduler, "add_request", self._add_request)
-        self._stock_free = self._patches.wrap(scheduler, "_free_request", self._free_request)
-        self._stock_next = self._patches.wrap(scheduler, "_next_waiting_queue", self._next_queue)
+        self._stock_free = self._patches.wrap(scheduler, FREE_REQUEST, self._free_request)
+        self._stock_next = self._patches.wrap(scheduler, NEXT_WAITING_QUEUE, self._next_queue)
+        self._backlog = BacklogHooks(scheduler, self._out_of_backlog) if allows(BACKLOG) else None
 
     def detach(self) -> None:
         """Let every held request go."""
@@ -91,8 +102,22 @@ class AdmissionHooks:
             self._requests.listeners.remove(self._hear)
         self._attached = False
         self._patches.undo()
+        if self._backlog:
+            self._backlog.detach()
         for kept in (self._tickets, self._in_line, self._preempted, self._skipped):
             kept.clear()
+
+    def may_be_held(self) -> list[Any]:
+        """Return the requests that have yet to start, unless stock vLLM would have them as well."""
+        is_stock = self.gate.is_stock and not len(held_tickets(self.gate))
+        return [] if is_stock else list(self._in_line.values())
+
+    def _out_of_backlog(self) -> set[Any]:
+        """Return the held requests, less the one that is chosen and waits only for room."""
+        if self.gate.is_stock or not self._in_line:
+            return set()
+        tickets = set(held_tickets(self.gate).tolist()) - {self.gate.compiled.state["choice"][0]}
+        return {self._in_line[ticket] for ticket in tickets & self._in_line.keys()}
 
     def _compile(self) -> None:
         """See to it that no request waits for the compiler, on a gate that is then thrown away."""
@@ -178,6 +203,10 @@ class AdmissionHooks:
             if (ticket := self._tickets.get(request)) in self._in_line:
                 self._tell(_PUT_BACK, ticket)
         self._skipped.clear()
+        if self._compiling and not self.gate.is_stock:  # An error need not wait for its turn.
+            for request in filter(_is_compiling, self._compiling):
+                check_grammar(self._scheduler, request)
+        self._compiling = list(filter(_is_compiling, self._compiling))
 
     def _oldest_unskipped(self) -> Any:
         if not self._by_age:
@@ -210,6 +239,8 @@ class AdmissionHooks:
         self._is_reordered &= bool(self._in_line)
         self._tickets[request] = ticket = self._free_tickets.pop()
         self._in_line[ticket] = request
+        if _is_compiling(request):
+            self._compiling.append(request)
         self._priorities[priority := self._priority_of(request)] += 1
         tokens, session = request.num_prompt_tokens, NO_SESSION
         keys = self._requests.keys(request, tokens // self._requests.block_size)
@@ -245,11 +276,16 @@ class AdmissionHooks:
         self._priorities[priority := self._priority_of(request)] -= 1
         if not self._priorities[priority]:
             del self._priorities[priority]
-        is_answered = request.status.name != "FINISHED_ABORTED"  # An embedding has no tokens.
+        # An embedding is answered with no tokens.
+        is_answered = request.status.name not in ("FINISHED_ABORTED", "FINISHED_ERROR")
         self._tell(_FINISH, ticket, max(request.num_output_tokens, int(is_answered)))
 
     def _tell(self, what: int, ticket: int, tokens: int = 0) -> None:
         _tell(self._gate, self._pool_hooks.pool.struct, what, ticket, tokens, self._clock())
+
+
+def _is_compiling(request: Any) -> bool:
+    return request.status.name == _COMPILING
 
 
 @gil_kernel

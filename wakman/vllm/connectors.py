@@ -5,6 +5,8 @@ from contextlib import contextmanager
 from typing import Any
 
 from wakman.cache.layout import FULL, Layout
+from wakman.vllm.contract import fault_in
+from wakman.vllm.internals import CPU_TIER, tier_policy_of
 
 TIER_POLICY = {
     "eviction_policy": "TierPolicy",
@@ -42,6 +44,8 @@ def unknown_connector(config: Any, layout: Layout | None) -> str:
         return ""
     if name != "OffloadingConnector":
         return str(name)
+    if fault := fault_in(CPU_TIER):
+        return f"{name} where {fault}"
     for key, value in transfer.kv_connector_extra_config.items():
         if key not in _NEUTRAL and value not in (_DEFAULTS.get(key), TIER_POLICY.get(key)):
             return f"{name} with its own {key}"
@@ -51,15 +55,6 @@ def unknown_connector(config: Any, layout: Layout | None) -> str:
 def tier_blocks(scheduler: Any) -> int:
     """Return the size of the CPU tier, where any connector is one that we model."""
     return 0 if scheduler.connector is None else int(tier_policy_of(scheduler).cache_capacity)
-
-
-def tier_policy_of(scheduler: Any) -> Any:
-    return scheduler.connector.connector_scheduler.manager._policy
-
-
-def copies_of(scheduler: Any) -> Mapping[int, Any]:
-    """Return a live view of the ids of the GPU's blocks that are on their way to a CPU tier."""
-    return scheduler.connector.connector_scheduler._block_id_to_pending_jobs
 
 
 def keeps_lru(config: Any) -> bool:

@@ -5,6 +5,7 @@ They do nothing unless asked.
 
 import os
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
 from importlib import import_module
 
@@ -35,19 +36,35 @@ def add_routes() -> None:
 
     An endpoint plugin would need VLLM_PLUGINS, which turns off every plugin that it omits.
     """
-    _heed_our_variables()
-    values = {word.rpartition("=")[2] for word in sys.argv}
-    in_python = os.environ.get("VLLM_USE_RUST_FRONTEND", "0") == "0"
-    if sys.argv[1:2] == ["serve"] and SCHEDULER in values and ROUTES not in values and in_python:
+    words = with_config(sys.argv) if sys.argv[1:2] == ["serve"] else []
+    values = {word.rpartition("=")[2] for word in words}
+    if SCHEDULER in values and ROUTES not in values and _has_python_front_end(words):
         sys.argv += ["--middleware", ROUTES]
-
-
-def _heed_our_variables() -> None:
     if any(name.startswith("WAKMAN_") for name in os.environ):
         # Engines under Ray get just the variables that vLLM lists. Its setting for more of them
         # would change the key of its compile cache. This module does not import Ray.
         with suppress(ImportError, AttributeError):
             import_module("vllm.ray.ray_env").DEFAULT_ENV_VAR_PREFIXES.add("WAKMAN_")
-    if os.environ.get("WAKMAN_RECORD") or os.environ.get("WAKMAN_PREDICTOR"):
-        # Only if this is set does vLLM wait for its engines after SIGTERM. The value is its own.
+    if SCHEDULER in values or os.environ.get("WAKMAN_RECORD") or os.environ.get("WAKMAN_PREDICTOR"):
+        # Only if this is set does vLLM wait for its engines after SIGTERM, so that they can refuse
+        # their held requests and close their files. The value is its own.
         os.environ.setdefault("VLLM_WORKER_SHUTDOWN_TIMEOUT_SECONDS", "5")
+
+
+def with_config(words: Sequence[str]) -> list[str]:
+    """Return the options in the `--config` file of a `vllm serve` command, and then its words."""
+    if "--config" in words:
+        from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+        with suppress(Exception):  # vLLM reads the file next, and says what is wrong with it.
+            path = words[words.index("--config") + 1]
+            return [*FlexibleArgumentParser().load_config_file(path), *words]
+    return list(words)
+
+
+def _has_python_front_end(words: Sequence[str]) -> bool:
+    """Left to choose, vLLM takes Python for a plugin's sake, unless a gRPC port needs Rust."""
+    from vllm import envs
+
+    has_grpc_port = any(word.replace("_", "-").startswith("--grpc-port") for word in words)
+    return not (envs.VLLM_USE_RUST_FRONTEND or has_grpc_port)

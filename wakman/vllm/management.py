@@ -9,7 +9,8 @@ from wakman.control.log import logger
 from wakman.control.registry import Registry
 from wakman.policies.registry import LRU, Arm, evictions_of, names_admission
 from wakman.vllm.admission_hooks import AdmissionHooks
-from wakman.vllm.connectors import copies_of, keeps_lru
+from wakman.vllm.connectors import keeps_lru
+from wakman.vllm.internals import copies_of
 from wakman.vllm.pool_hooks import PoolHooks
 from wakman.vllm.request_hooks import RequestHooks
 from wakman.vllm.tier_hooks import TierHooks

@@ -37,6 +37,7 @@ _PLAIN = (
     ("forecast_log_loss", "predictor.log_loss", "Of the forecasts of returns since the start"),
     ("forecast_constant_log_loss", "predictor.constant_log_loss", "That of the best constant"),
     ("forecast_calibration_error", "predictor.calibration_error", "Their mean bias, from 0 to 1"),
+    ("overloaded", "load.overloaded", "1 while requests wait over 5 s to start"),
     ("thrashing", "load.thrashing", "1 while requests queue and much is computed a second time"),
     ("recomputed_share", "load.recomputed_share", "Of recent prompt tokens, those that were lost"),
     ("admission_wait_seconds", "load.wait_seconds", "Recent mean time from arrival to start"),

@@ -28,14 +28,15 @@ from wakman.control.settings import MANAGE, OBSERVE, OFF, RECORD_KEY_VARIABLE, S
 from wakman.control.trials import try_admission, try_selectors
 from wakman.control.worker import Worker
 from wakman.errors import WakmanError
-from wakman.policies.registry import LRU, Arm
+from wakman.policies.registry import LRU, Arm, names_admission
 from wakman.selection.monitor import EngineModel
-from wakman.traffic.costs import Costs
+from wakman.traffic.costs import REFERENCE, Costs
 from wakman.traffic.recording.recorder import Recorder, StepLimits
 from wakman.traffic.recording.tenants import TenantKeyer
 from wakman.traffic.timing import Timing
 from wakman.vllm.admission_hooks import AdmissionHooks
-from wakman.vllm.connectors import doubt_about, tier_blocks, tier_policy_of, unknown_connector
+from wakman.vllm.connectors import doubt_about, tier_blocks, unknown_connector
+from wakman.vllm.internals import tier_policy_of
 from wakman.vllm.management import Management
 from wakman.vllm.patches import Patches
 from wakman.vllm.pool_hooks import OrderNeededError, PoolHooks
@@ -101,8 +102,8 @@ class Plugin:
         )
         prefill, limits = PrefillAccount(settings.costs), step_limits or StepLimits()
         if prefill.problem:
-            logger.warning("wakman models prefill with `reference`, because %s.", prefill.problem)
-        model = EngineModel(_timing_of(prefill.costs, limits), settings.max_hold)
+            logger.warning("wakman models no seconds of prefill, because %s.", prefill.problem)
+        model = EngineModel(_timing_of(prefill.costs or REFERENCE, limits), settings.max_hold)
         try_selectors(registry, hooks.block_size, model)
         cpu_blocks = _cpu_blocks(scheduler, hooks.layout)
         if cpu_blocks and hasattr(tier_policy := tier_policy_of(scheduler), "hooks"):
@@ -126,7 +127,7 @@ class Plugin:
         recorder = self._open_recorder(settings, hooks, secret, limits)
         self._keeper = PredictorKeeper(settings.predictor, partial(self._pools, control))
         self._keeper.load()
-        self.worker = Worker(control, recorder, self._clock, self._keeper)
+        self.worker = Worker(control, recorder, self._clock, self._keeper, self._way_to_admit)
         self.worker.start()
         if live.file:
             self._stock_schedule = self._patches.wrap(scheduler, "schedule", self._schedule)
@@ -163,15 +164,20 @@ class Plugin:
         self.close(wait=False)
         logger.error("wakman fell back to stock LRU until the next start: %s.", self.reason)
 
-    def control(self, command: Mapping[str, Any], reset: Callable[[], bool]) -> dict[str, Any]:
-        """Obey a PUT's body, if any. Return the status, or an `error` with its HTTP `code`."""
+    def control(
+        self, command: Mapping[str, Any], reset: Callable[[], bool], hurry: bool = True
+    ) -> dict[str, Any]:
+        """Obey a PUT's body, if any. Return the status, or an `error` with its HTTP `code`.
+
+        With `hurry`, the shadows catch up in the background, for a reader who may soon ask again.
+        """
         try:
             if command and self._settings and self._settings.file:
                 self._settings.file.read()  # An edit of a moment ago is the earlier change.
             self._follow_file()
             self._apply_decision()
-            if self.worker:
-                self.worker.hurry()  # Someone is watching, and may soon ask again.
+            if self.worker and hurry:
+                self.worker.hurry()
             if command and (refusal := self._obey(command, reset)):
                 return refusal
         except Exception as error:
@@ -225,6 +231,20 @@ class Plugin:
         if self.reason and self._registry.has_gate:
             logger.warning("wakman leaves admission stock, since it does not manage the pool.")
         return self._possible(wanted)
+
+    def _way_to_admit(self) -> str:
+        """Tell an operator how to turn admission on, unless it is on. The worker calls this."""
+        if self.reason:
+            return f"But wakman cannot manage this server, because {self.reason}"
+        if not names_admission(self._registry.policies.values()):
+            return "To turn it on, restart with WAKMAN_ARMS=serving"
+        if not (hooks := self.admission_hooks):
+            return "To turn it on, set the mode to manage"
+        if not hooks.may_hold:
+            return "But wakman holds no request behind this KV connector"
+        orders = self._orders()
+        is_on = names_admission([orders.pinned] if orders.pinned else orders.selector.arms)
+        return "" if is_on else "To turn it on, hand control to the selector auto"
 
     def _possible(self, mode: str) -> str:
         return OBSERVE if mode == MANAGE and self.reason else mode

@@ -81,8 +81,7 @@ class RequestHooks:
         self._stock_allocate = wrap(manager, "allocate_slots", self._allocate_slots)
         self._stock_free = wrap(manager, "free", self._free)
         self._stock_reset = wrap(manager, "reset_prefix_cache", self._reset_prefix_cache)
-        if hasattr(manager, "pop_blocks_for_free"):
-            self._stock_pop = wrap(manager, "pop_blocks_for_free", self._pop_blocks_for_free)
+        self._stock_pop = wrap(manager, "pop_blocks_for_free", self._pop_blocks_for_free)
 
     def detach(self) -> None:
         self._attached = False
@@ -207,9 +206,7 @@ class RequestHooks:
         kind = RESUME if visit else ADMIT
         if visit is None:
             now, waited = self.clock(), max(time.time() - request.arrival_time, 0)
-            may_hit = not getattr(request, "skip_reading_prefix_cache", False) and (
-                getattr(request, "prefix_cache_hit_limit", None) is None
-            )
+            may_hit = request.prefix_cache_hit_limit is None
             number, self._next_number = self._next_number, self._next_number + 1
             visit = Visit(number, now - waited, now, hit_tokens, may_hit, request.priority)
             visit.cpu_hit_tokens = loaded_tokens

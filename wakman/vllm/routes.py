@@ -4,8 +4,6 @@ import asyncio
 import hmac
 import json
 import os
-import time
-from contextlib import suppress
 from typing import Any
 
 from starlette.requests import Request
@@ -15,14 +13,17 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from wakman.control.log import describe, logger
 from wakman.control.settings import ADMIN_TOKEN_VARIABLE
-from wakman.vllm import metrics
-from wakman.vllm.entry_points import ENGINE_METHOD
+from wakman.vllm.backlog import discount_held
+from wakman.vllm.contract import allows, fault_in
+from wakman.vllm.internals import BACKLOG, ROUTES
+from wakman.vllm.polling import StatusPoller
+from wakman.vllm.refusals import with_error_event
 
 PATH = "/v1/wakman"  # Under /v1, so that vLLM's --api-key guards it too.
 TOKEN_HEADER = "X-Wakman-Token"
 
 _MAX_BODY_BYTES = 4096
-_COUNTING_SECONDS, _SCRAPE_SECONDS, _CONTROL_SECONDS = 1.0, 2.0, 60.0
+_CONTROL_SECONDS = 60.0
 _BODIES = 'the body must be {"mode": NAME}, {"policy": NAME} or {"selector": NAME}'
 
 
@@ -38,20 +39,33 @@ class Routes:
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
         self._token = os.fsencode(os.environ.get(ADMIN_TOKEN_VARIABLE, "").strip())
-        self._routed = False
-        self._scrape: asyncio.Future[None] | None = None
-        self._scraped: list[dict[str, Any]] = []
+        self._is_on = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if self._token and not self._routed:
-            self._routed = True
-            scope["app"].router.routes.insert(0, Route(PATH, self._answer, methods=["GET", "PUT"]))
-        if scope["type"] == "http" and scope["method"] == "GET":
-            path = scope["path"].removeprefix(scope.get("root_path", ""))
-            if path.rstrip("/") == "/metrics":
-                await self._extend_metrics(scope, receive, send)
-                return
-        await self._app(scope, receive, send)
+        if scope["type"] == "lifespan" and allows(ROUTES):
+            await self._start(scope["app"])
+        call = None
+        if self._is_on and scope["type"] == "http":
+            path = scope["path"].removeprefix(scope.get("root_path", "")).rstrip("/")
+            call = scope["method"], path
+        if call == ("GET", "/metrics"):
+            await self._extend_metrics(scope, receive, send)
+        elif call == ("POST", "/v1/responses"):
+            await with_error_event(self._app, scope, receive, send)
+        else:
+            await self._app(scope, receive, send)
+
+    async def _start(self, app: Any) -> None:
+        """This runs once the engines are up, and before the server takes requests."""
+        if (client := app.state.engine_client) is None:  # A server may only render prompts.
+            return
+        self._poller = StatusPoller(client, app.state.vllm_config.model_config.served_model_name)
+        await self._poller.start()
+        if not fault_in(BACKLOG):  # The engine warns of it.
+            discount_held(client, self._poller.held)
+        if self._token:
+            app.router.routes.insert(0, Route(PATH, self._answer, methods=["GET", "PUT"]))
+        self._is_on = True
 
     async def _answer(self, request: Request) -> JSONResponse:
         try:
@@ -60,7 +74,7 @@ class Routes:
                 raise _RefusalError(401, f"this route needs the admin token in {TOKEN_HEADER}")
             command = await _read_command(request) if request.method == "PUT" else {}
             try:
-                replies = await asyncio.wait_for(_ask(request.app, command), _CONTROL_SECONDS)
+                replies = await asyncio.wait_for(self._poller.ask(command), _CONTROL_SECONDS)
             except Exception:
                 raise _RefusalError(503, "the engine gave no answer; is wakman in it?") from None
             for reply in replies:
@@ -71,8 +85,12 @@ class Routes:
         return JSONResponse({**replies[0], "engines": replies})
 
     async def _extend_metrics(self, scope: Scope, receive: Receive, send: Send) -> None:
-        ours = await self._our_metrics(scope["app"])
         extend = False
+        try:
+            ours = self._poller.scrape()
+        except Exception as error:  # vLLM's own metrics must still get through.
+            logger.debug("wakman has no metrics: %s.", describe(error))
+            ours = b""
 
         async def send_with_ours(message: Message) -> None:
             nonlocal extend
@@ -86,41 +104,6 @@ class Routes:
         # Plain, unpacked text is the one form that can be added to, and every scraper takes it.
         headers = [pair for pair in scope["headers"] if not pair[0].startswith(b"accept")]
         await self._app({**scope, "headers": headers}, receive, send_with_ours)
-
-    async def _our_metrics(self, app: Any) -> bytes:
-        """While an engine is in a long step, its last answer stands. Scrapes share one question."""
-        try:
-            if self._scrape is None or self._scrape.done():
-                self._scrape = asyncio.ensure_future(self._ask_until_counted(app))
-            with suppress(TimeoutError):
-                await asyncio.wait_for(asyncio.shield(self._scrape), _SCRAPE_SECONDS)
-            return metrics.render(
-                self._scraped, app.state.vllm_config.model_config.served_model_name
-            )
-        except Exception as error:
-            logger.debug("wakman has no metrics: %s.", describe(error))
-            return b""
-
-    async def _ask_until_counted(self, app: Any) -> None:
-        """The question wakes each engine's shadows. Give them a moment to come up to its time."""
-        first = self._scraped = await _ask(app, {})
-        deadline = time.monotonic() + _COUNTING_SECONDS
-        while time.monotonic() < deadline and any(
-            "counted" in now and now["counted"]["requests"] < then["requests"]
-            for then, now in zip(first, self._scraped, strict=True)
-        ):
-            await asyncio.sleep(_COUNTING_SECONDS / 20)
-            self._scraped = await _ask(app, {})
-
-
-async def _ask(app: Any, command: dict[str, Any]) -> list[dict[str, Any]]:
-    """Each data-parallel engine has its own pool, and gives its own answer."""
-    client = app.state.engine_client.engine_core
-    calls = [
-        client._call_utility_async(ENGINE_METHOD, command, engine=engine)
-        for engine in client.core_engines
-    ]
-    return await asyncio.gather(*calls)
 
 
 async def _read_command(request: Request) -> dict[str, Any]:

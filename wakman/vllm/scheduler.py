@@ -2,15 +2,18 @@
 
 import copy
 from collections.abc import Callable, Mapping
+from functools import cache
 from typing import Any
 
 from wakman.control.log import logger
 from wakman.control.settings import given_settings, parse_settings, sources_of, stray_variables
 from wakman.errors import WakmanError, one_line
 from wakman.vllm.connectors import our_tier_policy
+from wakman.vllm.contract import allows, require, warn_if_untested
 from wakman.vllm.entry_points import ENGINE_METHOD, SCHEDULER
+from wakman.vllm.internals import DRAIN, EVICTION, HANDLE_SHUTDOWN, refuse
 from wakman.vllm.status import base_status
-from wakman.vllm.support import check_internals, find_obstacle
+from wakman.vllm.support import find_obstacle
 
 
 class Scheduler:
@@ -26,7 +29,7 @@ class Scheduler:
             logger.warning("%s.", stray)
         with our_tier_policy(config):
             scheduler = _stock_class(config, given.get("scheduler_cls"))(*arguments, **keywords)
-        engine = getattr(config.parallel_config, "data_parallel_index", 0)
+        engine = config.parallel_config.data_parallel_index
         try:
             plugin = _start(engine, scheduler, config, given)
         except Exception as error:
@@ -54,12 +57,14 @@ class Scheduler:
 class _Unstarted:
     """Answers for a plugin that could not start."""
 
-    tier = None
+    tier = admission_hooks = None
 
     def __init__(self, engine: int, reason: str) -> None:
         self._status = base_status(engine, "fallback", reason) | {"fallbacks": 1}
 
-    def control(self, command: Mapping[str, Any], reset: Callable[[], bool]) -> dict[str, Any]:
+    def control(
+        self, command: Mapping[str, Any], reset: Callable[[], bool], hurry: bool = True
+    ) -> dict[str, Any]:
         error = f"wakman is not managing this server: {self._status['reason']}"
         return {"code": 409, "error": error} if command else self._status
 
@@ -78,11 +83,14 @@ def _start(engine: int, scheduler: Any, config: Any, given: Mapping[str, Any]) -
 
     settings = parse_settings(given)
     registry = Registry(settings)
-    check_internals()
+    require(EVICTION)
+    warn_if_untested()
+    if registry.has_gate and allows(DRAIN):
+        _refuse_held_at_shutdown()
     obstacle = find_obstacle(config, scheduler.kv_cache_manager)
     if obstacle:
         logger.warning("wakman leaves eviction stock, because %s.", obstacle.reason)
-    limits = StepLimits._make(getattr(config.scheduler_config, n, None) for n in StepLimits._fields)
+    limits = StepLimits._make(getattr(config.scheduler_config, n) for n in StepLimits._fields)
     plugin = Plugin(engine)
     try:
         more = obstacle, limits, scheduler, sources_of(config.additional_config)
@@ -93,7 +101,7 @@ def _start(engine: int, scheduler: Any, config: Any, given: Mapping[str, Any]) -
     return plugin
 
 
-def _control(core: Any, command: dict[str, Any]) -> dict[str, Any]:
+def _control(core: Any, command: dict[str, Any], hurry: bool) -> dict[str, Any]:
     """Answer the route. This runs on the scheduler's thread, between steps."""
     plugin = core.scheduler.wakman
 
@@ -103,13 +111,37 @@ def _control(core: Any, command: dict[str, Any]) -> dict[str, Any]:
             return False
         return not plugin.tier or core.reset_prefix_cache(reset_connector=True)
 
-    return plugin.control(command, reset)
+    return plugin.control(command, reset, hurry)
+
+
+@cache
+def _refuse_held_at_shutdown() -> None:
+    """Have an engine that gets SIGTERM refuse its held requests, so that their clients retry.
+
+    Let go together, they would thrash the pool, and most would still wait when the drain ends.
+    The engine is still being built and its scheduler cannot reach it, so this wraps its class.
+    """
+    from vllm.v1.engine.core import EngineCoreProc
+
+    stock = getattr(EngineCoreProc, HANDLE_SHUTDOWN)
+
+    def handle_shutdown(core: Any) -> Any:
+        if not core.is_running() and (hooks := core.scheduler.wakman.admission_hooks):
+            try:
+                if held := hooks.may_be_held():
+                    refuse(core, held, "The server is shutting down. Retry this request.")
+                    logger.info("wakman refused %d waiting requests for the shutdown.", len(held))
+            except Exception as error:
+                core.scheduler.wakman.fall_back(error)
+        return stock(core)
+
+    setattr(EngineCoreProc, HANDLE_SHUTDOWN, handle_shutdown)
 
 
 def _stock_class(config: Any, users_class: str | None) -> Any:
     scheduler_config = copy.copy(config.scheduler_config)
     scheduler_config.scheduler_cls = None if users_class == SCHEDULER else users_class
-    if not users_class and getattr(config, "diffusion_config", None) is not None:
+    if not users_class and config.diffusion_config is not None:
         kind = "DiffusionAsync" if scheduler_config.async_scheduling else "Diffusion"
         scheduler_config.scheduler_cls = f"vllm.v1.core.sched.diffusion_scheduler.{kind}Scheduler"
     return scheduler_config.get_scheduler_cls()

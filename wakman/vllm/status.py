@@ -14,13 +14,20 @@ def base_status(engine: int, mode: str, reason: str) -> dict[str, Any]:
     return status | {"switches": 0, "recent_switches": [], "fallbacks": 0}
 
 
+def held_tickets(gate: Any) -> Any:
+    compiled = gate.compiled
+    is_held = (compiled.stages == 1) & (compiled.line.numbers <= compiled.state["last_held"][0])
+    return is_held.nonzero()[0]
+
+
 def admission_status(gate: Any, now: float) -> dict[str, Any]:
     """Return what a gate holds now, and has held so far."""
-    arrivals, tallies = gate.held_since(), gate.tallies()
+    held, tallies = gate.compiled.line.entries[held_tickets(gate)], gate.tallies()
     return {
         "max_hold": gate.compiled.max_hold,
-        "holding": len(arrivals),
-        "longest_hold_seconds": round(now - min(arrivals, default=now), 3),
+        "holding": len(held),
+        "holding_tokens": int(held["prompt_tokens"].sum()),
+        "longest_hold_seconds": round(now - min(held["arrived"].tolist(), default=now), 3),
         "held_requests": int(tallies.held),
         "held_seconds": tallies.held_seconds,
         "overdue_requests": int(tallies.overdue),

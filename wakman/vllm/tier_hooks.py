@@ -17,7 +17,7 @@ from wakman.cache.pool import PolicyFactory
 from wakman.cache.tier import Tier
 from wakman.policies.lru import Lru
 from wakman.vllm.blocks import GROUP_BYTES, keys_of
-from wakman.vllm.connectors import tier_policy_of
+from wakman.vllm.internals import tier_policy_of
 from wakman.vllm.patches import reraise
 from wakman.vllm.request_hooks import RequestHooks
 

@@ -1,0 +1,70 @@
+"""Keeps vLLM's own heuristics from taking held requests for a backlog.
+
+A held request stays in vLLM's queue. To vLLM a long queue means that the engine is short of
+capacity, and several of its options act on that.
+"""
+
+from collections.abc import Callable, Collection
+from functools import partial
+from typing import Any
+
+from wakman.vllm.patches import Patches
+
+
+class BacklogHooks:
+    """Hides the requests that `held` returns from those heuristics of a scheduler that are on."""
+
+    def __init__(self, scheduler: Any, held: Callable[[], Collection[Any]]) -> None:
+        self._scheduler, self._held, self._patches = scheduler, held, Patches()
+        self._is_scheduling = False
+        config, wrap = scheduler.scheduler_config, self._patches.wrap
+        if config.prefill_schedule_interval > 1 or config.long_prefill_token_threshold:
+            self._stock_schedule = wrap(scheduler, "schedule", self._schedule)
+            self._stock_counts = wrap(scheduler, "get_request_counts", self._request_counts)
+        for part, method in (("pp_microbatch_cap", "apply"), ("prefill_hold", "local_row")):
+            if owner := getattr(scheduler, part, None):
+                wrap(owner, method, partial(self._without_held, getattr(owner, method)))
+
+    def detach(self) -> None:
+        self._patches.undo()
+
+    def _schedule(self, *arguments: Any, **keywords: Any) -> Any:
+        self._is_scheduling = True
+        try:
+            return self._stock_schedule(*arguments, **keywords)
+        finally:
+            self._is_scheduling = False
+
+    def _request_counts(self) -> tuple[int, int]:
+        """Outside a step these counts keep the engine awake and feed its metrics, so all count."""
+        running, waiting = self._stock_counts()
+        return running, waiting - (len(self._held()) if self._is_scheduling else 0)
+
+    def _without_held(self, stock: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        """These methods only read the queue, so a list can stand in for it."""
+        queue, held = self._scheduler.waiting, self._held()
+        self._scheduler.waiting = [request for request in queue if request not in held]
+        try:
+            return stock(*arguments, **keywords)
+        finally:
+            self._scheduler.waiting = queue
+
+
+def discount_held(client: Any, held: Callable[[str], int]) -> None:
+    """Leave held requests out of an `AsyncLLM`'s limits on its queue, up to as much again.
+
+    Otherwise they would fill the queue, and a warm turn that could start at once would get 503.
+    `held` returns the sum over the engines of a key of their status's `admission`.
+    """
+    config, wrap = client.scheduler_config, Patches().wrap
+
+    def check_admission(n: int = 1, *more: Any, **named: Any) -> Any:
+        return stock_check(n - min(held("holding"), config.max_num_queued_reqs), *more, **named)
+
+    def queued_tokens() -> int:
+        return stock_tokens() - min(held("holding_tokens"), config.max_num_queued_tokens)
+
+    if config.max_num_queued_reqs:
+        stock_check = wrap(client, "check_admission", check_admission)
+    if config.max_num_queued_tokens:
+        stock_tokens = wrap(client, "get_num_queued_tokens", queued_tokens)
