@@ -10,7 +10,7 @@ import numpy as np
 
 from wakman.vllm.layouts import group_of
 
-_WEIGHTS = np.random.default_rng(0).integers(1, 2**40, 2**14)
+_WEIGHTS = np.random.default_rng(0).integers(1, 2**40, 2**16)
 
 
 class Contents:
@@ -41,12 +41,20 @@ class Contents:
                 for group, table in zip(self.groups, tables, strict=True):
                     if group.kind in kinds:
                         action(group, np.array(table), words, start, end)
+        self._save_checkpoints(step, dict(zip(step.num_scheduled_tokens, chunks, strict=True)))
         result = self._execute(step, **options)
         if orders and (
             report := self._executor._output.kv_connector_output.kv_connector_worker_meta
         ):
             self._copy(report.completed_jobs)
         return result
+
+    def _save_checkpoints(self, step, chunks):
+        """A vLLM that does not detach checkpoints has them in the tables, which `_write` fills."""
+        for saved in (getattr(step, "mamba_prefill_checkpoints", None) or {}).values():
+            for name, (offset, block) in saved.items():
+                words, _, start, _ = chunks[name]
+                self.memory[block, 0] = words[start + offset - 1]
 
     def _copy(self, jobs):
         """A copy moves its bytes at the last moment."""

@@ -25,6 +25,7 @@ from wakman.cache.events import ADMIT, EVENT, FINISH, PREEMPT, RESUME, Events
 from wakman.cache.integrity import check_integrity
 from wakman.cache.layout import Group, Layout, fields_of, group_count, make_layout, plan_layout
 from wakman.cache.pool import Pool
+from wakman.cache.table import evictable_blocks
 from wakman.envs import PolicySwitchEnv, Timing
 from wakman.envs.engines import make_engine
 from wakman.errors import WakmanError
@@ -48,6 +49,19 @@ def test_a_state_is_kept_at_a_prompts_last_boundary_and_at_a_junction():
     states = plan_layout([Group("state", 4, checkpoints=True), Group("full", 4)])
     trace = trace_of("abcdefgh", "abcdefghij", "abcdXY", "abcdZW", "aQ")
     assert (hits("lru", trace, 400, layout=states) // 4).tolist() == [0, 8, 0, 4, 0]
+
+
+def test_a_checkpoint_is_free_while_its_request_still_runs():
+    states, engine = (
+        plan_layout([Group("state", 4, checkpoints=True), Group("full", 4)]),
+        make_engine(),
+    )
+    timing = Timing("batched", costs={"step": 1.0, "per_token": 1e-6})
+    engine.reset(trace_of("abc", output_tokens=3), 400, timing, states)
+    engine.advance(0.5)  # The one step of its prefill has begun.
+    table = engine.pool.table
+    (block,) = evictable_blocks(table)
+    assert (table.group[block], table.position[block], table.refs.sum()) == (1, 2, 4 + 1)
 
 
 def test_the_state_from_two_turns_ago_goes_first_under_any_policy():
@@ -126,13 +140,23 @@ def test_no_block_is_lost_under_preemption_and_switches(layout):
         check_integrity(table)
 
 
-def test_a_shadow_caches_the_state_of_a_reply_that_was_resumed():
-    layout = plan_layout([Group("state", 16, checkpoints=True), Group("full", 16)])
+@pytest.mark.parametrize(
+    ("checkpoints", "kind", "generated", "expected"),
+    [(True, ADMIT, 0, 48), (True, RESUME, 30, 16), (False, RESUME, 30, 48)],
+)
+def test_a_shadow_caches_a_replys_state_unless_a_resumed_prefill_passed_it(
+    checkpoints, kind, generated, expected
+):
+    layout = plan_layout([Group("state", 16, checkpoints=checkpoints), Group("full", 16)])
     shadow = Shadows(pool := Pool(40, 16, Arm("lru"), layout=layout))
-    records = [(0, RESUME, 0, 20, 20, 40), (1, FINISH, 0, 20, 22, 41), (2, ADMIT, 1, 45, 0, 45)]
+    records = [
+        (0, kind, 0, 20, generated, 20 + generated),
+        (1, FINISH, 0, 20, 32, 51),
+        (2, ADMIT, 1, 55, 0, 55),
+    ]
     records = np.array([(*record, 0, 0) for record in records], EVENT)
-    events = Events(records, np.array([0, 2, 4, 6]), np.array([11, 12] * 3))
-    assert shadow.follow(Feeder().feed(events))["hit_tokens"][0, -1] == 32
+    events = Events(records, np.array([0, 3, 6, 9]), np.array([11, 12, 13] * 3))
+    assert shadow.follow(Feeder().feed(events))["hit_tokens"][0, -1] == expected
     check_integrity(pool.table)
 
 

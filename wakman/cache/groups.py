@@ -39,7 +39,9 @@ class Groups:
         """Hits end at multiples of the first, and blocks at multiples of the second."""
         self.state = kinds.index(STATE) if STATE in kinds else NONE
         """The first group of states."""
-        self.checkpoints = bool(self.specs["checkpoints"][self.specs["kind"] == STATE].all())
+        self.checkpoints = int(self.specs["checkpoints"].sum())
+        """The number of groups in which a prefill can save a state on its way."""
+        self.all_checkpoint = self.checkpoints == kinds.count(STATE)
         self.is_one_chain = self.total == self.full == 1
         """Most models have just that, so it has short cuts."""
         self.is_planned = isinstance(layout, PlannedLayout)
@@ -118,9 +120,15 @@ class Groups:
             soonest = min(soonest, rules.next_slide(self.specs[group], computed))
         return soonest
 
-    def first_new_block(self, group: int, start: int, end: int, request: Request) -> int:
-        may_checkpoint = self.dense or end >= prefill_end(request)
-        return rules.first_new_block(self.specs[group], start, end, may_checkpoint)
+    def checkpoint_in(self, start: int, end: int, request: Request) -> int:
+        """Return the tokens after which a chunk saves a state on its way, or 0 if it saves none.
+
+        A checkpoint is at the last boundary within the prompt or, if dense, within the chunk.
+        """
+        if not self.checkpoints:
+            return 0
+        last = ((end if self.dense else request.prompt_tokens) - 1) // self.unit * self.unit
+        return last if start % self.unit == 0 and start < last < end else 0
 
     def has_room(self, free: int, start: int, end: int, request: Request) -> bool:
         """Tell whether this many free blocks do for a chunk. Mostly a rough bound settles that."""
@@ -129,14 +137,13 @@ class Groups:
 
     @subroutine
     def blocks_to_grow(self, start: int, end: int, request: Request) -> int:
-        count = 0
-        for group in range(self.total):
-            first = self.first_new_block(group, start, end, request)
-            count += max(blocks_for(self.specs[group], end) - first, 0)
+        count = self.checkpoints * (self.checkpoint_in(start, end, request) > 0)
+        for spec in self.specs:
+            count += max(blocks_for(spec, end) - rules.first_new_block(spec, start, end), 0)
         return count
 
-    def blocks_to_admit(self, hit: int, tokens: int, step_tokens: int) -> int:
-        count = 0
+    def blocks_to_admit(self, hit: int, tokens: int, step_tokens: int, request: Request) -> int:
+        count = self.checkpoints * (self.checkpoint_in(hit, tokens, request) > 0)
         for spec in self.specs:
             count += rules.blocks_to_admit(spec, hit, tokens, step_tokens)
         return count
@@ -150,8 +157,8 @@ class Groups:
             count += min(new, rules.most_blocks(spec, tokens, step_tokens))
         return count
 
-    def is_retained(self, group: int, index: int, end: int, junction: int, prompt: int) -> bool:
-        """Tell whether a window's block or a state is cached, when a chunk ends at `end` tokens.
+    def is_retained(self, group: int, index: int, junction: int, prompt: int) -> bool:
+        """Tell whether a window's block or a state is cached once it is full.
 
         Unless dense, only those are that end the prompt or the junction.
         """
@@ -161,10 +168,9 @@ class Groups:
         if self.dense:
             boundary = (index + 1) * spec["size"] + align - 1
             return spec["kind"] == DRAFT_WINDOW or rules.is_kept_for(spec, index, boundary, align)
-        is_checkpoint = spec["kind"] == STATE and index + 1 < blocks_for(spec, end)
         return (
             rules.is_kept_for(spec, index, prompt - 1, align)
-            or (not is_checkpoint and rules.is_kept_for(spec, index, prompt, align))
+            or rules.is_kept_for(spec, index, prompt, align)
             or rules.is_kept_for(spec, index, junction, align)
         )
 
@@ -181,10 +187,9 @@ class Groups:
     def _chunk_end(self, start: int, end: int, junction: int, request: Request, most: int) -> int:
         size, tokens = self.unit, request.prompt_tokens + request.generated_tokens
         is_last = end >= prefill_end(request)
-        crosses = start % size == 0 and start + size < prefill_end(request)
         if not is_last and (end // size * size > start or size <= most):
             end = end // size * size
-        if not (self.checkpoints and is_last and crosses):
+        if not (self.all_checkpoint and is_last and start % size == 0):
             for stop in (blocks_for(self.specs[0], start) * size, (tokens - 1) // size * size):
                 end = stop if start < stop < end else end
         return junction if start < junction < end else end

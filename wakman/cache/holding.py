@@ -10,7 +10,7 @@ from wakman.arrays import NONE, Int32s, Int64s
 from wakman.cache.groups import Groups, Holding
 from wakman.cache.policy import Request
 from wakman.cache.pool import CompiledPool
-from wakman.cache.specs import FULL_KIND, STATE, blocks_for, skipped_blocks
+from wakman.cache.specs import FULL_KIND, STATE, Spec, blocks_for, first_new_block, skipped_blocks
 from wakman.jit import jitable, subroutine
 
 HOLDING = np.dtype(
@@ -25,6 +25,8 @@ HOLDING = np.dtype(
         ("slid", np.int64),  # It has let go of the blocks that it does not need after these.
         ("slides_at", np.int64),
         ("tip", np.int64),  # Where the last state ends that it has cached, or 0.
+        ("checkpoint", np.int64),  # Where the state ends that this step saves on its way, or 0.
+        ("pinned", np.int64),  # Where the reply's state ends that it keeps to cache later, or 0.
     ]
 )
 
@@ -40,17 +42,18 @@ def look_up(pool: CompiledPool, chains: Int32s, own: Holding, hashes: Int64s, to
 @jitable
 def begin(groups: Groups, own: Holding, hit: int, junction: int) -> None:
     own["hit"] = own["tokens"] = own["limit"] = own["stored"] = own["slid"] = hit
-    own["junction"], own["slides_at"], own["tip"] = junction, groups.next_slide(hit), 0
+    own["junction"], own["slides_at"] = junction, groups.next_slide(hit)
+    own["tip"] = own["checkpoint"] = own["pinned"] = 0
 
 
 @subroutine
-def fits(pool: CompiledPool, chains: Int32s, own: Holding, blocks: int, request: Request) -> bool:
+def fits(pool: CompiledPool, chains: Int32s, own: Holding, blocks: int) -> bool:
     """Tell whether this many blocks would still be free once a hit is claimed."""
     spare = pool.table.free_count() - blocks
     if spare >= own["hit"] // pool.groups.unit * pool.groups.lanes:
         return True
     for group in range(pool.groups.total):
-        for block in chains[_held(pool, own, group, own["tokens"], request)]:
+        for block in chains[_held(pool, own, group, own["tokens"])]:
             spare -= block != NONE and pool.table.refs[block] == 0
     return spare >= 0
 
@@ -58,7 +61,48 @@ def fits(pool: CompiledPool, chains: Int32s, own: Holding, blocks: int, request:
 @subroutine
 def claim(pool: CompiledPool, chains: Int32s, own: Holding, is_hit: bool, request: Request) -> None:
     for group in pool.groups.order:
-        pool.claim(chains[_held(pool, own, group, own["tokens"], request)], is_hit, request)
+        pool.claim(chains[_held(pool, own, group, own["tokens"])], is_hit, request)
+
+
+@jitable
+def extend(
+    pool: CompiledPool, chains: Int32s, own: Holding, hashes: Int64s, tokens: int, request: Request
+) -> None:
+    """Take the blocks for one chunk. Like vLLM, cache them before they are computed.
+
+    If the chunk has a checkpoint, `release_checkpoint` must follow for each group.
+    """
+    checkpoint = pool.groups.checkpoint_in(own["tokens"], tokens, request)
+    grow(pool, chains, own, tokens, request)
+    own["checkpoint"] = checkpoint
+    if checkpoint:
+        _save_checkpoint(pool, chains, own, hashes, request)
+    store(pool, chains, own, hashes, tokens, request)
+
+
+@subroutine
+def _save_checkpoint(
+    pool: CompiledPool, chains: Int32s, own: Holding, hashes: Int64s, request: Request
+) -> None:
+    """vLLM keeps these blocks apart from the request's. Here they lie in a gap of its chains."""
+    groups, index = pool.groups, own["checkpoint"] // pool.groups.unit - 1
+    for group in groups.order:
+        if groups.specs[group]["checkpoints"]:
+            block = chains[groups.chain(own, group)][index : index + 1]
+            pool.allocate(block, request.now)
+            pool.store(block, hashes, group, index, request)
+    own["tip"] = own["checkpoint"]
+
+
+@subroutine
+def release_checkpoint(
+    pool: CompiledPool, chains: Int32s, own: Holding, group: int, request: Request
+) -> None:
+    """Release a group's checkpoint of the last chunk, as vLLM does once a step is scheduled."""
+    if own["checkpoint"] and pool.groups.specs[group]["checkpoints"]:
+        block = chains[pool.groups.chain(own, group)][own["checkpoint"] // pool.groups.unit - 1 :]
+        pool.release(block[:1], request)
+        block[0] = NONE
 
 
 @jitable
@@ -84,7 +128,7 @@ def _grow_each(
     groups = pool.groups
     for group in groups.order:
         spec, chain = groups.specs[group], chains[groups.chain(own, group)]
-        first = groups.first_new_block(group, own["tokens"], tokens, request)
+        first = first_new_block(spec, own["tokens"], tokens)
         for index in range(blocks_for(spec, own["tokens"]), first):
             chain[index] = NONE
         pool.allocate(chain[first : blocks_for(spec, tokens)], request.now)
@@ -113,10 +157,10 @@ def _store_in_each(
         spec, chain = groups.specs[group], chains[groups.chain(own, group)]
         first, end = own["stored"] // spec["size"], stored // spec["size"]
         if spec["kind"] != FULL_KIND:
-            first = max(first, skipped_blocks(spec, own["slid"], groups.reply_from(request)))
+            first = max(first, _first_held(pool, own, group))
         while first < end:
             stop = end if spec["kind"] == FULL_KIND else first
-            while stop < end and _is_cached(pool, chain, own, group, stop, tokens, request):
+            while stop < end and _is_to_cache(pool, chain, own, group, stop, request):
                 stop += 1
             pool.store(chain[first:stop], hashes, group, first, request)
             if spec["kind"] == STATE and stop > first:
@@ -135,12 +179,16 @@ def slide(pool: CompiledPool, chains: Int32s, own: Holding, tokens: int, request
 def _slide_each(
     pool: CompiledPool, chains: Int32s, own: Holding, tokens: int, request: Request
 ) -> None:
-    groups = pool.groups
+    groups, pinned = pool.groups, own["pinned"]
+    boundary = tokens // groups.unit
+    if groups.state != NONE and boundary > groups.reply_from(request) // groups.unit:
+        # A resumed prefill leaves no state at the boundaries that it passes.
+        has_state = chains[groups.chain(own, groups.state)][boundary - 1] != NONE
+        pinned = boundary * groups.unit if has_state else pinned
     for group in groups.order:
-        spec = groups.specs[group]
-        end = skipped_blocks(spec, tokens, groups.reply_from(request)) * spec["size"]
-        pool.release(chains[_held(pool, own, group, min(end, own["limit"]), request)], request)
-    own["slid"], own["slides_at"] = tokens, groups.next_slide(tokens)
+        end = _released_blocks(groups.specs[group], tokens, pinned) * groups.specs[group]["size"]
+        pool.release(chains[_held(pool, own, group, min(end, own["limit"]))], request)
+    own["slid"], own["slides_at"], own["pinned"] = tokens, groups.next_slide(tokens), pinned
 
 
 @subroutine
@@ -158,8 +206,9 @@ def compute(
         has_room = groups.has_room(free, start, end, request)
         if not has_room:
             end = max((start // groups.unit + free // groups.lanes) * groups.unit, start)
-        grow(pool, chains, own, end, request)
-        store(pool, chains, own, hashes, end, request)
+        extend(pool, chains, own, hashes, end, request)
+        for group in groups.order[: groups.total * (own["checkpoint"] > 0)]:
+            release_checkpoint(pool, chains, own, group, request)
     return has_room
 
 
@@ -178,7 +227,7 @@ def release(
             _store_reply_state(pool, chains, own, hashes, computed, group, request)
             if is_complete:
                 _follow_tip(pool, own, hashes, group)
-        pool.release(chains[_held(pool, own, group, own["tokens"], request)], request)
+        pool.release(chains[_held(pool, own, group, own["tokens"])], request)
 
 
 @jitable
@@ -193,9 +242,8 @@ def _store_reply_state(
 ) -> None:
     size, chain = pool.groups.unit, chains[pool.groups.chain(own, group)]
     index = min(computed, own["limit"]) // size - 1
-    reply_from = pool.groups.reply_from(request)
-    held_from = skipped_blocks(pool.groups.specs[group], own["slid"], reply_from)
-    is_reply = max(reply_from // size, held_from) <= index < len(hashes)
+    first = max(pool.groups.reply_from(request) // size, _first_held(pool, own, group))
+    is_reply = first <= index < len(hashes)
     if is_reply and chain[index] != NONE and pool.table.content[chain[index]] == NONE:
         pool.store(chain[index : index + 1], hashes, group, index, request)
         own["tip"] = (index + 1) * size
@@ -212,23 +260,27 @@ def _follow_tip(pool: CompiledPool, own: Holding, hashes: Int64s, group: int) ->
 
 
 @jitable
-def _is_cached(
-    pool: CompiledPool,
-    chain: Int32s,
-    own: Holding,
-    group: int,
-    index: int,
-    tokens: int,
-    request: Request,
+def _is_to_cache(
+    pool: CompiledPool, chain: Int32s, own: Holding, group: int, index: int, request: Request
 ) -> bool:
-    return chain[index] != NONE and pool.groups.is_retained(
-        group, index, tokens, own["junction"], request.prompt_tokens
-    )
+    """Tell whether a full block is to be cached now. A checkpoint is cached already."""
+    is_new = chain[index] != NONE and pool.table.content[chain[index]] == NONE
+    return is_new and pool.groups.is_retained(group, index, own["junction"], request.prompt_tokens)
 
 
 @jitable
-def _held(pool: CompiledPool, own: Holding, group: int, tokens: int, request: Request) -> slice:
+def _held(pool: CompiledPool, own: Holding, group: int, tokens: int) -> slice:
     """Return where in the chains it has a group's blocks for these tokens. Some may be NONE."""
     spec, start = pool.groups.specs[group], pool.groups.chain(own, group).start
-    first = skipped_blocks(spec, own["slid"], pool.groups.reply_from(request))
-    return slice(start + first, start + blocks_for(spec, tokens))
+    return slice(start + _first_held(pool, own, group), start + blocks_for(spec, tokens))
+
+
+@jitable
+def _first_held(pool: CompiledPool, own: Holding, group: int) -> int:
+    return _released_blocks(pool.groups.specs[group], own["slid"], own["pinned"])
+
+
+@jitable
+def _released_blocks(spec: Spec, computed: int, pinned: int) -> int:
+    """Return how many leading blocks a request has released, once these tokens are computed."""
+    return skipped_blocks(spec, pinned if pinned and spec["kind"] == STATE else computed)

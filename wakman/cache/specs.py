@@ -60,16 +60,11 @@ def has_gaps(spec: Spec) -> bool:
 
 
 @jitable
-def skipped_blocks(spec: Spec, computed: int, reply_from: int) -> int:
-    """Return how many leading blocks a request no longer needs.
-
-    Of the states after `reply_from` tokens it keeps the last at a boundary, to cache it at its end.
-    """
+def skipped_blocks(spec: Spec, computed: int) -> int:
+    """Return how many leading blocks a request no longer needs to read."""
     if spec["kind"] == FULL_KIND:
         return 0
     size = spec["size"]
-    if spec["kind"] == STATE and computed // size > reply_from // size:
-        return computed // size - 1
     if spec["kind"] == CHUNKED:
         return (computed - computed % (spec["reach"] + 1)) // size
     return max(computed - spec["reach"], 0) // size
@@ -82,7 +77,7 @@ def unread_blocks(spec: Spec, most: int, tokens: int) -> int:
     if spec["kind"] == WINDOW or spec["kind"] == STATE:
         return NONE
     # A drafter reads only the window that ends the whole prompt.
-    return skipped_blocks(spec, tokens if spec["kind"] == DRAFT_WINDOW else most, NEVER)
+    return skipped_blocks(spec, tokens if spec["kind"] == DRAFT_WINDOW else most)
 
 
 @jitable
@@ -99,11 +94,11 @@ def next_slide(spec: Spec, computed: int) -> int:
 
 
 @jitable
-def first_new_block(spec: Spec, start: int, end: int, may_checkpoint: bool) -> int:
+def first_new_block(spec: Spec, start: int, end: int) -> int:
     """Return the first block that a chunk of tokens takes. It takes all from there to its end."""
     first = blocks_for(spec, start)
-    if spec["kind"] == STATE:  # It has a state at its end, and perhaps at the boundary before.
-        return max(first, blocks_for(spec, end) - 1 - spec["checkpoints"] * may_checkpoint)
+    if spec["kind"] == STATE:  # A chunk leaves one state, at its end.
+        return max(first, blocks_for(spec, end) - 1)
     if spec["kind"] == DRAFT_WINDOW:
         return max(first, (end - spec["reach"] - 1) // spec["size"])
     return first
@@ -127,9 +122,9 @@ def most_blocks(spec: Spec, tokens: int, step_tokens: int) -> int:
 
 @jitable
 def blocks_to_admit(spec: Spec, hit: int, tokens: int, step_tokens: int) -> int:
-    """Return the free blocks that vLLM wants for a whole prompt, beside those of its hit."""
+    """Return the free blocks that vLLM wants for a whole prompt, beside its hit and checkpoint."""
     if spec["kind"] == STATE:
-        return blocks_for(spec, tokens) - first_new_block(spec, hit, tokens, True)
+        return 1
     most = most_blocks(spec, tokens, step_tokens)
     return most if spec["kind"] == DRAFT_WINDOW else max(most - hit // spec["size"], 0)
 

@@ -170,11 +170,8 @@ def prepare_environment(weightless: bool) -> bool:
         os.environ.setdefault(CPU_PLATFORM_VARIABLE, "1")
         os.environ |= only_our_platform(os.environ)
 
-    from vllm import __version__, __version_tuple__
     from vllm.platforms import current_platform
 
-    if not weightless and __version_tuple__[:2] < (0, 35):
-        raise WakmanError(f"engine.model needs vLLM 0.35, not {__version__}; install that")
     if current_platform.is_unspecified():
         raise WakmanError(
             f"vLLM found no device; set {CPU_PLATFORM_VARIABLE}=1 before it is imported, "

@@ -1,9 +1,8 @@
 """A vLLM executor with no model. The scheduler, the block pool and all above them are real."""
 
-import inspect
 import json
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -17,6 +16,7 @@ from vllm.v1.outputs import ModelRunnerOutput
 from wakman.cache.layout import Group
 from wakman.errors import WakmanError
 from wakman.models.plan import Manager
+from wakman.rig.copies import Copies
 from wakman.rig.in_process import WEIGHTLESS_COSTS, WEIGHTLESS_GROUPS, Script
 from wakman.vllm.layouts import manager_for
 
@@ -25,7 +25,6 @@ if TYPE_CHECKING:
 
 _UNSCRIPTED_TOKEN = 0
 _OFFLOADERS = ("OffloadingConnector", "SimpleCPUOffloadConnector")
-_OUTPUT_NEEDS_INDEX = "req_id_to_index" in inspect.signature(ModelRunnerOutput).parameters
 _LAYER = {"num_kv_heads": 1, "head_size": 8, "dtype": torch.half}
 
 # What a worker would answer to each call that vLLM makes of it.
@@ -82,8 +81,6 @@ class WeightlessExecutor(Executor):
         self.timer, self.copies = _wall_clock_timer(), None
         transfer = self.vllm_config.kv_transfer_config
         if transfer and transfer.kv_connector in _OFFLOADERS:
-            from wakman.rig.copies import Copies  # Earlier versions of vLLM lack what it imports.
-
             self.copies = Copies()
 
     def keep_time(self, clock: Callable[[], float], tick_seconds: float) -> None:
@@ -104,15 +101,7 @@ class WeightlessExecutor(Executor):
                     block_size=size, shapes=((1,),), dtypes=(torch.half,), **page
                 )
             layers.append(_manager_class(name).layer_config(spec, **params))
-        return _named(layers)
-
-    def get_kv_cache_specs(self) -> list[dict[str, Any]]:
-        """What earlier versions of vLLM ask for in place of the above."""
-        kinds = {"FullAttentionManager": "FullAttention", "SlidingWindowManager": "SlidingWindow"}
-        return _named(
-            getattr(specs, f"{kinds[name]}Spec")(block_size=size, **_LAYER, **params)
-            for name, size, params in self._managers()
-        )
+        return [{f"layers.{index}.attention": layer for index, layer in enumerate(layers)}]
 
     def _managers(self) -> list[Manager]:
         if given := os.environ.get(WEIGHTLESS_GROUPS):
@@ -139,24 +128,15 @@ class WeightlessExecutor(Executor):
             if not isinstance(script, Script):  # None can come over HTTP.
                 script = Script([], None)
             reply = _ScriptedReply(*script, len(request.prompt_token_ids))
-            sampled = (
-                len(request.prefill_token_ids or request.prompt_token_ids) - reply.prompt_tokens
-            )
+            # A request that resumes comes as a new one, with its reply so far.
+            sampled = len(request.prefill_token_ids) - reply.prompt_tokens
             reply.begin(sampled, request.num_computed_tokens, now)
             self._replies[request.req_id] = reply
-        # Resumed requests come as new ones, except under the model runner of earlier versions.
-        running = scheduler_output.scheduled_cached_reqs
-        for name in getattr(running, "resumed_req_ids", ()):
-            index = running.req_ids.index(name)
-            sampled, computed = running.num_output_tokens[index], running.num_computed_tokens[index]
-            self._replies[name].begin(sampled, computed, now)
         scheduled = scheduler_output.num_scheduled_tokens
         tokens = [
             self._sample(self._replies[name], count, now) for name, count in scheduled.items()
         ]
         fields: dict[str, Any] = {"req_ids": list(scheduled), "sampled_token_ids": tokens}
-        if _OUTPUT_NEEDS_INDEX:
-            fields["req_id_to_index"] = {name: index for index, name in enumerate(scheduled)}
         timer, self.was_idle = self.timer, not scheduled
         start = timer.free_time() if timer else now
         self._wait = timer.start(scheduler_output) if timer and scheduled else _no_wait
@@ -194,10 +174,6 @@ def _manager_class(name: str) -> Any:
     if not (isinstance(found, type) and issubclass(found, managers.SingleTypeKVCacheManager)):
         raise WakmanError(f"this vLLM has no cache manager {name!r}")
     return found
-
-
-def _named(layers: Iterable[Any]) -> list[dict[str, Any]]:
-    return [{f"layers.{index}.attention": layer for index, layer in enumerate(layers)}]
 
 
 def _wall_clock_timer() -> "StepTimer | None":

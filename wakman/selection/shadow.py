@@ -109,10 +109,13 @@ def _follow(
         # A prompt's last chunk decides which states and windows are cached, so it stays whole.
         if not pool.groups.is_planned or computed < prefill_end(request):
             end = end // size * size
+        lets_go = event["kind"] == FINISH or event["kind"] == PREEMPT
+        if lets_go and pool.groups.checkpoints and end // size > request.prompt_tokens // size:
+            # A reply is decoded, so it has a state at its last boundary, which a chunk would pass.
+            holding.compute(pool, chains, own, hashes, end // size * size, request)
         has_room = holding.compute(pool, chains, own, hashes, end, request)
         behind = computed if has_room and not pool.groups.is_planned else own["tokens"]
         behind = min(behind, own["limit"] + size - 1)
-        lets_go = event["kind"] == FINISH or event["kind"] == PREEMPT
         holding.slide(pool, chains, own, behind, request)
         # A reply's first tokens let go of a window's oldest block, and so decide its age in LRU.
         # A resumed reply's state has to stay, since it is cached only if the request ends there.

@@ -53,7 +53,7 @@ class PacedReplica(Replica):
         tokens, hashes = record["tokens"], self.requests.hashes[self._chain(id_)]
         hit = holding.look_up(pool, chains, own, hashes, tokens)
         blocks = groups.most_blocks(hit, tokens, groups.step_tokens)
-        if not holding.fits(pool, chains, own, blocks, self._view(id_, tokens)):
+        if not holding.fits(pool, chains, own, blocks):
             self.is_blocked = True
             return
 

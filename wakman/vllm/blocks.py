@@ -26,7 +26,7 @@ def contents_of(blocks: Sequence[Any], groups: Sequence[int]) -> Int64s:
     contents[:, 0] = [block.block_id - RESERVED_BLOCKS for block in cached]
     contents[:, 1] = keys_of([block.block_hash[:-GROUP_BYTES] for block in cached])
     contents[:, 2] = [groups[int.from_bytes(block.block_hash[-GROUP_BYTES:])] for block in cached]
-    contents[:, 3] = [getattr(block, "block_hash_num_tokens", 0) or 0 for block in cached]
+    contents[:, 3] = [block.block_hash_num_tokens or 0 for block in cached]
     return contents
 
 

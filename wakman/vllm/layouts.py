@@ -29,16 +29,13 @@ def layout_of(manager: Any) -> tuple[Layout, list[int | None]]:
 
 def group_of(manager: Any) -> Group | None:
     """Describe one group's manager, unless it caches nothing."""
-    name, config = type(manager).__name__, getattr(manager, "manager_config", None)
-    if config and not manager.prefix_cacheable(config):
+    name, config = type(manager).__name__, manager.manager_config
+    if not manager.prefix_cacheable(config):
         return None
     if (kind := _KINDS.get(name)) is None:
         raise WakmanError(f"the model's cache has a group that we do not manage: {name}")
-    if not config and kind not in ("full", "window"):
-        raise WakmanError(f"wakman needs vLLM 0.35 for the model's {name}")
-    params = config.params if config else manager  # Earlier versions keep them there.
-    window_tokens = getattr(params, _LENGTHS[kind]) if kind in _LENGTHS else 0
-    checkpoints = bool(getattr(params, "num_prefill_checkpoint_blocks", 0))
+    window_tokens = getattr(config.params, _LENGTHS[kind]) if kind in _LENGTHS else 0
+    checkpoints = kind == "state" and config.params.num_prefill_checkpoint_blocks > 0
     return Group(kind, manager.block_size, window_tokens, checkpoints)
 
 

@@ -93,7 +93,7 @@ class PoolHooks:
             self._stock_partial = wrap(self._blocks, "cache_partial_block", self._cache_partial)
             self._stock_drop = wrap(self._blocks, "_maybe_evict_cached_block", self._drop_content)
         for owner, names in ((self._blocks, hints), (self._queue, _ORDER_USES)):
-            for name in filter(partial(hasattr, owner), names):
+            for name in names:
                 wrap(owner, name, partial(self._stand_aside, name, getattr(owner, name)))
 
     def switch(self, policy: PolicyFactory, now: float, warm: bool = True) -> None:
@@ -104,6 +104,8 @@ class PoolHooks:
         """Start from a new table under LRU, which knows just what vLLM's pool holds now."""
         self.pool = Pool(*self._requests.shape[:2], Lru, layout=self._requests.layout)
         self._replies: dict[str, _Reply] = {}
+        self._checkpoints: dict[int, Request] = {}
+        """The request that saved each state which vLLM cached out of turn, by its block's id."""
         self._spared: list[tuple[list[Any], Request]] = []
         self._mirror, blocks = Mirror(self.pool), self._by_id[RESERVED_BLOCKS:]
         contents = contents_of(blocks, self._requests.groups)
@@ -278,11 +280,13 @@ class PoolHooks:
         block_size: int,
         **_: Any,
     ) -> None:
-        """vLLM has cached a state out of turn, as it does when a hash comes late."""
-        self._discarded([block.block_id])
+        """vLLM has cached a state out of turn: a checkpoint, or one whose hash came late."""
+        if not self._is_news(block):
+            self._discarded([block.block_id])
         end, group = -(-num_tokens // block_size), self._requests.groups[kv_cache_group_id]
         keys = self._requests.keys(request, end)
-        self._mirror.store([block], keys, group, end - 1, self._requests.view(request))
+        self._checkpoints[block.block_id] = view = self._requests.view(request)
+        self._mirror.store([block], keys, group, end - 1, view)
 
     def _store_replies(self, *names: str) -> None:
         for name in names:
@@ -295,9 +299,19 @@ class PoolHooks:
         requests = self._requests
         self._store_replies(*([requests.focus.request_id] if requests.focus else self._replies))
         deferred = None if requests.focus else requests.deferred.pop(tail_first[0].block_id, None)
-        request = (
-            deferred._replace(now=requests.clock()) if deferred else requests.view(requests.focus)
-        )
+        saved = self._checkpoints
+        owners = [saved.pop(x.block_id) for x in tail_first if x.block_id in saved] if saved else []
+        if requests.focus:
+            self._release_chain(tail_first, requests.view(requests.focus))
+        elif deferred:
+            self._release_chain(tail_first, deferred._replace(now=requests.clock()))
+        elif len(owners) == len(tail_first):  # vLLM frees all of a step's checkpoints at once.
+            for block, owner in zip(tail_first, owners, strict=True):
+                self._release_chain([block], owner._replace(now=requests.clock()))
+        else:
+            self._release_chain(tail_first, requests.view(None))
+
+    def _release_chain(self, tail_first: list[Any], request: Request) -> None:
         self.release_copied()
         is_lru = isinstance(self.pool.policy, Lru)  # That must keep vLLM's order.
         if self._copying and not is_lru and self._is_copying(tail_first):
