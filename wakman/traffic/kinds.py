@@ -1,8 +1,9 @@
-"""Infers each request's kind of traffic from hashes, lengths and times. No policy sees it.
+"""Tells each request's kind of traffic from its conversation. No policy sees it.
 
-A request continues the last one that used its deepest known block, if it is longer, repeats nearly
-all of that prompt, and few other prompts part there. A request on its own is single-turn. A
-conversation is agentic if many of its pauses are too short for a person, and otherwise multi-turn.
+Unless a log states its conversations, a request continues the last one that used its deepest known
+block, if it is longer, repeats nearly all of that prompt, and few other prompts part there. A
+request on its own is single-turn. A conversation is agentic if many of its pauses are too short for
+a person, and otherwise multi-turn.
 """
 
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ from wakman.arrays import NONE, Bools, Floats, Int64s
 from wakman.jit import jitable, kernel
 from wakman.traffic.timing import Timing
 from wakman.traffic.trace import Trace
-from wakman.traffic.turns import turns_of
+from wakman.traffic.turns import Turns, turns_of
 
 SINGLE, MULTI, AGENTIC = range(3)
 
@@ -31,21 +32,32 @@ class Kinds(NamedTuple):
     """This is the time since the deepest known block was last in a prompt, or NaN with none."""
 
 
+def kinds_of(trace: Trace, timing: Timing | None = None) -> Kinds:
+    """Classify each request by the conversations that its log states, or else by inferred ones."""
+    inferred = infer_kinds(trace, timing)
+    return inferred if trace.turns is None else inferred._replace(kinds=_classified(trace.turns))
+
+
 def infer_kinds(trace: Trace, timing: Timing | None = None) -> Kinds:
     """Classify each request. `timing` tells how much of a gap between turns the reply took."""
     before, continues = find_predecessors(trace)
     gaps = trace.arrival - trace.arrival[before]
     prefill_seconds, seconds_per_token = (timing or Timing()).pace(trace)
     pauses = gaps - prefill_seconds - (seconds_per_token * trace.output_tokens)[before]
-    firsts = turns_of(np.where(continues, before, NONE), pauses).first_turns()
+    turns = turns_of(np.where(continues, before, NONE), pauses)
+    return Kinds(_classified(turns), np.where(before != NONE, gaps, np.nan))
 
-    def in_conversation(turns: Bools) -> Int64s:
-        return np.bincount(firsts[turns], minlength=len(trace))[firsts]
 
-    later_turns = in_conversation(continues)
-    is_quick = in_conversation(continues & (pauses < QUICK_SECONDS)) >= QUICK_SHARE * later_turns
-    kinds = np.where(later_turns == 0, SINGLE, np.where(is_quick, AGENTIC, MULTI))
-    return Kinds(kinds, np.where(before != NONE, gaps, np.nan))
+def _classified(turns: Turns) -> Int64s:
+    firsts, is_later = turns.first_turns(), turns.previous != NONE
+
+    def in_conversation(counted: Bools) -> Int64s:
+        return np.bincount(firsts[counted], minlength=len(firsts))[firsts]
+
+    later_turns = in_conversation(is_later)
+    quick_turns = in_conversation(is_later & (turns.pause < QUICK_SECONDS))
+    is_quick = quick_turns >= QUICK_SHARE * later_turns
+    return np.where(later_turns == 0, SINGLE, np.where(is_quick, AGENTIC, MULTI))
 
 
 def find_predecessors(trace: Trace) -> tuple[Int64s, Bools]:
