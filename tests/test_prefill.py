@@ -18,7 +18,7 @@ from wakman.control.controller import Orders
 from wakman.control.live import LiveControl
 from wakman.control.prefill_account import PrefillAccount
 from wakman.control.samples import Sample, Visit
-from wakman.control.settings import given_settings, parse_settings
+from wakman.control.settings import Settings, given_settings, parse_settings
 from wakman.rig.in_process import WEIGHTLESS_COSTS
 from wakman.scripts.inputs.vllm_command import read_arguments
 from wakman.scripts.main import main
@@ -165,13 +165,21 @@ def test_a_server_sets_its_seconds_against_those_of_lru():
     ],
     ids=["unknown", "another file", "an empty folder", "a pipe", "too long"],
 )
-def test_reference_stands_in_for_costs_that_cannot_be_read(source, cause):
+def test_no_other_costs_stand_in_for_those_that_cannot_be_read(source, cause):
     os.mkfifo("pipe")
     account = PrefillAccount(source)
     account.count(np.array([20_000]), np.array([10_000]), np.array([0]))
     assert account.problem.startswith("WAKMAN_COSTS cannot be used: ") and cause in account.problem
-    assert account.name == "reference"
-    assert account.report()["prefill_seconds_saved"] == pytest.approx(0.875)
+    assert account.report() is None
+
+
+def test_a_server_that_was_given_no_costs_reports_no_seconds():
+    live = LiveControl(
+        Shape(100, 1000), Orders(Auto(["lru"])), 0, 0, PrefillAccount(Settings.costs)
+    )
+    assert not re.search(
+        r"^wakman_modelled", render([{"engine": 0, **live.report()}]).decode(), re.M
+    )
 
 
 @pytest.mark.usefixtures("own_environment")

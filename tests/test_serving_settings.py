@@ -8,6 +8,9 @@ from support import ROOT
 
 from wakman.control.registry import Registry
 from wakman.control.settings import Settings, given_settings, parse_settings, variable_of
+from wakman.rig.in_process import prepare_environment
+from wakman.rig.serve_options import parse_serve_options
+from wakman.scripts.inputs.vllm_command import load_vllm, read_arguments
 from wakman.scripts.main import main
 from wakman.vllm.entry_points import add_routes
 
@@ -68,6 +71,36 @@ def test_the_routes_are_added_once_and_only_with_our_scheduler(words, added):
     add_routes()
     add_routes()
     assert sys.argv[1 + len(words) :] == ["--middleware", "wakman.vllm.Routes"] * added
+
+
+@pytest.mark.parametrize(
+    ("config", "added"),
+    [
+        ("scheduler_cls: wakman.vllm.Scheduler", True),
+        ("scheduler-cls: wakman.vllm.Scheduler\nmiddleware: wakman.vllm.Routes", False),
+        ("scheduler-cls: wakman.vllm.Scheduler\ngrpc-port: 9000", False),
+        ("port: 8000", False),
+        ("port: [", False),
+    ],
+)
+@pytest.mark.vllm
+@pytest.mark.no_engine
+def test_a_config_file_counts_as_the_command_line_does(config, added, tmp_path):
+    prepare_environment(weightless=True)
+    (tmp_path / "c.yaml").write_text(config)
+    sys.argv += ["serve", "m", "--config", str(tmp_path / "c.yaml")]
+    add_routes()
+    assert sys.argv[5:] == ["--middleware", "wakman.vllm.Routes"] * added
+
+
+@pytest.mark.vllm
+@pytest.mark.no_engine
+def test_serve_keeps_the_scheduler_and_the_options_of_a_config_file(tmp_path):
+    (tmp_path / "c.yaml").write_text("scheduler-cls: mine.Scheduler\nblock-size: 32")
+    load_vllm(read_arguments(["--weightless", "--config", str(tmp_path / "c.yaml")]))
+    options = parse_serve_options(sys.argv[2:])
+    assert (options.block_size, options.scheduler_cls) == (32, "wakman.vllm.Scheduler")
+    assert given_settings({})["scheduler_cls"] == "mine.Scheduler"
 
 
 def test_every_setting_is_documented():

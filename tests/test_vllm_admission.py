@@ -104,7 +104,7 @@ class TestInOrderOfArrival:
             assert run_for(vllm) == [name]
             assert command(plugin)["admission"] | {"tallies": 0} == {
                 "tallies": 0,
-                **{"max_hold": 40, "holding": 0, "longest_hold_seconds": 0},
+                **{"max_hold": 40, "holding": 0, "holding_tokens": 0, "longest_hold_seconds": 0},
                 **{"held_requests": 1, "held_seconds": 40, "overdue_requests": 1},
             }
 
@@ -186,16 +186,41 @@ class TestInOrderOfArrival:
         with pytest.raises(WakmanError, match=r"failed in a trial run: Says\.pick must"):
             plugged(vllm, selector="lru+says(answer=7)").__enter__()
 
-    def test_thrashing_shows_while_merely_observing(self, vllm):
-        with plugged(vllm, clock := Clock(), observe=True) as plugin:
-            for waited, names in ((0, range(20)), (30, range(2)), (30, range(20))):
-                clock.now += 3000
-                for name in [*names] * (100 // len(names)):
-                    vllm.submit(prompt(name), [1], arrival_time=time.time() - waited)
-                    vllm.step()
-                clock.now += 30
-                plugin.worker.catch_up()
-                assert command(plugin)["load"]["thrashing"] == (waited > 0 and len(names) > 2)
+    @pytest.mark.parametrize(
+        ("settings", "remedy"),
+        [
+            ({"mode": "observe"}, "restart with WAKMAN_ARMS=serving"),
+            ({"mode": "observe", "arms": "serving"}, "set the mode to manage"),
+            ({"selector": "lru+fcfs"}, "Admission is on. Raise WAKMAN_MAX_HOLD, or add capacity"),
+        ],
+    )
+    def test_overload_is_named_with_what_admission_would_do(self, vllm, settings, remedy):
+        def load_after(waited, names):
+            clock.now += 3000
+            for name in [*names] * (100 // len(names)):
+                vllm.submit(prompt(name), [1], arrival_time=time.time() - waited)
+                vllm.step()
+            clock.now += 30
+            plugin.worker.catch_up()
+            return command(plugin)["load"]
+
+        with plugged(vllm, clock := Clock(), **settings) as plugin, logged() as lines:
+            calm = load_after(0, range(20))
+            assert not (calm["overloaded"] or calm["thrashing"] or calm["advice"] or lines)
+            thrashing = load_after(30, range(20))
+            assert thrashing["thrashing"] and thrashing["recomputed_prefill_share"] > 0.95
+            assert "overloaded: requests wait 30 s" in lines[0] and lines[0].endswith(f"{remedy}.")
+            full = load_after(30, range(100, 200))
+            assert full["overloaded"] and not full["thrashing"]
+            assert "and 0% of the prefill" in full["advice"] and "dd capacity" in full["advice"]
+
+    def test_an_idle_server_gives_a_true_reason_for_its_first_switch(self, vllm):
+        with plugged(vllm, clock := Clock(), arms="serving") as plugin:
+            command(plugin, policy="lru")
+            command(plugin, selector="auto")
+            clock.now = 60
+            status = wait_for(plugin, lambda status: "reserve" in status["policy"])
+        assert status["recent_switches"][-1]["reason"].startswith("no load has been measured yet")
 
 
 class TestByPriority:

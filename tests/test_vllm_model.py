@@ -12,7 +12,6 @@ from support import PACED, POLICIES, hits, outputs_of, tangled_trace
 from wakman.cache.events import ADMIT, FINISH
 from wakman.envs import EngineSettings
 from wakman.envs.engines import make_engine
-from wakman.names import CPU_PLATFORM_VARIABLE
 from wakman.policies import Arm
 from wakman.scripts.main import main
 from wakman.selection import load_selector
@@ -168,11 +167,3 @@ def test_an_engine_that_cannot_start_gets_one_line(setting, cause, tmp_path, cap
     engine = ["engine=vllm", f"engine.model={small_model()}", setting]
     assert main(["compare", "workload=small", *engine, f"out={tmp_path}"]) == 2
     assert cause in capsys.readouterr().err.splitlines()[-1]
-
-
-def test_a_model_on_an_older_vllm_is_refused_by_version(tmp_path, capsys, monkeypatch):
-    monkeypatch.setenv(CPU_PLATFORM_VARIABLE, "1")  # This test may be the first to import vLLM.
-    monkeypatch.setattr("vllm.__version_tuple__", (0, 34, 0))
-    engine = ["engine=vllm", f"engine.model={small_model()}"]
-    assert main(["compare", "workload=small", *engine, f"out={tmp_path}"]) == 2
-    assert "needs vLLM 0.35" in capsys.readouterr().err.splitlines()[-1]

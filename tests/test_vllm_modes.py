@@ -225,6 +225,11 @@ class TestAlerts:
             command(plugin, policy="newest_first")
             firing(expected, plugin, clock, self.pairs(vllm, 2, [prompt(1, 80)] * hot, every=10))
 
+    def test_with_no_costs_the_prefill_that_a_pin_loses_is_counted_in_tokens(self, vllm, firing):
+        with plugged(vllm, clock := Clock(), selector="newest_first") as plugin:
+            command(plugin, policy="newest_first")
+            firing(["CostsPrefill", "BehindLru"], plugin, clock, self.pairs(vllm, 16))
+
     def test_a_selector_that_the_guard_keeps_stopping(self, vllm, firing):
         with plugged(vllm, clock := Clock(), selector="newest_first", guard_seconds=20) as plugin:
             firing(["GuardKeepsTripping", "BehindLru"], plugin, clock, self.pairs(vllm))

@@ -14,7 +14,6 @@ from wakman.models.config import FAMILIES, work_out
 from wakman.models.plan import plan_from
 from wakman.scripts.inputs.traffic import chosen_traffic
 from wakman.scripts.main import main
-from wakman.scripts.verbs import doctor
 
 pytestmark = pytest.mark.vllm
 
@@ -127,20 +126,6 @@ def test_doctor_the_weightless_server_and_compare_give_one_answer(
     invocation = invocation_of("compare", [f"model={saved}"])
     chosen_traffic(invocation)
     assert invocation.values["cache"]["groups"] == verdict["groups"]
-
-
-@pytest.mark.no_engine
-@pytest.mark.parametrize(
-    ("config", "mode"),
-    [(FAMILY_CONFIGS["llama"], "managing"), (OTHER_CONFIGS["states"], "unknown")],
-)
-def test_doctor_answers_where_vllm_cannot_be_asked(
-    config, mode, tmp_path, capsys, monkeypatch, own_environment
-):
-    monkeypatch.setattr(doctor, "can_ask_vllm", lambda: False)
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    assert main(["doctor", str(tmp_path), "--json", "--skip-tokenizer-init"]) == 0
-    assert json.loads(capsys.readouterr().out)["mode"] == mode
 
 
 @pytest.mark.no_engine

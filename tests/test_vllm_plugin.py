@@ -4,8 +4,6 @@ import os
 import re
 import sys
 from contextlib import closing
-from importlib.metadata import version
-from inspect import signature
 
 import newest_first  # noqa: F401  (It registers the policy.)
 import numpy as np
@@ -82,7 +80,7 @@ def test_bad_costs_get_one_warning_and_the_server_goes_on(vllm):
     with logged() as lines, plugged(vllm, costs="h1000") as plugin:
         assert serve(vllm, prompt(1), prompt(1)) == [0, 4]
         status = command(plugin)
-    assert (status["mode"], status["modelled"]["costs"]) == ("managing", "reference")
+    assert (status["mode"], status["modelled"]) == ("managing", None)
     assert len(lines) == 1 and "WAKMAN_COSTS cannot be used: unknown costs 'h1000'" in lines[0]
 
 
@@ -200,9 +198,6 @@ def test_a_full_queue_sheds_whole_requests_and_pauses_the_guard(vllm, monkeypatc
 )
 def test_a_hint_about_order_is_honoured_as_stock_would(vllm, hint, request):
     pool, name = vllm.cache_manager.block_pool, request.node.callspec.id
-    offered = [*dir(pool), *dir(pool.free_block_queue), *signature(pool.free_blocks).parameters]
-    if name not in offered and version("vllm") < "0.35":
-        pytest.skip("this vLLM has no such hint")
 
     def scenario():
         serve(vllm, *map(prompt, range(30)))

@@ -130,8 +130,9 @@ def test_prometheus_scrapes_it_and_alerts_fire_and_fall_quiet(server, tmp_path):
         def alerts(state):
             return {labels["alertname"] for labels, _ in ask(f'ALERTS{{alertstate=~"{state}"}}')}
 
-        ((labels, requests),) = eventually(lambda: ask("wakman_requests_total"))
-        assert (labels["model_name"], requests) == ("weightless", server.control()["requests"])
+        counted = f"wakman_requests_total == {server.control()['requests']}"
+        ((labels, _),) = eventually(lambda: ask(counted))
+        assert labels["model_name"] == "weightless"
         assert ask("wakman_requests_total * vllm:num_requests_running")
         assert ask('wakman_hit_tokens_total{engine="0"} / wakman_prompt_tokens_total')
         server.edit("mode: manage\npolicy: lru\n")

@@ -96,11 +96,11 @@ def test_a_newer_vllm_with_an_optional_parameter_is_managed_with_a_warning(monke
         from vllm.v1.core.block_pool import BlockPool
     stock = BlockPool.touch
     monkeypatch.setattr(BlockPool, "touch", lambda self, blocks, why=None: stock(self, blocks))
-    monkeypatch.setattr("vllm.__version_tuple__", (0, 36, 0))
+    monkeypatch.setattr("vllm.__version__", "1.0.0")
     with logged() as lines, start() as vllm:
         assert serve(vllm, prompt(1), prompt(1)) == [0, 4]
         assert command(vllm.scheduler.wakman)["mode"] == "managing"
-    assert len(lines) == 1 and "tested with vLLM 0.30 to 0.35" in lines[0]
+    assert len(lines) == 1 and "and this is 1.0.0" in lines[0]
 
 
 def test_with_prefix_caching_off_there_is_one_warning_and_it_serves():
@@ -213,4 +213,4 @@ def test_the_doctor_says_what_would_happen(options, finding, capsys, own_environ
 
 def test_the_doctor_tells_of_costs_that_cannot_be_used(capsys, own_environment):
     assert main(["doctor", "--costs", "h1000"]) == 0
-    assert "the costs reference, because WAKMAN_COSTS cannot be used" in capsys.readouterr().out
+    assert "in tokens alone, because WAKMAN_COSTS cannot be used" in capsys.readouterr().out

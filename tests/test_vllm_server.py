@@ -41,11 +41,12 @@ def credentials(monkeypatch):
 
 
 def settled(server):
-    """The status, once the worker has seen every request."""
+    """The status, once the worker has seen every request. The metrics then have it too."""
 
     def check():
         status = server.control()
-        return status["recording"]["requests"] == status["requests"] and status
+        seen = {status["recording"]["requests"], status["counted"]["requests"]}
+        return seen == {status["requests"]} and status
 
     return eventually(check)
 
@@ -311,9 +312,9 @@ def test_record_train_export_and_serve(tmp_path, monkeypatch, credentials):
     with served("vllm", options, tmp_path, WAKMAN_RECORD="traffic.rec", **variables) as server:
         with ThreadPoolExecutor(16) as threads:
             assert len(list(threads.map(server.complete, map(prompt, range(300))))) == 300
+        eventually(lambda: sum(server.metrics()["wakman_requests_total"].values()) == 300)
         found = server.metrics()
         assert server.call("GET", "/v1/wakman")[0] == 404
-    assert sum(found["wakman_requests_total"].values()) == 300
     for engine in "01":
         assert found["wakman_selector"][engine, "mine.safetensors"] == 1
         assert found["wakman_mode"][engine, "managing"] == 1

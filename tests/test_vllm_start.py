@@ -118,7 +118,10 @@ def test_the_manifest_suits_kubernetes_vllm_and_wakman(tmp_path, monkeypatch):
     for part in parts:
         validate(part, "1.34", strict=True)
     (container,) = deployment["spec"]["template"]["spec"]["containers"]
-    assert parse_serve_options(container["args"]).shutdown_timeout
+    drain = parse_serve_options(container["args"]).shutdown_timeout
+    pause = container["lifecycle"]["preStop"]["sleep"]["seconds"]
+    grace = deployment["spec"]["template"]["spec"]["terminationGracePeriodSeconds"]
+    assert drain and pause and pause + drain < grace
     variables = {each["name"]: each.get("value", "a secret") for each in container["env"]}
     monkeypatch.setattr(os, "environ", variables)
     folder, _, name = variables["WAKMAN_SETTINGS_FILE"].rpartition("/")

@@ -30,8 +30,9 @@ from wakman.scripts.main import main
 from wakman.traffic import Workload, generate
 from wakman.traffic.costs import Costs
 from wakman.vllm import management
-from wakman.vllm.connectors import TIER_POLICY, ordered_connector, tier_policy_of
+from wakman.vllm.connectors import TIER_POLICY, ordered_connector
 from wakman.vllm.entry_points import SCHEDULER
+from wakman.vllm.internals import tier_policy_of
 from wakman.vllm.scheduler import _control
 
 pytestmark = pytest.mark.vllm

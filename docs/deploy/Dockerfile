@@ -1,6 +1,6 @@
 # This image has never been built or run. Build it from the root of this checkout:
-#   docker build -f docs/deploy/Dockerfile -t vllm-wakman:0.35.0 .
-FROM vllm/vllm-openai:v0.35.0
+#   docker build -f docs/deploy/Dockerfile -t vllm-wakman:0.36.0 .
+FROM vllm/vllm-openai:v0.36.0
 
 # Compiled code is kept for one kind of CPU, so this names a kind that every node has.
 # On Arm, pass --build-arg CPU=generic.

@@ -25,10 +25,11 @@ spec:
     spec:
       # Otherwise a Service named vllm or wakman would set variables that look like theirs.
       enableServiceLinks: false
+      # This covers the pause before SIGTERM, and then the drain of --shutdown-timeout.
       terminationGracePeriodSeconds: 120
       containers:
         - name: vllm
-          image: vllm-wakman:0.35.0
+          image: vllm-wakman:0.36.0
           args: [Qwen/Qwen3-8B, --shutdown-timeout, "90"]
           env:
             - {name: WAKMAN_SETTINGS_FILE, value: /etc/wakman/settings.yaml}
@@ -42,6 +43,11 @@ spec:
             - name: WAKMAN_RECORD_KEY
               valueFrom:
                 secretKeyRef: {name: wakman, key: record-key}
+          lifecycle:
+            # The Service stops sending requests here meanwhile, so that a refused one is retried
+            # on another replica. This form needs Kubernetes 1.30 or later.
+            preStop:
+              sleep: {seconds: 10}
           ports:
             - {name: http, containerPort: 8000}
           resources:

@@ -101,7 +101,6 @@ CONTRACT: dict[str, dict[str, str]] = {
         "utils.argparse_utils.FlexibleArgumentParser": "load_config_file(file_path)",
         "envs": "VLLM_USE_RUST_FRONTEND VLLM_WORKER_SHUTDOWN_TIMEOUT_SECONDS",
         "entrypoints.cli.main": "main",
-        "exceptions": "RetryableRequestError",
     },
     PLANNER: {
         "": "AsyncEngineArgs",

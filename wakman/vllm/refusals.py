@@ -4,7 +4,9 @@ vLLM's other streams send one. This one fails while it writes its own, and drops
 """
 
 import json
+from typing import Any
 
+from pydantic import ValidationError
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 
@@ -20,18 +22,16 @@ async def with_error_event(app: ASGIApp, scope: Scope, receive: Receive, send: S
     try:
         await app(scope, receive, count)
     except Exception as error:
-        if not (events and (refusal := _refusal_behind(error))):
+        if not (events and (cause := _unsent_error(error.__cause__))):
             raise
         # OpenAI's client raises only on an event that has an `error`.
-        cause = {"code": "server_is_overloaded", "message": str(refusal), "param": None}
-        event = json.dumps({"type": "error", "sequence_number": events, **cause, "error": cause})
+        fields = {"code": str(cause.get("code")), "message": cause.get("message"), "param": None}
+        event = json.dumps({"type": "error", "sequence_number": events, **fields, "error": cause})
         body = f"event: error\ndata: {event}\n\n".encode()
         await send({"type": "http.response.body", "body": body})
 
 
-def _refusal_behind(error: BaseException | None) -> BaseException | None:
-    from vllm.exceptions import RetryableRequestError
-
-    while error and not isinstance(error, RetryableRequestError):
-        error = error.__context__
-    return error
+def _unsent_error(failure: BaseException | None) -> dict[str, Any] | None:
+    """Return the error that vLLM meant to send, if `failure` is that of checking its event."""
+    given = failure.errors()[0]["input"] if isinstance(failure, ValidationError) else None
+    return given.get("error") if isinstance(given, dict) else None
