@@ -29,12 +29,14 @@ from wakman import __version__
 from wakman.errors import FailedCheckError, WakmanError, unknown
 from wakman.report.plain_text import printable
 from wakman.scripts.dispatch import VERBS, help_of, run_verb
+from wakman.scripts.pipes import outlast_readers
 
 _HELP = {"-h", "--help"}
 _FAILED_CHECK, _BAD_INPUT, _INTERRUPTED = 1, 2, 130
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    outlast_readers()
     if isinstance(sys.stdout, TextIOWrapper):  # A terminal may lack a letter of a name, or the ±.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

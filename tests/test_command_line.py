@@ -1,4 +1,5 @@
 import json
+import os
 import re
 import subprocess
 import sys
@@ -255,6 +256,18 @@ def test_bad_input_gets_one_line_that_names_the_cause(command, words, capsys):
 def test_the_installed_command_fails_with_no_traceback():
     result = subprocess.run([WAKMAN, "compare", "agents=[mru]"], capture_output=True, text=True)
     assert result.returncode == 2 and len(result.stderr.splitlines()) == 1
+
+
+@pytest.mark.parametrize("words", [["train", "--cfg"], ["compare", *QUICK[:-1], "out=run"]])
+def test_a_closed_pipe_is_silent_and_costs_no_file(words):
+    reader, writer = os.pipe()
+    os.close(reader)
+    is_run = "out=run" in words  # Its progress bar meets the closed pipe too.
+    errors = writer if is_run else subprocess.PIPE
+    result = subprocess.run([WAKMAN, *words], stdout=writer, stderr=errors)
+    os.close(writer)
+    assert (result.returncode, result.stderr or b"") == (0, b"")
+    assert Path("run/report.html").exists() == is_run
 
 
 @pytest.mark.parametrize(
