@@ -69,12 +69,15 @@ class Comparison:
     max_hold: float = MAX_HOLD
     tier: CpuTier | None = None
     fleet: Fleet = field(default_factory=Fleet)
+    parts: Sequence[Sequence[Scenario]] = ()
+    """Where these are given, each seed has its own, which stand in for the `scenarios`."""
 
     def jobs(self) -> list[Job]:
+        parts = self.parts or [self.scenarios] * len(self.seeds)
         return [
             Job(scenario, seed, agent, scenario.cache_tokens or self.cache_tokens)
-            for scenario in self.scenarios
-            for seed in self.seeds
+            for forms in zip(*parts, strict=True)
+            for seed, scenario in zip(self.seeds, forms, strict=True)
             for agent in self.agents
         ]
 
@@ -89,7 +92,8 @@ class Comparison:
                 initializer=load_extensions,
                 initargs=((*self.extensions, *files),),
             )
-            yield from parallel(delayed(self._run)(job, make_engine()) for job in jobs)
+            light = replace(self, parts=())  # A job has its own part, and needs no other.
+            yield from parallel(delayed(light._run)(job, make_engine()) for job in jobs)
         else:
             with closing(make_engine(self.engine)) as engine:
                 yield from (self._run(job, engine) for job in jobs)

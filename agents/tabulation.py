@@ -82,7 +82,7 @@ class Tabulation:
         with_page: bool,
         longest_tokens: int = 0,
         **facts: Any,
-    ) -> None:
+    ) -> Report:
         """Record the run, and report on it. `longest_tokens` is of the requests in training."""
         comparison, engine = self._comparison, self._comparison.engine
         prefill_costs = costs_name(comparison.timing)
@@ -113,11 +113,14 @@ class Tabulation:
         report = Report(read_study(folder.path))
         tracker.log_results(self._tables["results"], report.summary, report.service)
         publish(report, folder.path, with_page)
+        return report
 
     def _outcomes(self, jobs: Sequence[Job], folder: RunFolder, workers: int) -> list[JobResult]:
         path = folder.path / _JOURNAL
-        lines = _whole_lines(path, folder.fingerprint) if folder.resumes else []
-        write_atomically(path, "".join([f"{folder.fingerprint}\n", *lines]))
+        # Earlier releases judged a trace in one part, so their journals have other jobs.
+        heading = folder.fingerprint + " in parts" * bool(self._comparison.parts)
+        lines = _whole_lines(path, heading) if folder.resumes else []
+        write_atomically(path, "".join([f"{heading}\n", *lines]))
         remaining = self._comparison.run(jobs[len(lines) :], workers)
         counts = {"total": len(jobs), "initial": len(lines)}
         for outcome in tqdm(remaining, **counts, unit="run", mininterval=1, leave=False):
@@ -161,11 +164,11 @@ class Tabulation:
         return {"curves": curves, "drivers": drivers}
 
 
-def _whole_lines(journal: Path, fingerprint: str) -> list[str]:
+def _whole_lines(journal: Path, heading: str) -> list[str]:
     """Return this run's journal, less a last line that a kill has cut short."""
     lines: list[str] = []
     with suppress(OSError, ValueError), journal.open() as file:
-        if file.readline().strip() == fingerprint:
+        if file.readline().strip() == heading:
             for line in file:
                 json.loads(line)
                 lines.append(line.rstrip("\n") + "\n")

@@ -1,6 +1,8 @@
 """The tables and the figure on admission for `results/README.md`."""
 
+import re
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -70,6 +72,17 @@ def by_users(folder: Path) -> Iterator[str]:
     loads = ["{} / {}".format(*_setting(each)) for each in jobs]
     rows = [[agent, *totals[agent], float(np.mean(totals[agent]))] for agent in ranked]
     yield Table(["agent", *loads, "mean"], rows).markdown()
+
+
+def at_the_limits(folder: Path) -> Iterator[str]:
+    rows = []
+    for job, each in _jobs(folder).items():
+        costs = dict(word.split("=") for word in job.split(","))["timing.costs"]
+        rivals = [agent for agent in each.agents if re.search(r"\+(cap|aimd|cached_first)", agent)]
+        for agent in ("lru", max(rivals, key=partial(_gain, each)), "auto"):
+            rows.append([costs, _setting(each)[0], agent, *_cells(each, agent)])
+    yield Table(["timing.costs", "users", "agent", *_HEADERS], rows).markdown()
+    yield f"{_UNITS} Each setting has the rival with the most turns, and a `max_hold` of 300."
 
 
 def by_hold(folder: Path) -> Iterator[str]:

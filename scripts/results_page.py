@@ -22,7 +22,8 @@ _OPENING = """# Results
 
 `make results` writes this page from the runs beside it. [docs/results.md](../docs/results.md) has
 the method, and what the figures mean. Hit rates are in percent and gains in points. ± is a paired
-95% t interval over the seeds. `wakman report runs=results/NAME` draws any of them."""
+95% t interval over the seeds, and over a learner's training seeds where those are pooled.
+`wakman report runs=results/NAME` draws any of them."""
 
 
 def render(folder: Path) -> dict[str, str | bytes]:
@@ -77,7 +78,8 @@ def _ranking(folder: Path) -> Iterator[str]:
     if _has_rivals(folder):
         known = _known(summary)
         behind = [summary.regrets(agent, known).mean(1).max() for agent in summary.ranked]
-        gains = [summary.estimate(-summary.regrets(agent, known)) for agent in summary.ranked]
+        regrets = (summary.regret(agent, known) for agent in summary.ranked)
+        gains = [regret._replace(mean=-regret.mean) for regret in regrets]
         rows = [[*row, *more] for row, *more in zip(table.rows, gains, behind, strict=True)]
         table = Table([*table.headers, "gain on the baseline", "most behind the baseline"], rows)
     yield table.markdown()
@@ -232,7 +234,12 @@ def _ablations(folder: Path) -> Iterator[str]:
     summary = _summary(folder)
     lru, s3fifo = summary.rates["lru"], summary.rates["s3fifo_drain"]
     rows = [
-        [name, lru[index].mean(), s3fifo[index].mean(), summary.estimate((s3fifo - lru)[[index]])]
+        [
+            name,
+            lru[index].mean(),
+            s3fifo[index].mean(),
+            summary.estimate((s3fifo - lru)[None, [index]]),
+        ]
         for index, name in enumerate(summary.workloads)
     ]
     yield Table(["workload", "lru", "s3fifo_drain", "difference"], rows).markdown()
@@ -244,6 +251,10 @@ _SECTIONS: dict[str, tuple[str, Callable[[Path], Iterator[str]]]] = {
     "trace-admission": (
         "Admission, on real conversations of coding agents",
         admission_tables.by_users,
+    ),
+    "trace-admission-limits": (
+        "Admission: fitted costs, and more users",
+        admission_tables.at_the_limits,
     ),
     "trace-admission-holds": ("Admission: the length of a hold", admission_tables.by_hold),
     "trace-admission-costs": ("Admission: other costs", admission_tables.by_costs),

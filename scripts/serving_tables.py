@@ -6,8 +6,6 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from wakman.report.scores import DEFINITION, Score, score_table, scores_figure
 from wakman.report.service import ServiceSummary, batched_rows
 from wakman.report.study import read_study
@@ -40,12 +38,12 @@ def _summary(folder: Path, shipped_only: bool = False) -> ServiceSummary:
 def on_the_suite(folder: Path) -> Iterator[str]:
     summary = _summary(folder)
     drifts = [at for at, name in enumerate(summary.workloads) if name.startswith("drift")]
-    table, ppo = score_table(summary), summary.scores("ppo")
+    table = score_table(summary)
     rows = [
         [
             *row,
-            Score(*summary.estimate(summary.scores(row[0])[drifts])),
-            f"{summary.estimate(ppo - summary.scores(row[0])):+.3}",
+            Score(*summary.estimate(summary.scored_runs(row[0])[:, drifts])),
+            f"{summary.advantage('ppo', row[0]):+.3}",
         ]
         for row in table.rows
     ]
@@ -91,8 +89,9 @@ def _best_arm(summary: ServiceSummary, at: int) -> list[Any]:
 
 
 def _seeds_of_ppo(folder: Path) -> str:
-    tables = _tables(folder)
-    apart = ServiceSummary(batched_rows(tables["results"]), batched_rows(tables["arms"]))
-    scores = np.array([apart.scores(name).mean(1) for name in apart.agents if "ppo" in name])
+    scores = _summary(folder).scored_runs("ppo").mean(2)
     shown = ", ".join(f"{each.mean():.3f} ({each.min():.2f} at worst)" for each in scores)
-    return f"`ppo` is the mean of training seeds 0 (shipped), 1 and 2, which score {shown}."
+    return (
+        f"`ppo` is the mean of training seeds 0 (shipped), 1 and 2, which score {shown}. "
+        "Its intervals include that variation."
+    )

@@ -12,6 +12,7 @@ from wakman.report import tables
 from wakman.report.page import Report
 from wakman.report.study import read_study
 from wakman.report.summary import Summary
+from wakman.report.verdict import verdict_on
 from wakman.runs.tables import Result, read_table, rows_csv
 from wakman.scripts.main import main
 
@@ -45,9 +46,58 @@ def test_regret_is_taken_from_the_best_arms_mean_on_each_workload():
         ["mine", "41.50", "4.00"],
         ["lru", "37.50", "11.00"],
     ]
-    assert (
-        "mine has the highest hit rate, 41.5%: it is not clearly apart from lru" in summary.answer()
+    assert summary.answer().startswith(
+        "Over 2 workloads, no agent is clearly best. The first, mine, has a hit rate of 41.5%: "
+        "it is not clearly apart from lru"
     )
+
+
+def test_a_winner_must_be_clear_of_every_rival_and_not_just_of_the_second():
+    steady = {"mine": [30, 31, 32], "arc": [29, 30, 31], "lru": [10, 11, 12]}
+    assert summary_of({"chat": steady}, list(steady), ["lru"]).answer() == (
+        "On chat, mine has the highest hit rate, 31.0%: "
+        "it is 20.00 ± 0.00 points above lru and 1.00 ± 0.00 points above arc."
+    )
+    answer = summary_of(
+        {"chat": steady | {"wild": [10, 27, 44]}}, [*steady, "wild"], ["lru"]
+    ).answer()
+    assert "no agent is clearly best" in answer and "not clearly apart from wild (+4.00 ±" in answer
+
+
+def trained(gains_by_training_seed, auto=(40, 50, 45)):
+    """Return a summary in which each training seed of `ppo` has these gains on `auto`."""
+    rows = [result("chat", "auto", seed, percent).row() for seed, percent in enumerate(auto)]
+    rows += [
+        result("chat", "ppo", seed, auto[seed] + gain).row() | {"trained": number}
+        for number, gains in enumerate(gains_by_training_seed)
+        for seed, gain in enumerate(gains)
+    ]
+    return Summary(rows, rows[: len(auto)])
+
+
+def test_a_learners_interval_includes_its_training_seeds():
+    # The gains vary by 1 over the traffic and by 2 over training. t is 4.303 for three trials.
+    summary = trained([[0, 1, 2], [2, 3, 4], [4, 5, 6]])
+    assert summary.gain("ppo") == pytest.approx((3, 4.303 * np.sqrt((1 + 4) / 3)), abs=1e-3)
+    assert summary.regret("ppo") == pytest.approx((-3, summary.gain("ppo").margin))
+    assert summary.gain("ppo", "ppo") == (0, 0)
+    assert trained([[2, 3, 4]]).gain("ppo") == pytest.approx((3, 4.303 / np.sqrt(3)), abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("gains", "is_better", "words"),
+    [
+        ([[2, 3, 4]], True, "ppo is 3.00 ± 2.48 points above auto. That is a clear gain"),
+        ([[1, 3, 5]], False, "not clearly apart from auto (+3.00 ± 4.97). Keep auto"),
+        ([[-2, -3, -4]], False, "3.00 ± 2.48 points below auto. Keep auto"),
+        ([[0, 0, 0]], False, "Keep auto"),
+        ([[1, 1, 1], [5, 5, 5]], False, "Keep auto"),
+        ([[9]], False, "9.00 points above auto. A single run is no evidence"),
+    ],
+)
+def test_a_learner_is_better_only_where_its_lead_on_auto_is_clear(gains, is_better, words):
+    verdict = verdict_on(trained(gains), "ppo", "auto")
+    assert verdict.is_better == is_better and words in verdict.text
 
 
 def test_the_intervals_cover_a_known_difference_at_their_stated_rate():
@@ -66,9 +116,9 @@ def test_the_intervals_cover_a_known_difference_at_their_stated_rate():
 def test_with_one_seed_there_is_no_interval_and_a_bound_never_wins():
     percents = {"chat": {"lru": [10], "arc": [13], "belady": [30]}}
     summary = summary_of(percents, ["lru", "arc", "belady"], ["lru"])
-    assert (
-        summary.answer()
-        == "On chat, arc has the highest hit rate, 13.0%: it is 3.00 points above lru."
+    assert summary.answer() == (
+        "On chat, a single run cannot show which agent is best. "
+        "In it, arc has a hit rate of 13.0%: it is 3.00 points above lru."
     )
     assert "there is no interval" in " ".join(summary.notes())
     assert "±" not in tables.ranking(summary).text()

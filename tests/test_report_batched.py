@@ -10,8 +10,10 @@ from support import ROOT, read_csv
 from wakman.report import service_tables
 from wakman.report.cautions import overload
 from wakman.report.load_curves import load_panels
+from wakman.report.scores import service_map
 from wakman.report.service import ServiceSummary, batched_rows
-from wakman.runs.tables import Result
+from wakman.report.verdict import verdict_on
+from wakman.runs.tables import Result, read_table, rows_csv
 from wakman.scripts.main import main
 from wakman.traffic.costs import REFERENCE, costs_json
 
@@ -48,8 +50,32 @@ def test_agents_are_ranked_by_goodput_with_paired_intervals_and_the_tail():
 
 def test_with_no_good_turn_throughput_decides_and_a_bound_never_wins():
     service = service_of(row("lru", 0, 0, 10), row("arc", 0, 0, 14), row("infinite", 0, 50))
-    assert "arc serves the most, 7.00 turns a minute" in service.answer()
+    assert "arc serves 7.00 turns a minute, none within the SLO" in service.answer()
     assert "2.00 turns a minute above lru" in service.answer()
+
+
+def test_a_verdict_in_batched_timing_goes_by_goodput_and_names_its_price():
+    service = service_of(
+        *(row("lru", seed) for seed in range(3)),
+        *(row("auto", seed, 100, 200, hits=90) for seed in range(3)),
+        *(row("ppo", seed, good, 180, hits=10) for seed, good in enumerate([118, 120, 122])),
+    )
+    verdict = verdict_on(service, "ppo", "auto")
+    assert verdict.is_better and not verdict_on(service, "auto", "ppo").is_better
+    assert (
+        "10.00 ± 2.48 turns a minute above auto, but it serves 10.00 ± 0.00 fewer" in verdict.text
+    )
+
+
+def test_a_heat_map_shows_scores_and_not_hit_rates():
+    goods = {"chat": {"lru": 20, "arc": 80, "auto": 54}, "code": {"lru": 50, "arc": 10, "auto": 55}}
+    rows = batched_rows(
+        [row(agent, 0, good, 100, mix=mix) for mix in goods for agent, good in goods[mix].items()]
+    )
+    service = ServiceSummary(rows, [each for each in rows if each["agent"] != "auto"], True)
+    assert service.ranked == ["auto", "lru", "arc"]
+    texts = re.findall(r"<!-- (.*?) -->", service_map(service).decode())
+    assert "0.68 1.10 0.25 1.00 1.00 0.20" in " ".join(texts)
 
 
 def test_an_overload_names_its_loads_and_agents_alone():
@@ -94,7 +120,7 @@ def test_an_overload_comes_first_and_the_load_is_drawn(loads, width, open_page, 
     page = open_page(loads / "report.html", width)
     for text in (capsys.readouterr().out, page.locator("body").inner_text().strip()):
         assert re.match(r"Overloaded.*\n+On 30-30-40 load.scale=150, under lru and arc", text)
-        assert "timing.costs=reference" in text and "the highest goodput" in text
+        assert "timing.costs=reference" in text and "goodput" in text
     assert page.locator("h2").first.get_attribute("id") == "service"
     assert "TTFT p99" in (loads / "figures" / "load.svg").read_text()
     goods = [
@@ -122,14 +148,29 @@ def test_a_damaged_run_is_refused(loads, new, cause, tmp_path, capsys):
     assert cause in capsys.readouterr().err
 
 
+def test_a_report_on_several_training_seeds_draws_one_run_of_each_agent(loads, tmp_path, capsys):
+    for seed in (0, 1):
+        folder = shutil.copytree(loads / "1", tmp_path / f"seed={seed}")
+        record = json.loads((folder / "run.json").read_text())
+        record |= {"learner": "arc", "seed": seed, "command": f"{record['command']} seed={seed}"}
+        (folder / "run.json").write_text(json.dumps(record))
+        rows = read_table(folder / "timeline.csv")
+        for each in rows:  # Under another selector, the last turn is sent at another time.
+            each["seconds"] *= 1 + 0.01 * seed * (each["agent"] == "arc")
+        (folder / "timeline.csv").write_text(rows_csv(rows))
+    assert main(["report", f"runs={tmp_path}"]) == 0
+    assert "arc is that of training seed 0." in (tmp_path / "report.html").read_text()
+    assert "includes the variation over its training seeds" in capsys.readouterr().out
+
+
 def test_a_sweep_over_timings_keeps_every_column_and_both_answers(tmp_path, capsys):
     timings = ["--multirun", "timing=paced,batched", "seeds=[0]"]
     assert main([*COMPARE, *timings, f"out={tmp_path}"]) == 0
     turns = [row["turns"] for row in read_csv(tmp_path / "results.csv")]
     assert [bool(each) for each in turns] == [False, False, True, True]
     told = capsys.readouterr().out
-    assert re.search(r"On 30-30-40 timing=batched, \w+ has the highest goodput", told)
-    assert re.search(r"Over 2 workloads, \w+ has the highest hit rate", told)
+    assert re.search(r"On 30-30-40 timing=batched, a single run .* has a goodput of", told)
+    assert re.search(r"Over 2 workloads, a single run .* has a hit rate of", told)
 
 
 @pytest.mark.parametrize(("fitted", "warns"), [(0, False), (501, True), (502, False)])

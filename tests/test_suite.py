@@ -140,7 +140,7 @@ def test_a_comparison_scores_each_scenario_on_its_own_pool(tmp_path, monkeypatch
     words = ["workload=serving", "agents=[lru,auto]", "seeds=[0,1]", "workers=1", "max_hold=200"]
     assert main(["compare", *words, f"out={tmp_path}"]) == 0
     printed = capsys.readouterr().out
-    assert "auto has the highest score" in printed and "1, but with other max_hold." in printed
+    assert "Over 2 workloads, " in printed and "1, but with other max_hold." in printed
 
     good = {}
     for row in read_csv(tmp_path / "results.csv")[1::2] + read_csv(tmp_path / "arms.csv"):
@@ -151,3 +151,5 @@ def test_a_comparison_scores_each_scenario_on_its_own_pool(tmp_path, monkeypatch
     (shown,) = (row for row in read_csv(tmp_path / "tables/scores.csv") if row["agent"] == "auto")
     assert float(shown["score"]) == pytest.approx(np.mean(scores), abs=1e-4) != 1
     assert float(shown["worst score"]) == pytest.approx(min(scores), abs=1e-4)
+    drawn = (tmp_path / "figures/workloads.svg").read_text()
+    assert "Score" in drawn and all(f"<!-- {score:.2f} -->" in drawn for score in scores)

@@ -65,6 +65,8 @@ def compose_verb(verb: str, arguments: Sequence[str]) -> Composition:
         is_own = any(key.startswith(_OWN_TRAFFIC) for key in typed)
         if not is_own and given.get("timing", "batched") == "batched":
             given["workload"] = "serving-random"
+        elif "experiment" not in typed:  # Admission works in no other timing.
+            given.setdefault("timing", "batched")
     register(verb)
     with plain_errors(), initialize_config_module("wakman.conf", version_base="1.3"):
         plain = compose(verb, search_path, return_hydra_config=True)

@@ -11,11 +11,13 @@ workload=NAME     random (the default), or any other that `compare` takes; for a
                   serving-random, and `serving` trains on that too but judges on the suite
 trace=PATH        a file or folder in place of a workload, read as `wakman analyze --help` tells
 skip_bad_rows=true  leave out the rows of a log that cannot be used, and count them
-judge_seeds=[0]   of the traces of a workload on which the selector is then judged ([0,1,2])
-hold_out=SHARE    the last part of a trace, kept from training to judge the selector on (0.3)
+judge_seeds=[0]   it is then judged against auto on a workload's trace for each seed ([0,1,2]),
+                  or on as many parts of what a trace holds out (five)
+hold_out=SHARE    the end of a trace, or in batched timing its last conversations, to judge on (0.3)
 cache.tokens=N    the middle pool size (524288); `model` and the other `cache` keys as in `compare`
 cache_spread=X    pools are up to X times smaller or larger (3 in the simulator, else 1)
-timing=NAME       paced (the default), serial, or batched with the `load` keys of `compare`
+timing=NAME       paced (the default), serial, or batched with the `load` keys of `compare`,
+                  which is the default for arms=serving
 engine=NAME       sim (the default), vllm (with engine.model=MODEL, a real model) or server
 parameters.N.K=V  a parameter of the policy or selector named N
 extensions=[F]    Python files that register policies, selectors, features or workloads
@@ -63,7 +65,11 @@ from wakman.traffic.reading.replicas import in_sequence
 from wakman.traffic.scenario import Scenario
 
 _UPDATES = "updates.csv"
+_PART_SEEDS = [0, 1, 2, 3, 4]
 _SIMULATED_SPREAD = 3.0  # vLLM must restart for each new size, so there the default is one size.
+
+_Judged = dict[int, list[Scenario]]
+"""Each judging seed has the scenarios that it is run on."""
 
 
 def plan(invocation: Invocation[Train]) -> tuple[Arm, ...]:
@@ -103,35 +109,48 @@ def run(invocation: Invocation[Train]) -> Path:
         facts["learner"] = settings.agent.name
         tracker.log_selector(selector)
         longest = 0 if settings.engine.keeps_own_time else training.longest_tokens
-        if judged and settings.judge_seeds:
+        if judged:
             tabulation = _judging(settings, selector, judged)
             tabulation.run(folder, settings.workers or cpu_count())
-            tabulation.finish(folder, tracker, settings.report, longest, **facts)
+            facts |= {"held_out": settings.hold_out} if settings.trace else {}
+            report = tabulation.finish(folder, tracker, settings.report, longest, **facts)
         else:
             remove_files(folder.path, OUTPUTS)  # An overwritten run may have been judged.
             facts |= costs_facts(settings.timing, longest) if longest else {}
             folder.record(**facts, **tracker.facts())
             warn(extrapolations([facts]))
-    print(f"Trained. Next: wakman export run={shlex.quote(str(folder.path))} out=FILE")
+    if not judged:
+        print(
+            "Trained, and not judged. Keep auto, the default, until `wakman compare` on other "
+            f"traffic shows that {shlex.quote(str(checkpoint))} does better."
+        )
+    elif report.verdicts[0].is_better:
+        print(f"Trained. Next: wakman export run={shlex.quote(str(folder.path))} out=FILE")
     return folder.path
 
 
-def _split_traffic(invocation: Invocation[Train]) -> tuple[Trace | Workload, list[Scenario]]:
+def _split_traffic(invocation: Invocation[Train]) -> tuple[Trace | Workload, _Judged]:
     """Return what to train on and what to judge on. A workload draws new traffic for both."""
     settings, traffic = invocation.settings, chosen_traffic(invocation)
+    seeds = list(dict.fromkeys(settings.judge_seeds))
     if isinstance(traffic, Workload):
         if "hold_out" in invocation.given:
-            raise WakmanError("hold_out applies to a trace, and judge_seeds to a workload")
+            raise WakmanError("hold_out applies to a trace, and a workload draws new traffic")
         # The suite is for judging, so no learner trains on it.
-        return Workload("serving-random") if traffic.suite else traffic, scenarios_of(traffic)
-    if not (settings.hold_out and settings.judge_seeds):  # Nothing will be judged.
-        return in_sequence(traffic.replicas), []
-    if not (split := hold_out(traffic, settings.hold_out, settings.timing.batched)):
-        raise WakmanError(f"{settings.trace} is too short to hold a part out; set hold_out=0")
+        judged = dict.fromkeys(seeds, scenarios_of(traffic))
+        return Workload("serving-random") if traffic.suite else traffic, judged
+    if not (settings.hold_out and seeds):  # Nothing will be judged.
+        return in_sequence(traffic.replicas), {}
+    seeds = seeds if "judge_seeds" in invocation.given else _PART_SEEDS
+    load = settings.load if settings.timing.batched else None
+    if not (split := hold_out(traffic, settings.hold_out, len(seeds), load)):
+        lack = "has too few conversations" if load else "is too short"
+        raise WakmanError(f"{settings.trace} {lack} to hold a part out; set hold_out=0")
     seen = len(split.training)
     unseen = sum(len(replica.trace) for replica in traffic.replicas) - seen
-    tell(f"Training on the first {seen:,} requests, and judging on the last {unseen:,}")
-    return split
+    whole = ", in whole conversations" if load else ""
+    tell(f"Training on the first {seen:,} requests, and judging on the last {unseen:,}{whole}")
+    return split.training, dict(zip(seeds, split.parts, strict=False))
 
 
 def _training(
@@ -175,13 +194,13 @@ def _is_of(checkpoint: Path, fingerprint: str) -> bool:
     )
 
 
-def _judging(settings: Train, selector: LearnedSelector, scenarios: list[Scenario]) -> Tabulation:
-    """Set the selector against `auto` and every arm, on seeds that episodes never draw."""
+def _judging(settings: Train, selector: LearnedSelector, judged: _Judged) -> Tabulation:
+    """Set the selector against `auto` and every arm, on traffic that episodes never draw."""
     arms = {arm.name: arm for arm in selector.arms}
     agents: dict[str, Agent] = {settings.agent.name: selector, "auto": Auto(selector.arms), **arms}
     comparison = Comparison(
-        scenarios,
-        [0] if settings.trace else list(dict.fromkeys(settings.judge_seeds)),
+        next(iter(judged.values())),
+        list(judged),
         agents,
         settings.cache.tokens,
         settings.timing,
@@ -192,5 +211,6 @@ def _judging(settings: Train, selector: LearnedSelector, scenarios: list[Scenari
         slo=settings.slo,
         max_hold=settings.max_hold,
         tier=settings.cache.tier(settings.parameters),
+        parts=list(judged.values()) if settings.trace else (),
     )
     return Tabulation(comparison, list(agents), list(arms), suite_of(settings))

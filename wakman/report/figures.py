@@ -43,15 +43,17 @@ def headline_figure(panels: Mapping[str, Summary], agents: Sequence[str]) -> byt
 
 def _draw_gains(axes: Any, summary: Summary, agents: Sequence[str]) -> None:
     reference = summary.rates[summary.reference]
-    draw_estimates(axes, summary, {name: summary.rates[name] - reference for name in agents}, 0)
+    draw_estimates(
+        axes, summary, {name: summary.runs(name, "hit_rate") - reference for name in agents}, 0
+    )
 
 
 def draw_estimates(axes: Any, summary: Summary, grids: Mapping[str, Floats], par: float) -> None:
-    """Draw a row for each agent, from its values by workload and seed, and a line at `par`."""
+    """Draw a row for each agent, from its `Summary.runs`, and a line at `par`."""
     agents, lines = list(grids), np.arange(len(grids))
     axes.axvline(par, color="0.6", linewidth=0.8, zorder=0)
     if len(summary.workloads) > 1:
-        each = np.array([grid.mean(1) for grid in grids.values()]).T
+        each = np.array([grid.mean((0, 2)) for grid in grids.values()]).T
         heights = np.broadcast_to(lines, each.shape)
         axes.scatter(each, heights, 22, PALETTE[5], alpha=0.55, lw=0, label="a workload")
     means, margins = np.array([summary.estimate(grid) for grid in grids.values()]).T
@@ -61,18 +63,25 @@ def draw_estimates(axes: Any, summary: Summary, grids: Mapping[str, Floats], par
     _name_rows(axes, agents)
 
 
-def heat_map(summary: Summary) -> bytes:
-    leads = -np.array([summary.regrets(agent).mean(1) for agent in summary.ranked]).T
+def regret_map(summary: Summary) -> bytes:
+    leads = -np.array([summary.regrets(agent).mean(1) for agent in summary.ranked])
+    return heat_map(summary, leads, "Points of hit rate ahead of the best fixed arm")
+
+
+def heat_map(
+    summary: Summary, values: Floats, label: str, par: float = 0, digits: int = 1
+) -> bytes:
+    """Draw `values`, which are by ranked agent and workload, in colours that part at `par`."""
     contenders = [summary.ranked.index(agent) for agent in summary.contenders]
-    reach = max(np.abs(leads[:, contenders]).max(), 1)
-    rows, columns = leads.shape
+    reach = max(np.abs(values[contenders] - par).max(), 10 ** (1 - digits))
+    columns, rows = values.shape
     with drawing(max(WIDTH, 2 + 0.42 * columns), 1.9 + 0.25 * rows) as figure:
-        axes = figure.subplots()
-        colours = axes.pcolormesh(leads, cmap=DIVERGING, vmin=-reach, vmax=reach, ec="w", lw=0.5)
-        for (row, column), lead in np.ndenumerate(leads):
-            ink = "w" if abs(lead) > 0.6 * reach else "k"
+        axes, limits = figure.subplots(), {"vmin": par - reach, "vmax": par + reach}
+        colours = axes.pcolormesh(values.T, cmap=DIVERGING, ec="w", lw=0.5, **limits)
+        for (column, row), value in np.ndenumerate(values):
+            ink = "w" if abs(value - par) > 0.6 * reach else "k"
             place = (column + 0.5, row + 0.5)
-            axes.text(*place, f"{lead:z.1f}", ha="center", va="center", size=8, color=ink)
+            axes.text(*place, f"{value:z.{digits}f}", ha="center", va="center", size=8, color=ink)
         names = map(label_of, summary.ranked)
         axes.set_xticks(
             np.arange(columns) + 0.5, names, rotation=40, ha="left", rotation_mode="anchor"
@@ -82,7 +91,6 @@ def heat_map(summary: Summary) -> bytes:
         axes.xaxis.tick_top()
         axes.tick_params(length=0)
         axes.spines[:].set_visible(False)
-        label = "Points ahead of the best fixed arm"
         figure.colorbar(
             colours, location="bottom", label=label, fraction=0.6 / (rows + 4), aspect=40
         )
@@ -132,7 +140,7 @@ def curves_figure(rows: Sequence[Row]) -> bytes:
             axes = figure.add_subplot(len(keys), 1, place)
             curves: dict[tuple[str, Any], dict[int, float]] = defaultdict(dict)
             for row in panels[key]:
-                curves[row["agent"], row["trained"]][row["steps"]] = row[key]
+                curves[row["agent"], row["run"]][row["steps"]] = row[key]
             axes.axhline(0, color="0.6", linewidth=0.8, zorder=0)
             lines = {
                 label_of(agent): axes.plot(

@@ -17,6 +17,7 @@ from wakman.report.summary import Summary
 from wakman.report.tables import Table
 from wakman.report.timeline import SIZE, draw_timeline
 from wakman.report.triangle import triangle_figure
+from wakman.report.verdict import Verdict, verdict_on
 from wakman.runs.tables import Row
 from wakman.traffic.generating.workload import is_mix
 
@@ -54,7 +55,10 @@ class Report:
             self.notes[:0] = source_of_times(study.records)
         if self.service and self.service.by_score:
             self.notes.append(scores.DEFINITION.format(self.service.reference))
+        if is_suite:
             self.notes.append(f"The suite is {', or '.join(suites)}.")
+        if any(record.get("held_out") for record in study.records):
+            self.notes.append("Each seed is another part of the traffic that training did not see.")
         if any(row.get("prefill_seconds_saved") is not None for row in self._rows["results"]):
             self.notes.append(source_of_prefill(study.records))
             if any(row.get("prefill_seconds_saved") is None for row in self._rows["results"]):
@@ -62,19 +66,32 @@ class Report:
         if study.unfinished:
             self.notes.append(f"These runs did not finish: {'; '.join(study.unfinished)}.")
 
+    @property
+    def verdicts(self) -> list[Verdict]:
+        """Return a verdict on each learner that these runs trained."""
+        summary, rows = self.service or self.summary, self._rows["results"]
+        autos = {row["run"]: row["agent"] for row in rows if row["name"] == "auto"}
+        pairs = {row["agent"]: autos.get(row["run"]) for row in rows if row["trained"] is not None}
+        return [
+            verdict_on(summary, learner, auto)
+            for learner, auto in pairs.items()
+            if auto and {learner, auto} <= set(summary.agents)
+        ]
+
     def text(self) -> str:
         """Return the text for a terminal, but for the `warnings`, which belong on stderr."""
-        if not self.service:
-            return self._hit_rates_text(self.notes)
-        parts = [_lines(self.overload)] if self.overload else []
-        if self.service.by_score:
-            parts.append(scores.score_table(self.service).text(header_width=8))
+        if self.service:
+            parts = [_lines(self.overload)]
+            if self.service.by_score:
+                parts.append(scores.score_table(self.service).text(header_width=8))
+            else:
+                parts.append(service_tables.text(self.service))
+            parts.append(_lines([self.service.answer(), *self.notes]))
+            if self._is_mixed:
+                parts.append(self._hit_rates_text(self.summary.notes()))
         else:
-            parts.append(service_tables.text(self.service))
-        parts.append(_lines([self.service.answer(), *self.notes]))
-        if self._is_mixed:
-            parts.append(self._hit_rates_text(self.summary.notes()))
-        return "\n\n".join(parts)
+            parts = [self._hit_rates_text(self.notes)]
+        return "\n\n".join(filter(None, [*parts, _lines([each.text for each in self.verdicts])]))
 
     def files(self) -> dict[str, str | bytes]:
         sections = list(self._sections())
@@ -86,7 +103,7 @@ class Report:
                 files |= {f"tables/{name}.csv": table.csv(), f"tables/{name}.md": table.markdown()}
         answer, facts = (self.service or self.summary).answer(), self._facts()
         values: dict[str, Any] = {"answer": answer, "sections": sections, "facts": facts}
-        values["notes"] = self.notes
+        values |= {"notes": self.notes, "verdicts": self.verdicts}
         values |= {"overload": self.overload, "warnings": self.warnings}
         values["has_service"] = bool(self.service)
         return files | {"report.html": render_html("report.html.jinja", **values)}
@@ -115,7 +132,11 @@ class Report:
         figure = figures.ranking_figure(summary)
         yield Section("ranking", title, text, figure, tables.ranking(summary))
         text = "Where each agent wins and loses. The table has the hit rates."
-        figure, table = figures.heat_map(summary), tables.hit_rates(summary)
+        if self.service and not self._is_mixed:
+            figure = scores.service_map(self.service)
+        else:
+            figure = figures.regret_map(summary)
+        table = tables.hit_rates(summary)
         yield Section("workloads", "Agents against workloads", text, figure, table)
         yield from self._triangle()
         yield from self._timeline()
@@ -161,33 +182,33 @@ class Report:
         if len(places) >= _MIN_MIXES:
             panels = {best: [fmean(values) for values in places.values()]}
             figure = triangle_figure(list(places), panels, f"Points above {summary.reference}")
-            text = "The best agent's gain. The nearer a corner, the more traffic of that type."
+            text = "The first agent's gain. The nearer a corner, the more traffic of that type."
             yield Section("triangle", "The triangle of mixes", text, figure)
 
     def _timeline(self) -> Iterator[Section]:
         """Yield the timeline of the trace that was shared among the most policies."""
-        traces: dict[tuple[str, int], dict[str, dict[float, Row]]] = {}
+        traces: dict[tuple[str, int], dict[str, list[Row]]] = defaultdict(dict)
         for row in self._compared("timeline"):
-            bins = traces.setdefault((row["workload"], row["seed"]), {}).setdefault(
-                row["agent"], {}
-            )
-            bins.setdefault(row["seconds"], row)
+            rows = traces[row["workload"], row["seed"]].setdefault(row["agent"], [])
+            if not rows or rows[0]["run"] == row["run"]:  # Runs differ in their bins and choices.
+                rows.append(row)
         if not traces:
             return
         used = {
-            key: sum(len({row["policy"] for row in bins.values()}) for bins in agents.values())
+            key: sum(len({row["policy"] for row in rows}) for rows in agents.values())
             for key, agents in traces.items()
         }
         workload, seed = max(used, key=used.__getitem__)
         found = traces[workload, seed]
-        switching = [
-            name for name in found if len({row["policy"] for row in found[name].values()}) > 1
-        ]
+        switching = [name for name in found if len({row["policy"] for row in found[name]}) > 1]
         shown = [name for name in _shown(self.summary, switching) if name in found]
         with drawing(*SIZE) as figure:
-            draw_timeline(figure, {agent: list(found[agent].values()) for agent in shown})
+            draw_timeline(figure, {agent: found[agent] for agent in shown})
             svg = svg_of(figure)
         text = f"Traffic, hit rate and governing policy on {workload}, with seed {seed}."
+        for agent in shown:
+            if len(self.summary.by_training_seed(agent)) > 1:
+                text += f" {agent} is that of training seed {found[agent][0]['trained']}."
         yield Section("timeline", "Timeline", text, svg)
 
     def _pools(self) -> Section:

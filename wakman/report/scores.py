@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from wakman.report.drawing import drawing, svg_of
-from wakman.report.figures import draw_estimates
+import numpy as np
+
+from wakman.report.drawing import drawing, label_of, svg_of
+from wakman.report.figures import draw_estimates, heat_map
 from wakman.report.service import ServiceSummary
 from wakman.report.summary import Estimate
 from wakman.report.tables import Table
@@ -25,7 +27,7 @@ class Score(Estimate):
 def score_table(service: ServiceSummary) -> Table:
     rival, rows = service.reference, list[list[Any]]()
     for agent in _best_first(service):
-        score = Score(*service.estimate(service.scores(agent)))
+        score = Score(*service.estimate(service.scored_runs(agent)))
         turns = service.grid(agent, "turns").mean(1) / service.grid(rival, "turns").mean(1)
         longer = service.grid(agent, "ttft_max") - service.grid(rival, "ttft_max")
         rows.append([agent, score, service.scores(agent).mean(1).min()])
@@ -38,10 +40,22 @@ def scores_figure(service: ServiceSummary, agents: Sequence[str] = ()) -> bytes:
     agents = agents or _best_first(service)
     with drawing(7.0, 1.2 + 0.3 * len(agents)) as figure:
         axes = figure.subplots()
-        draw_estimates(axes, service, {agent: service.scores(agent) for agent in agents}, 1)
+        draw_estimates(axes, service, {agent: service.scored_runs(agent) for agent in agents}, 1)
         axes.set_xlabel("Goodput over the best fixed arm's")
         figure.legend(loc="outside upper right", ncols=2)
         return svg_of(figure)
+
+
+def service_map(service: ServiceSummary) -> bytes:
+    """Draw each agent's score on each workload, or with no scores its lead in goodput."""
+    if service.has_scores:
+        scores = np.array([service.scores(agent).mean(1) for agent in service.ranked])
+        return heat_map(
+            service, scores, "Score: goodput over the best fixed arm's", par=1, digits=2
+        )
+    goodputs = np.array([service.grid(agent, "goodput").mean(1) for agent in service.ranked])
+    leads = goodputs - service.grid(service.reference, "goodput").mean(1)
+    return heat_map(service, leads, f"Goodput less {label_of(service.reference)}'s, turns a minute")
 
 
 def _best_first(service: ServiceSummary) -> list[str]:

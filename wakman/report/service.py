@@ -46,6 +46,8 @@ class ServiceSummary(Summary):
         self.has_scores = len(self.arms) > 1 and bool(self._best.mean(1).all())
         self.by_score = by_score and self.has_scores
         self.ranked = sorted(self.agents, key=self._rank)
+        self._has_goodput = any(self.overall(agent, "goodput") for agent in self.contenders)
+        self.measure = "score" if self.by_score else "goodput" if self._has_goodput else "turns"
         self.has_intervals = any(
             np.ptp(self.grid(agent, column), axis=1).any()
             for agent in self.rates
@@ -62,33 +64,46 @@ class ServiceSummary(Summary):
     def lead(
         self, agent: str, rival: str, measure: str, among: slice | list[int] = ALL
     ) -> Estimate:
-        return self.estimate((self.grid(agent, measure) - self.grid(rival, measure))[among])
+        return self.estimate(*(self.runs(name, measure)[:, among] for name in (agent, rival)))
 
     def scores(self, agent: str) -> Floats:
         """Return scores by workload and seed. Each is paired with the best arm's run of its seed,
         and a workload's mean is the ratio of the two mean goodputs."""
-        return 1 + (self.grid(agent, "goodput") - self._best) / self._best.mean(1, keepdims=True)
+        return np.asarray(self.scored_runs(agent).mean(0))
+
+    def scored_runs(self, agent: str) -> Floats:
+        """Return the `scores` of each training seed."""
+        return 1 + (self.runs(agent, "goodput") - self._best) / self._best.mean(1, keepdims=True)
+
+    def advantage(self, agent: str, rival: str) -> Estimate:
+        if self.by_score:
+            return self.estimate(self.scored_runs(agent), self.scored_runs(rival))
+        return self.lead(agent, rival, "goodput" if self._has_goodput else "turns_per_minute")
+
+    def standing(self, agent: str, rival: str) -> str:
+        unit, digits = ("", 3) if self.by_score else ("turns a minute", 2)
+        return self._worded(self.advantage(agent, rival), unit, rival, digits)
 
     def answer(self) -> str:
-        best, *others = self.contenders
-        if self.by_score:
-            return self._answer_by_score(best, others[:1])
+        best = self.contenders[0]
         good, turns, tail = (
             self.overall(best, measure) for measure in ("goodput", "turns_per_minute", "ttft_p99")
         )
-        if good:
-            verb = "has the highest goodput," if others else "has a goodput of"
-            measure, claim = "goodput", f"{best} {verb} {good:,.2f} of its {turns:,.2f}"
+        mark = self.reference
+        if self.by_score:
+            scores, mark = self.scores(best), max(self.arms, key=lambda a: self.scores(a).mean())
+            claim = self._opening("has the highest score,", "scores")
+            claim += f" {scores.mean():.3f}, and {scores.mean(1).min():.2f} at worst"
+        elif good:
+            claim = self._opening("has the highest goodput,", "has a goodput of")
+            claim += f" {good:,.2f} of its {turns:,.2f} turns a minute"
         else:
-            verb = "serves the most," if others else "serves"
-            measure, claim = "turns_per_minute", f"{best} {verb} {turns:,.2f}"
-        sentence = f"{self._where()}, {claim} turns a minute, "
-        sentence += f"{'' if good else 'none within the SLO, '}with a TTFT p99 of {seconds(tail)}"
+            claim = self._opening("serves the most,", "serves")
+            claim += f" {turns:,.2f} turns a minute, none within the SLO"
+        sentence = f"{claim}, with a TTFT p99 of {seconds(tail)}"
         leads = ", and ".join(
-            f"{self._lead(self.lead(best, rival, measure), 'turns a minute', rival)}, "
-            f"whose p99 is {seconds(self.overall(rival, 'ttft_p99'))}"
-            for rival in dict.fromkeys([self.reference, *others[:1]])
-            if rival != best
+            f"{self.standing(best, rival)}, whose p99 is {seconds(self.overall(rival, 'ttft_p99'))}"
+            for rival in self._rivals(mark)
         )
         return f"{sentence}: it is {leads}." if leads else f"{sentence}."
 
@@ -103,19 +118,6 @@ class ServiceSummary(Summary):
         if any(row.get("load_users") for row in self.settings):
             notes.append("Fewest turns are those of the user who got least in any run.")
         return notes
-
-    def _answer_by_score(self, best: str, others: list[str]) -> str:
-        scores, arm = self.scores(best), max(self.arms, key=lambda arm: self.scores(arm).mean())
-        leads = " and ".join(
-            f"{self.estimate(scores - self.scores(rival)):+.3} on {rival}"
-            for rival in dict.fromkeys([*others, arm])
-            if rival != best
-        )
-        return (
-            f"{self._where()}, {best} {'has the highest score,' if others else 'scores'} "
-            f"{scores.mean():.3f}, and {scores.mean(1).min():.2f} at worst, with a TTFT p99 of "
-            f"{seconds(self.overall(best, 'ttft_p99'))}{f': that is {leads}' * bool(leads)}."
-        )
 
     def _rank(self, agent: str) -> tuple[float, ...]:
         score = self.scores(agent).mean() if self.by_score else 0.0

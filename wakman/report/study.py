@@ -46,7 +46,8 @@ class StoredRun(NamedTuple):
 class Study(NamedTuple):
     tables: dict[str, list[Row]]
     """Rows gain `trained`, the training seed or None, and the plain names as `name` and `mix`.
-    Their `traffic` is the workload's name with all its settings but the load."""
+    Their `traffic` is the workload's name with all its settings but the load, and their `run` is
+    the number of the run that they come from."""
     records: list[dict[str, Any]]
     """The sweep's record comes first, if there is one."""
     unfinished: list[str]
@@ -77,11 +78,12 @@ def read_study(folder: Path) -> Study:
     compared = [run for run in runs if "learner" not in run.record]
     shipped = {row["agent"] for run in compared for row in run.tables["results"]}
     tables: dict[str, list[Row]] = {name: [] for name in TABLES}
-    for run in runs:
+    for number, run in enumerate(runs):
         for table, rows in run.tables.items():
             for row in rows:
                 learned = row["agent"] == run.record.get("learner")
                 names = {"agent": agents(run, row["agent"]), "name": row["agent"], "trained": None}
+                names["run"] = number
                 names["is_oracle"] = row["agent"] in run.record.get("oracles", ())
                 if learned:
                     names["trained"] = run.record.get("seed")
@@ -131,6 +133,8 @@ def _read_run(folder: Path, record: dict[str, Any]) -> StoredRun:
 
 
 def _of_traffic(key: str, name: str, run: StoredRun) -> bool:
+    if key == "judge_seeds" and "held_out" in run.record:  # Their number cuts a trace's parts.
+        return True
     return key.split(".")[0] not in (*_AGENT_KEYS, *_UNNAMED_KEYS)
 
 

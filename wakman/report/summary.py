@@ -13,12 +13,18 @@ from wakman.report.intervals import half_width
 from wakman.runs.tables import Row
 
 BOUNDS = ("belady", "infinite")
+_LEAST_GAIN = 0.005  # A smaller one is printed as zero in points, and is half a percent of a score.
 
 
 class Estimate(NamedTuple):
     mean: float
     margin: float
     """The margin is half the width of the 95% interval, or NaN."""
+
+    @property
+    def is_clear_gain(self) -> bool:
+        """Tell whether the whole interval lies above zero. With no interval, nothing is clear."""
+        return bool(self.mean > self.margin and self.mean >= _LEAST_GAIN)
 
     def __format__(self, style: str) -> str:
         """`style` is a sign, a number of decimals other than 2, or both, as in `+.3`."""
@@ -34,6 +40,9 @@ class Summary:
     the same workload. It is negative where the agent does better than every arm.
     """
 
+    measure = "hit rate"
+    """The measure ranks the agents."""
+
     def __init__(self, results: Sequence[Row], arms: Sequence[Row]) -> None:
         self._cells: dict[tuple[str, str, int], dict[Any, Row]] = defaultdict(dict)
         for row in [*arms, *results]:
@@ -48,18 +57,37 @@ class Summary:
         # A trace ignores its seed, and copies of one result are no evidence.
         self.has_intervals = any(np.ptp(rates, axis=1).any() for rates in self.rates.values())
 
-    def estimate(self, differences: Floats) -> Estimate:
-        """Estimate the mean difference. Each seed, averaged over the workloads, is one trial."""
-        by_seed = differences.mean(0)
-        return Estimate(by_seed.mean(), half_width(by_seed) if self.has_intervals else math.nan)
+    def estimate(self, values: Floats, less: Floats | None = None) -> Estimate:
+        """Estimate the mean of some `runs`, or of their lead on others.
+
+        Each seed of the traffic, averaged over the workloads, is one trial, and so is each of a
+        learner's training seeds. The margins from those sources add in quadrature.
+        """
+        less = np.zeros_like(values) if less is None else less
+        by_seed = values.mean((0, 1)) - less.mean((0, 1))
+        if not self.has_intervals:
+            return Estimate(by_seed.mean(), math.nan)
+        trained = [] if np.array_equal(values, less) else [values, less]
+        margins = [half_width(each.mean((1, 2))) for each in trained if len(each) > 1]
+        return Estimate(by_seed.mean(), math.hypot(half_width(by_seed), *margins))
 
     def gain(self, agent: str, over: str | None = None) -> Estimate:
-        return self.estimate(self.rates[agent] - self.rates[over or self.reference])
+        return self.estimate(*(self.runs(n, "hit_rate") for n in (agent, over or self.reference)))
+
+    def advantage(self, agent: str, rival: str) -> Estimate:
+        """Estimate the agent's lead by the `measure`."""
+        return self.gain(agent, rival)
+
+    def standing(self, agent: str, rival: str) -> str:
+        """Say how the agent stands to a rival by the `measure`."""
+        return self._worded(self.advantage(agent, rival), "points", rival)
+
+    def regret(self, agent: str, marks: Sequence[str] = ()) -> Estimate:
+        return self.estimate(self._best_rates(marks)[None], self.runs(agent, "hit_rate"))
 
     def regrets(self, agent: str, marks: Sequence[str] = ()) -> Floats:
         """Return the agent's regret by workload and seed, against `marks` or else the arms."""
-        rates = np.array([self.rates[mark] for mark in marks or self.arms])
-        return rates[rates.mean(2).argmax(0), np.arange(len(self.workloads))] - self.rates[agent]
+        return self._best_rates(marks) - self.rates[agent]
 
     def mean(self, agent: str, column: str) -> float:
         """Return the mean of one of the agent's columns, or NaN if it was not measured."""
@@ -67,12 +95,7 @@ class Summary:
 
     def by_training_seed(self, agent: str) -> list[float]:
         """Return the mean hit rate of each of a learner's runs."""
-        rates = defaultdict(list)
-        for workload in self.workloads:
-            for seed in self.seeds:
-                for trained, row in self._cells[agent, workload, seed].items():
-                    rates[trained].append(_value(row, "hit_rate"))
-        return [float(np.mean(values)) for values in rates.values()]
+        return list(self.runs(agent, "hit_rate").mean((1, 2)))
 
     @property
     def contenders(self) -> list[str]:
@@ -85,11 +108,10 @@ class Summary:
         return not all(math.isnan(self.mean(name, "prefill_seconds_saved")) for name in self.agents)
 
     def answer(self) -> str:
-        best, *others = self.contenders
-        verb = "has the highest hit rate," if others else "has a hit rate of"
-        sentence = f"{self._where()}, {best} {verb} {self.rates[best].mean():.1f}%"
-        rivals = [name for name in dict.fromkeys([self.reference, *others[:1]]) if name != best]
-        leads = " and ".join(self._lead(self.gain(best, each), "points", each) for each in rivals)
+        best = self.contenders[0]
+        opening = self._opening("has the highest hit rate,", "has a hit rate of")
+        sentence = f"{opening} {self.rates[best].mean():.1f}%"
+        leads = " and ".join(self.standing(best, each) for each in self._rivals(self.reference))
         return f"{sentence}: it is {leads}." if leads else f"{sentence}."
 
     def notes(self) -> list[str]:
@@ -110,6 +132,8 @@ class Summary:
             if self.has_intervals
             else "With one seed, or a fixed trace, there is no interval.",
         ]
+        if self.has_intervals and any(len(self.by_training_seed(a)) > 1 for a in self.agents):
+            notes.append("A learner's interval includes the variation over its training seeds.")
         cells = len(self.workloads) * len(self.seeds)
         if rejected := round(cells * self.mean(self.arms[0], "rejected")):
             requests = round(cells * self.mean(self.arms[0], "requests"))
@@ -123,16 +147,40 @@ class Summary:
             )
         return notes
 
-    def _where(self) -> str:
-        count = len(self.workloads)
-        return f"On {self.workloads[0]}" if count == 1 else f"Over {count} workloads"
+    def _opening(self, as_winner: str, otherwise: str) -> str:
+        """Begin the answer. The first agent is called best only if each of its leads is clear."""
+        count, (best, *others) = len(self.workloads), self.contenders
+        where = f"On {self.workloads[0]}" if count == 1 else f"Over {count} workloads"
+        if not others:
+            return f"{where}, {best} {otherwise}"
+        if not self.has_intervals:
+            return (
+                f"{where}, a single run cannot show which agent is best. In it, {best} {otherwise}"
+            )
+        if self._level_with_first():
+            return f"{where}, no agent is clearly best. The first, {best}, {otherwise}"
+        return f"{where}, {best} {as_winner}"
+
+    def _level_with_first(self) -> list[str]:
+        best, *others = self.contenders
+        return [each for each in others if not self.advantage(best, each).is_clear_gain]
+
+    def _rivals(self, mark: str) -> list[str]:
+        """Return those that the answer sets the first agent against: `mark`, and the nearest."""
+        best, *others = self.contenders
+        nearest = (self._level_with_first() or others)[:1]
+        return [name for name in dict.fromkeys([mark, *nearest]) if name != best]
 
     @staticmethod
-    def _lead(lead: Estimate, unit: str, rival: str) -> str:
-        if abs(lead.mean) <= lead.margin or round(lead.mean, 2) == 0:
-            return f"not clearly apart from {rival} ({lead:+})"
-        size = Estimate(abs(lead.mean), lead.margin)
-        return f"{size} {unit} {'above' if lead.mean > 0 else 'below'} {rival}"
+    def _worded(lead: Estimate, unit: str, rival: str, digits: int = 2) -> str:
+        if abs(lead.mean) <= lead.margin or round(lead.mean, digits) == 0:
+            return f"not clearly apart from {rival} ({lead:+.{digits}})"
+        size = f"{Estimate(abs(lead.mean), lead.margin):.{digits}} {unit}".strip()
+        return f"{size} {'above' if lead.mean > 0 else 'below'} {rival}"
+
+    def _best_rates(self, marks: Sequence[str]) -> Floats:
+        rates = np.array([self.rates[mark] for mark in marks or self.arms])
+        return rates[rates.mean(2).argmax(0), np.arange(len(self.workloads))]
 
     def _choose_traffic(self, workloads: list[str], seeds: list[int]) -> None:
         def complete(workload: str, seed: int) -> bool:
@@ -153,6 +201,22 @@ class Summary:
             return sum(values) / len(values)
 
         return np.array([[cell(name, seed) for seed in self.seeds] for name in self.workloads])
+
+    def runs(self, agent: str, column: str) -> Floats:
+        """Return a `grid` for each of a learner's training seeds, and one for any other agent.
+
+        Where a training seed was not judged on some traffic, it has the mean of the others.
+        """
+        cells = [self._cells[agent, name, seed] for name in self.workloads for seed in self.seeds]
+        means = self.grid(agent, column)
+        found = [
+            [
+                _value(cell[trained], column) if trained in cell else mean
+                for cell, mean in zip(cells, means.flat, strict=True)
+            ]
+            for trained in dict.fromkeys(trained for cell in cells for trained in cell)
+        ]
+        return np.array(found, float).reshape(-1, *means.shape)
 
 
 def _value(row: Row, column: str) -> float:

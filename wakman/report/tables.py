@@ -67,7 +67,7 @@ def ranking(summary: Summary) -> Table:
     for agent in summary.ranked:
         regrets, trained = summary.regrets(agent), summary.by_training_seed(agent)
         rows.append([agent, summary.rates[agent].mean(), summary.gain(agent)])
-        rows[-1] += [summary.estimate(regrets), regrets.mean(1).max()]
+        rows[-1] += [summary.regret(agent), regrets.mean(1).max()]
         extras[CPU_HITS].append(summary.mean(agent, "cpu_hit_rate"))
         extras["switches"].append(summary.mean(agent, "switches"))
         extras["first token, ms"].append(1000 * summary.mean(agent, "ttft_mean"))

@@ -53,9 +53,12 @@ def timeline_picture(rows: Sequence[Row]) -> NDArray[np.uint8]:
 
 
 def draw_timeline(figure: Figure, timelines: Mapping[str, Sequence[Row]]) -> None:
-    """Draw the agents' timelines, which must all be of the same trace."""
+    """Draw the agents' timelines, which must each be one run of the same trace.
+
+    Users who wait send their last turn at another time under each agent, so each has its own bins.
+    """
     first = next(iter(timelines.values()))
-    edges = np.append(0, _column(first, "seconds")) / 60
+    edges = _edges(first)
     heights = [2, 3, 0.6 + 0.3 * len(timelines)]
     traffic, rates, chosen = figure.subplots(3, sharex=True, height_ratios=heights)
 
@@ -73,16 +76,17 @@ def draw_timeline(figure: Figure, timelines: Mapping[str, Sequence[Row]]) -> Non
         hits, prompts = (_smoothed(rows, name) for name in ("hit_tokens", "prompt_tokens"))
         percent = 100 * hits / np.where(prompts, prompts, np.nan)
         style = line_style(index) | {"markevery": (2 * index, 10)}
+        edges = _edges(rows)
         rates.plot((edges[:-1] + edges[1:]) / 2, percent, label=label_of(agent), **style)
     rates.set_ylabel("Hit rate, %")
 
-    _draw_policies(chosen, timelines, edges)
-    chosen.set(xlabel="Minutes", xlim=(0, edges[-1]))
+    _draw_policies(chosen, timelines)
+    chosen.set(xlabel="Minutes", xlim=(0, max(_edges(rows)[-1] for rows in timelines.values())))
     for axes in (traffic, rates, chosen):
         axes.legend(loc="upper left", bbox_to_anchor=(1, 1), fontsize=9)
 
 
-def _draw_policies(axes: Any, timelines: Mapping[str, Sequence[Row]], edges: Floats) -> None:
+def _draw_policies(axes: Any, timelines: Mapping[str, Sequence[Row]]) -> None:
     """Draw each agent's governing policy, which is told by its height as well as its colour."""
     policies = list(dict.fromkeys(row["policy"] for rows in timelines.values() for row in rows))
     height = 0.8 / len(policies)
@@ -91,7 +95,7 @@ def _draw_policies(axes: Any, timelines: Mapping[str, Sequence[Row]], edges: Flo
         axes.axhspan(line - 0.4, line + 0.4, color="0.94", lw=0)
         for index, policy in enumerate(policies):
             governs = np.array([row["policy"] == policy for row in rows])
-            bounds = edges[np.flatnonzero(np.diff(governs, prepend=False, append=False))]
+            bounds = _edges(rows)[np.flatnonzero(np.diff(governs, prepend=False, append=False))]
             spans = [(start, end - start) for start, end in bounds.reshape(-1, 2)]
             style = {
                 "color": line_style(names.index(policy))["color"],
@@ -101,6 +105,11 @@ def _draw_policies(axes: Any, timelines: Mapping[str, Sequence[Row]], edges: Flo
     axes.set_yticks(range(len(timelines)), map(label_of, timelines))
     axes.set_ylim(len(timelines) - 0.5, -0.5)
     axes.tick_params(left=False)
+
+
+def _edges(rows: Sequence[Row]) -> Floats:
+    """Return the edges of the bins, in minutes."""
+    return np.append(0, _column(rows, "seconds")) / 60
 
 
 def _column(rows: Sequence[Row], name: str) -> Floats:
