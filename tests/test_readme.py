@@ -49,22 +49,27 @@ def admitted(users, hold, agent):
     return rows(section, users=str(users), hold=str(hold), agent=agent)[0]
 
 
-def test_the_headline():
-    stock, rival, ours = (admitted(24, 300, n) for n in ("lru", "return_time+cap(limit=9)", "auto"))
+def test_the_headline_has_both_costs_and_both_loads():
+    table = README[README.index("| A fit to real") : README.index("The held requests pay")]
+    cells, exact = table.split("|"), []
+    for costs in ("llama-3.1-70b-h100-sxm-fp8-tp4", "reference"):
+        for users in ("24", "48"):
+            stock, rival, ours = rows("Admission: fitted costs, and more users", a=costs, b=users)
+            ratios = " ".join([ours["over lru's"], ours["by seed"], rival["over lru's"]])
+            waits = [row[name] for name in ("TTFT p50", "TTFT p99") for row in (stock, ours)]
+            exact += [*numbers(f"{users} {stock['turns']} {ratios}"), *numbers(" ".join(waits))]
+    told = numbers(" ".join(cells).replace("FP8", ""))
+    for at, (shown, value) in enumerate(zip(told, exact, strict=True)):
+        assert shown == pytest.approx(value, abs=0.501 if at % 10 > 5 and value > 10 else 0)
+    assert f"serves {exact[2]:.1f} to {exact[22]:.1f} times the turns" in README
+
+
+def test_the_headline_on_eviction():
     lru, arc, auto = (
         rounded(rows("Deployment: the 20 mixes", agent=name)[0]["hit rate"])
         for name in ("lru", "arc", "auto")
     )
-    ratio = rounded(ours["over lru's"])
-    for phrase in (
-        f"serves {ratio} times the turns",
-        f"collapses to {stock['turns']} turns in 100 minutes. wakman serves {ours['turns']}, "
-        f"and the best rival {rival['turns']}.",
-        f"falls from {rounded(stock['TTFT p50'], 0)} s to {ours['TTFT p50']} s",
-        f"rises from {rounded(stock['TTFT p99'], 0)} s to {rounded(ours['TTFT p99'], 0)} s",
-        f"LRU's **{lru}% to {auto}%**, where ARC gets {arc}%",
-    ):
-        assert phrase in README
+    assert f"LRU's **{lru}% to {auto}%**, where ARC gets {arc}%" in README
 
 
 @pytest.mark.parametrize(
@@ -85,24 +90,25 @@ def test_the_serving_benchmark(name, agent):
     exact = [numbers(row[key]) for key in ("score", "worst score", "turns over lru's")]
     if agent == "ppo":
         seeds = re.findall(r"([\d.]+ \([\d.]+) at worst", SECTIONS["The serving benchmark"])
-        exact[:2] = [exact[place][:1] + span(seeds, place) for place in (0, 1)]
+        exact[1] += span(seeds, 1)
     assert list(map(numbers, told[:4])) == [*exact, numbers(rounded(row["TTFT p99, s"], 0))]
 
 
 def test_the_scores_on_real_conversations():
-    scores = [
-        numbers(rows("The serving benchmark, on real conversations", agent=name)[0]["score"])[0]
+    auto, ppo, linucb, threshold = (
+        numbers(rows("The serving benchmark, on real conversations", agent=name)[0]["score"])
         for name in ("auto", "ppo", "linucb", "threshold")
-    ]
-    assert numbers(re.search(r"`auto` scores (.*?)\. ", README)[1]) == scores
+    )
+    told = numbers(re.search(r"`auto` scores (.*?)\. ", README)[1])
+    assert told == [*auto, *ppo, linucb[0], threshold[0]]
 
 
-@pytest.mark.parametrize(("users", "hold"), [(8, 300), (16, 300), (24, 300), (32, 900)])
+@pytest.mark.parametrize(("users", "hold"), [(8, 300), (16, 300), (32, 300), (32, 900)])
 def test_admission(users, hold):
     stock, ours = admitted(users, hold, "lru"), admitted(users, hold, "auto")
     rival = admitted(users, hold, "return_time+cap(limit=9)")["over lru's"]
     exact = [str(hold), stock["turns"], " ".join([ours["over lru's"], ours["by seed"]]), rival]
-    told = cells_after(str(users))
+    told = re.search(rf"\| {users} \|( {hold} s.*)", README)[1].split("|")
     assert list(map(numbers, told[:4])) == list(map(numbers, exact))
     tails = [numbers(row["TTFT p99"])[0] for row in (stock, ours)]
     assert numbers(told[4]) == pytest.approx(tails, abs=0.501)
