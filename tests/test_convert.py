@@ -117,6 +117,14 @@ def test_loggers_spellings_convert_alike(tokenizer):
     assert others == [first] * len(others)
 
 
+def test_a_time_of_no_known_unit_is_refused_and_never_skipped(tokenizer):
+    log = save(Path("log"), lines([entry(0) | {"timestamp": 1500}]))
+    with pytest.raises(WakmanError, match=r"line 1: .*set time_unit to"):
+        list(Converter(tokenizer, 16, None, skip_bad_rows=True).rows([log], []))
+    (row,) = Converter(tokenizer, 16, None, "us").rows([log], [])
+    assert (row["timestamp"], row["time_unit"]) == (1.5, "ms")
+
+
 def test_images_tell_prompts_apart(tokenizer):
     def shown(url):
         parts = [{"type": "image_url", "image_url": {"url": url}}, FIRST[0]["content"]]

@@ -78,7 +78,7 @@ class Converter:
         # vLLM shares no block among models, adapters or salts.
         scope = [request.get("model", entry.get("model")), request.get("cache_salt") or None]
         row = {
-            "timestamp": self._milliseconds(call, remarks),
+            "timestamp": self._milliseconds(call),
             "time_unit": "ms",
             "input_length": len(tokens),
             "output_length": self._reply_tokens(call, remarks),
@@ -93,7 +93,7 @@ class Converter:
         tally.remarks.update(sorted(remarks))
         return row
 
-    def _milliseconds(self, call: Call, remarks: set[str]) -> float:
+    def _milliseconds(self, call: Call) -> float:
         parts = (call.entry, call.request, call.response)
         fields = next((f for f in map(known_fields, parts) if "timestamp" in f), None)
         if fields is None:
@@ -105,10 +105,12 @@ class Converter:
         unit = self._time_unit or fields.get("time_unit") or epoch_unit(time)
         if spelling != "a number":
             unit = "s"
-        elif unit is None:
-            unit = "s"
-            remarks.add("have a time that was read as seconds, which time_unit overrides")
-        return round(time * (1000 / TIME_UNITS[check_time_unit(unit)]), 3)
+        elif unit is None and time:
+            raise SetupError(
+                "its time is neither a date nor since the epoch, so nothing tells its unit; "
+                "set time_unit to s, ms, us or ns"
+            )
+        return round(time * (1000 / TIME_UNITS[check_time_unit(unit or "s")]), 3)
 
     def _prompt(self, call: Call, remarks: set[str]) -> list[int]:
         if call.api is Api.TEXT:
@@ -130,7 +132,7 @@ class Converter:
             remarks.add("were rendered without vLLM, which has its own code for a few models")
         else:
             raise SetupError(
-                f"a request to {call.api.value} needs renderer=vllm, and so vLLM 0.35; "
+                f"a request to {call.api.value} needs renderer=vllm, and so vLLM; "
                 "run: pip install 'wakman[vllm]'"
             )
         return self._template.tokens(prompt)
