@@ -1,18 +1,26 @@
-"""Finds what to run on some traffic, and what that will save."""
+"""Finds which eviction to run on some traffic and what that saves, or with no pool, the curve."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
 from itertools import count
+from typing import NamedTuple
 
 import numpy as np
 
-from wakman.agents.recommendation import choose_contender, is_worthwhile, recommend, worst_regrets
+from wakman.agents.recommendation import (
+    choose_contender,
+    is_worthwhile,
+    overturns,
+    recommend,
+    worst_regrets,
+)
 from wakman.agents.replays import ReplayInput, Replays
-from wakman.cache.layout import Layout
-from wakman.cache.size import replayed_block_size
+from wakman.cache.layout import FULL, Layout
+from wakman.cache.size import replayed_block_size, tokens_to_serve
 from wakman.policies.registry import BUILT_IN_POLICIES
-from wakman.runs.analysis import Analysis, Case
+from wakman.runs.analysis import Analysis, Case, Doubt, Reuse, Survey
 from wakman.selection.auto import Auto
-from wakman.traffic.kinds import Kinds, infer_kinds
+from wakman.traffic.kinds import Kinds, kinds_of
 from wakman.traffic.reading.reader import LoadedTraffic
 from wakman.traffic.reading.replicas import ReplicaTrace, merge
 from wakman.traffic.timing import Timing
@@ -20,10 +28,123 @@ from wakman.traffic.timing import Timing
 _NEAR_SCALES = (0.5, 2.0)
 _CURVE_SCALES, _FURTHER_SCALES = (0.25, 0.5, 1.0, 2.0), (4.0, 16.0)
 _SATURATED = 0.02  # Once LRU is this near the infinite pool, the curve ends.
+_FEWEST_SIZES, _MOST_SIZES = 3, 7
 _HALVINGS = 7  # They find a pool's size to within 1%.
 
 _QUICK_BLOCKS, _QUICK_STEPS = 1_000_000, 10_000
 _MIN_PROMPT_BLOCKS, _MIN_POOL_BLOCKS, _MIN_WINDOW_BLOCKS = 64, 1024, 8
+
+
+class Variant(NamedTuple):
+    """A variant is the traffic and its timing under another value of something nobody gave."""
+
+    setting: str
+    remedy: str
+    replicas: Sequence[ReplicaTrace]
+    timing: Timing
+
+
+class _Bench:
+    """The bench replays some traffic, coarsely unless it must be `exact`, and surveys the runs."""
+
+    def __init__(
+        self,
+        replicas: Sequence[ReplicaTrace],
+        pool_tokens: Sequence[int],
+        timing: Timing,
+        layout: Layout,
+        workers: int,
+        stride: int,
+        exact: bool,
+    ) -> None:
+        self._replicas = [each._replace(trace=each.trace.coarsened(stride)) for each in replicas]
+        self._timing, self._layout, self._stride = timing, layout, stride
+        self._long_step = None if exact else _long_step(replicas)
+        self._pools = [
+            ReplayInput(replica.trace, tokens, self._long_step or Auto().step_seconds)
+            for replica, tokens in zip(self._replicas, pool_tokens, strict=True)
+        ]
+        self.replays = Replays(self._pools, timing, layout, workers)
+        self.prompt_tokens = np.concatenate([each.trace.prompt_tokens for each in replicas])
+        self.total = int(self.prompt_tokens.sum())
+        self.choices = [*BUILT_IN_POLICIES, "auto"]
+
+    def gain(self, agent: str, replies: str, scale: float = 1.0) -> float:
+        self.replays.run(cases := [Case(name, scale, replies) for name in (agent, "lru")])
+        ours, lru = (self.replays.outcomes[case].hit_tokens for case in cases)
+        return ours / self.total - lru / self.total
+
+    def is_saturated(self, scale: float, replies: str) -> bool:
+        self.replays.run([infinite := Case("infinite", 1.0, replies)])
+        nearly_all = self.replays.outcomes[infinite].hit_tokens - _SATURATED * self.total
+        return self.replays.hit_tokens(Case("lru", scale, replies)) >= nearly_all
+
+    def survey(self, scales: list[float], replies: str) -> Survey:
+        has_belady = not (self._layout.window_groups or self._timing.batched)
+        agents = [*self.choices, *["belady"] * has_belady]
+        self.replays.run(Case(agent, scale, replies) for agent in agents for scale in scales)
+        self.replays.run([Case("infinite", 1.0, replies)])
+        replicas, first = self._replicas, self._replicas[0].trace
+        origin = min(replica.started for replica in replicas)
+        block_size = replayed_block_size(self._layout, first.block_size)
+        conversations = None if first.turns is None else first.turns.first_turns()
+        return Survey(
+            np.concatenate([each.trace.arrival + (each.started - origin) for each in replicas]),
+            self.prompt_tokens,
+            _kinds(replicas, self._timing),
+            None if conversations is None else np.unique(conversations, return_counts=True)[1],
+            self._reuse(replies, block_size),
+            self.replays.outcomes,
+            replies,
+            list(BUILT_IN_POLICIES),
+            scales,
+            block_size,
+            self._stride,
+            self._long_step,
+        )
+
+    def _reuse(self, replies: str, block_size: int) -> Reuse:
+        infinite, plain = Case("infinite", 1.0, replies), self.replays
+        if self._layout != FULL:
+            plain = Replays(self._pools, self._timing, FULL, 1)
+        plain.run([infinite])
+        hits = plain.outcomes[infinite].hits
+        return Reuse(
+            int(hits.sum()),
+            int((hits - hits % block_size).sum()),
+            round(np.median(hits[hits > 0])) if hits.any() else 0,
+            self._replicas[0].trace.block_size,
+        )
+
+
+def survey(
+    traffic: LoadedTraffic,
+    replies: Sequence[str],
+    timing: Timing,
+    layout: Layout,
+    workers: int = 1,
+    exact: bool = False,
+) -> Survey:
+    """Replay a log on pools from the least that serves its requests to one that holds its reuse."""
+    (replica,) = traffic.replicas
+    trace = replica.trace
+    longest = int((trace.prompt_tokens + trace.output_tokens).max()) + 2 * trace.block_size
+    least = tokens_to_serve(longest, trace.block_size, layout, timing.max_num_batched_tokens)
+    least = 1 << int(least - 1).bit_length()
+    stride = 1 if exact else _stride([replica], 4 * least, layout)
+    bench = _Bench([replica], [least], timing, layout, workers, stride, exact)
+    last = next(
+        power
+        for power in count(_FEWEST_SIZES - 1)
+        if bench.is_saturated(2.0**power, replies[0]) or bench.replays.is_ample(2.0**power)
+    )
+    step = math.ceil(last / (_MOST_SIZES - 1))
+    scales = [2.0**power for power in (*range(0, last, step), last)]
+    bench.replays.run(
+        Case(agent, scale, way) for agent in ("auto", "lru") for scale in scales for way in replies
+    )
+    quoted = min(replies, key=lambda way: sum(bench.gain("auto", way, each) for each in scales))
+    return bench.survey(scales, quoted)
 
 
 def analyze(
@@ -34,67 +155,56 @@ def analyze(
     layout: Layout,
     workers: int = 1,
     exact: bool = False,
+    variants: Iterable[Variant] = (),
 ) -> Analysis:
-    """Replay the traffic under every choice, and recommend one.
+    """Replay the traffic under every choice, and recommend one if that holds in every variant.
 
     `pool_tokens` has a size for each replica, and `replies` each way that replies may return.
     """
     stride = 1 if exact else _stride(traffic.replicas, min(pool_tokens), layout)
-    replicas = [each._replace(trace=each.trace.coarsened(stride)) for each in traffic.replicas]
-    long_step = None if exact else _long_step(replicas)
-    pools = [
-        ReplayInput(replica.trace, tokens, long_step or Auto().step_seconds)
-        for replica, tokens in zip(replicas, pool_tokens, strict=True)
-    ]
-    replays = Replays(pools, timing, layout, workers)
-    prompt_tokens = np.concatenate([replica.trace.prompt_tokens for replica in replicas])
-    total = int(prompt_tokens.sum())
-    fixed = list(BUILT_IN_POLICIES)
-    choices = [*fixed, "auto"]
+    bench = _Bench(traffic.replicas, pool_tokens, timing, layout, workers, stride, exact)
+    replays, choices = bench.replays, bench.choices
 
     def worst_replies(agent: str) -> str:
-        def gain(way: str) -> int:
-            ours, lru = (replays.outcomes[Case(name, 1.0, way)] for name in (agent, "lru"))
-            return ours.hit_tokens - lru.hit_tokens
-
-        return min(replies, key=gain)
+        return min(replies, key=lambda way: bench.gain(agent, way))
 
     replays.run(Case(agent, 1.0, way) for agent in choices for way in replies)
     replays.run(
         Case(agent, scale, worst_replies("auto")) for agent in choices for scale in _NEAR_SCALES
     )
-    regrets = worst_regrets(replays.outcomes, total)
+    regrets = worst_regrets(replays.outcomes, bench.total)
     contender = choose_contender(choices, regrets)
     quoted = worst_replies(contender)
-    ours, lru = (replays.hit_tokens(Case(name, 1.0, quoted)) for name in (contender, "lru"))
-    gain = ours / total - lru / total
+    gain = bench.gain(contender, quoted)
 
-    scales = _curve_scales(replays, quoted, total)
-    agents = choices if layout.window_groups or timing.batched else [*choices, "belady"]
-    replays.run(Case(agent, scale, quoted) for agent in agents for scale in scales)
+    others = [
+        (f"replies={way}", bench.gain(contender, way), "set replies to intact or rewritten")
+        for way in replies
+        if way != quoted
+    ]
+    for setting, remedy, replicas, pace in variants:
+        other = _Bench(replicas, pool_tokens, pace, layout, workers, stride, exact)
+        others.append((setting, other.gain(contender, quoted), remedy))
+    doubts = [Doubt(*other, overturns(other[1], gain)) for other in others]
+    is_open = any(doubt.overturns for doubt in doubts)
 
-    origin = min(replica.started for replica in replicas)
-    live = [replica.hit_tokens for replica in replicas if replica.hit_tokens is not None]
+    scales = list(_CURVE_SCALES)
+    for scale in _FURTHER_SCALES:
+        if not bench.is_saturated(scales[-1], quoted):
+            scales.append(scale)
+    live = [each.hit_tokens for each in traffic.replicas if each.hit_tokens is not None]
     return Analysis(
-        np.concatenate([each.trace.arrival + (each.started - origin) for each in replicas]),
-        prompt_tokens,
-        _kinds(replicas, timing),
-        traffic.labels,
-        replays.outcomes,
-        regrets,
-        contender,
-        recommend(contender, gain, regrets),
-        is_worthwhile(gain),
-        quoted,
-        fixed,
-        scales,
-        _matching_scale(replays, Case(contender, 1.0, quoted)),
-        replays.median_wait(),
-        replayed_block_size(layout, replicas[0].trace.block_size),
-        stride,
-        long_step,
-        len(replicas),
-        sum(live) if live else None,
+        **vars(bench.survey(scales, quoted)),
+        labels=traffic.labels,
+        regrets=regrets,
+        contender=contender,
+        recommended=None if is_open else recommend(contender, gain, regrets),
+        is_worthwhile=is_worthwhile(gain),
+        doubts=doubts,
+        matching_scale=_matching_scale(replays, Case(contender, 1.0, quoted)),
+        median_wait=replays.median_wait(),
+        replicas=len(traffic.replicas),
+        live_hit_tokens=sum(live) if live else None,
     )
 
 
@@ -118,19 +228,8 @@ def _long_step(replicas: Sequence[ReplicaTrace]) -> float | None:
     return float(seconds) if seconds > Auto().step_seconds else None
 
 
-def _curve_scales(replays: Replays, replies: str, prompt_tokens: int) -> list[float]:
-    scales, infinite = list(_CURVE_SCALES), Case("infinite", 1.0, replies)
-    replays.run([infinite])
-    nearly_all = replays.outcomes[infinite].hit_tokens - _SATURATED * prompt_tokens
-    for scale in _FURTHER_SCALES:
-        if replays.hit_tokens(Case("lru", scales[-1], replies)) >= nearly_all:
-            break
-        scales.append(scale)
-    return scales
-
-
 def _kinds(replicas: Sequence[ReplicaTrace], timing: Timing) -> Kinds:
-    """Infer the kinds. Replicas that share a key are merged, as conversations move among them."""
+    """Find the kinds. Replicas that share a key are merged, as conversations move among them."""
     owners = np.repeat(np.arange(len(replicas)), [len(replica.trace) for replica in replicas])
     found = Kinds(np.empty(len(owners), np.int64), np.empty(len(owners)))
     groups: dict[str | int, list[int]] = {}
@@ -140,7 +239,7 @@ def _kinds(replicas: Sequence[ReplicaTrace], timing: Timing) -> Kinds:
         trace, order = merge([replicas[index] for index in group])
         places = np.flatnonzero(np.isin(owners, group))[order]
         pace = Timing("paced", timing.prefill_seconds, timing.seconds_per_token)
-        found.kinds[places], found.return_seconds[places] = infer_kinds(trace, pace)
+        found.kinds[places], found.return_seconds[places] = kinds_of(trace, pace)
     return found
 
 

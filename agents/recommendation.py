@@ -29,6 +29,13 @@ def is_worthwhile(gain: float) -> bool:
     return gain >= WORTHWHILE_GAIN
 
 
+def overturns(other_gain: float, gain: float) -> bool:
+    """Tell whether the advice for `gain` is clearly wrong where the gain is the other one."""
+    if is_worthwhile(gain):
+        return other_gain <= -WORTHWHILE_GAIN
+    return other_gain >= 2 * WORTHWHILE_GAIN
+
+
 def recommend(contender: str, gain: float, regrets: Mapping[str, float]) -> str:
     """Return the contender if its gain on LRU is worthwhile and it is as safe, or else `lru`."""
     is_safe = regrets[contender] <= regrets["lru"] + WORTHWHILE_GAIN

@@ -67,18 +67,13 @@ class Replays:
         )
 
     def median_wait(self) -> float:
-        """Return the median of the seconds that a request waits for blocks under LRU."""
+        """Return the median of the seconds that a request waits for blocks, paced and under LRU."""
         waits = []
-        for trace, tokens, _ in self._pools:
+        for trace, tokens, _ in () if self._timing.batched else self._pools:
             engine, tokens = SimEngine(), min(tokens, ample_tokens(trace, self._layout))
             engine.reset(trace, tokens, self._timing, self._layout)
             records = engine.advance(math.inf).records
-            if engine.waiting:
-                progress = engine.waiting.progress[engine.waiting.fits]
-                waits += (progress["admitted"] - progress["sent"]).tolist()
-            else:
-                admitted = records["time"][records["kind"] == ADMIT]
-                waits += (admitted - engine.served.arrival).tolist()
+            waits += (records["time"][records["kind"] == ADMIT] - engine.served.arrival).tolist()
         return float(np.median(waits or 0))
 
 

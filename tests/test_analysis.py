@@ -13,7 +13,7 @@ from test_recording import POOL, SECRET, record
 from wakman.agents import analysis
 from wakman.agents.evaluation import make_agent
 from wakman.agents.hold_out import hold_out
-from wakman.agents.recommendation import worst_regrets
+from wakman.agents.recommendation import overturns, worst_regrets
 from wakman.api import Run
 from wakman.cache.layout import FULL
 from wakman.envs import PolicySwitchEnv
@@ -86,10 +86,86 @@ def test_it_says_what_to_run_and_what_that_saves(capsys):
     assert page.count("<img") == 3 and f"saves {saved:,} tokens" in page
 
 
-def test_it_says_so_where_lru_is_as_good_even_of_one_request(capsys):
-    printed, _ = analyzed(capsys, f"trace={save(Path('log'), lines(ROWS[:1]))}", "model=org/name")
-    assert "Keep LRU: it is already as good" in printed and "That is assumed" in printed
-    assert "vllm serve org/name Wrote" in printed
+def test_it_says_where_lru_is_as_good_and_where_nothing_is_shared(capsys):
+    pool = ["model=org/name", "cache.tokens=65536"]
+    printed, _ = analyzed(capsys, f"trace={save(Path('log'), lines(ROWS))}", *pool)
+    assert "Keep LRU: it is already as good" in printed and "vllm serve org/name Wrote" in printed
+    printed, _ = analyzed(capsys, f"trace={save(Path('log'), lines(ROWS[:1]))}", *pool)
+    assert "share next to nothing: 0.0% of" in printed and "already as good" not in printed
+
+
+def test_with_no_pool_there_is_the_curve_and_no_verdict(capsys):
+    trace = read_trace(hot_and_scan())
+    save(Path("model/config.json"), json.dumps(LLAMA_8B))
+    save(Path("run/predictor.safetensors"), "an earlier run's")
+    printed, found = analyzed(capsys, "trace=log.jsonl", "model=model", "replies=intact")
+    sizes = sorted({tokens for _, tokens, _ in found})
+    assert sizes == [128, 256, 512, 1024, 2048, 4096]
+    for tokens in sizes:
+        assert found["lru", tokens, "intact"] == hits("lru", trace, tokens, PACED).sum()
+    assert found["lru", 2048, "intact"] < found["lru", 4096, "intact"] == (80 - 6) * 64
+    page, record = Path("run/report.html").read_text(), Run("run").record
+    for text in (printed, page):
+        assert "4,096 tokens (0.5 GiB)" in text and "pool as cache.tokens=N" in text
+        assert not re.search(r"Run |Keep LRU|points|yours|vllm serve| \*", text)
+    assert record["recommended"] is record["serve"] is record["cache_tokens"] is None
+    assert "524288" not in Path("run/config.yaml").read_text()
+    assert not Path("run/predictor.safetensors").exists()
+
+
+def test_a_logs_own_sessions_are_believed_where_each_turn_changes_its_tail(capsys):
+    rows = [
+        {"timestamp": 1000 * session + 40_000 * turn, "session_id": session, "output_length": 5}
+        | {"input_length": 16 * (20 + turn), "time_unit": "ms"}
+        | {"hash_ids": [session] * 8 + [100 + turn] * (12 + turn)}
+        for session in range(3)
+        for turn in range(4)
+    ]
+    trace = read_trace(save(Path("log"), lines(rows)), turns="whole")
+    assert infer_kinds(trace).kinds.tolist() == [SINGLE] * 12
+    printed, _ = analyzed(capsys, "trace=log", "turns=whole")
+    assert "The log states 3 conversations of 4 turns." in printed
+    assert "single-turn 0% " in printed and "multi-turn 100% " in printed
+
+
+@pytest.mark.parametrize(
+    ("shared", "cache", "rate", "cause"),
+    [
+        (30, "qwen3.5", "0.0%", "the 480 shared tokens are under one block of 832"),
+        (100, "qwen3.5", "31.8%", "a hit is rounded down to whole blocks of 832 tokens"),
+        (30, "gpt-oss", "0.0%", "of the model's layout"),
+    ],
+)
+def test_a_block_or_a_layout_that_loses_the_reuse_is_named(shared, cache, rate, cause, capsys):
+    # A window or a state is kept once a second request has parted there, so the third hits first.
+    rows = [
+        {"timestamp": 2000 * index, "input_length": 16 * (shared + 9), "output_length": 5}
+        | {"hash_ids": [*range(shared), *[1000 + index] * 9], "time_unit": "ms"}
+        for index in range(2 if cache == "gpt-oss" else 6)
+    ]
+    save(Path("log"), lines(rows))
+    printed, _ = analyzed(capsys, "trace=log", f"cache={cache}", "cache.blocks=400")
+    assert f"LRU hits {rate}, and" in printed and f"more than {rate}, because {cause}" in printed
+    assert "already as good" not in printed
+
+
+def test_advice_that_rests_on_a_made_up_pace_is_withheld(capsys):
+    """At the usual pace the running replies fill the pool, and at a faster one they leave room."""
+    rows = map(json.loads, hot_and_scan().read_text().splitlines())
+    save(Path("log"), lines(row | {"timestamp": row["timestamp"] // 30} for row in rows))
+    words = ["trace=log", "cache.tokens=512", "replies=rewritten", "time_unit=ms"]
+    printed, _ = analyzed(capsys, *words)
+    assert "points with timing.seconds_per_token=0.005. For a verdict, give" in printed
+    assert Run("run").record["recommended"] is None and "vllm serve" not in printed
+    assert "Keep LRU" in analyzed(capsys, *words, "timing.seconds_per_token=0.02")[0]
+
+
+@pytest.mark.parametrize(
+    ("gain", "other", "expected"),
+    [(0.03, 0.0, False), (0.03, -0.01, True), (0.004, 0.006, False), (0.0, 0.02, True)],
+)
+def test_only_a_clear_difference_overturns_the_advice(gain, other, expected):
+    assert overturns(other, gain) is expected
 
 
 def test_the_smaller_gain_is_quoted_where_replies_may_not_return():

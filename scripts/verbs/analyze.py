@@ -9,8 +9,13 @@ cache.gib_per_gpu=X  the KV cache's memory as vLLM logs it, with cache.tensor_pa
 cache.gib=X       or that of all the replica's GPUs
 cache.blocks=N    or the pool's usable blocks
 cache.tokens=N    or its usable tokens, for each group
+                  with none of these four, you get the curve over sizes and no verdict
 cache.dtype=NAME  fp8 and the like, if the server has --kv-cache-dtype
 prefill_rate=N    the tokens that one GPU prefills in a second, for GPU-hours
+timing.costs=NAME what a step takes, to find overload and simulate admission: a preset, or the
+                  folder of `wakman calibrate`; a recording gives its own
+gpu=NAME          or the GPU that runs the model, for a preset's costs or an estimate
+max_model_len=N   the server's context, where it is not the model's own
 timing=NAME       paced (the default), serial or batched
 exact=true        replay every block of a long trace, however long that takes
 workers=N         processes for the simulator (one a core)
@@ -30,81 +35,159 @@ replies=HOW       intact or rewritten: whether a reply comes back as it was gene
 replicas=HOW      apart (the default), or merged on one pool if the recordings share a key
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from joblib import cpu_count
 
-from wakman.agents.analysis import analyze
+from wakman.agents.analysis import Variant, analyze, survey
+from wakman.agents.overload import Server, check_load, measured_backlog
 from wakman.cache.layout import Layout
 from wakman.cache.size import replayed_block_size, shape_of
 from wakman.conf.traffic_schema import Analyze
+from wakman.errors import WakmanError
+from wakman.models.plan import Plan
 from wakman.report.advice import AnalysisText
 from wakman.report.analysis_page import render_analysis
 from wakman.report.cautions import costs_facts, extrapolations, warn
+from wakman.report.overload_text import OverloadText
 from wakman.report.plain_text import printable
+from wakman.report.survey_text import SurveyText
 from wakman.report.wording import served_name
-from wakman.runs.folder import run_folder
+from wakman.runs.analysis import Survey
+from wakman.runs.folder import remove_files, run_folder
 from wakman.runs.invocation import Invocation
 from wakman.runs.provenance import provenance
+from wakman.scripts.inputs.context import within_context
+from wakman.scripts.inputs.costs import WAYS_TO_COSTS, SettledCosts, require_costs, settle_costs
 from wakman.scripts.inputs.pool import model_plan, settle_pool
 from wakman.scripts.inputs.traffic import check_pool, chosen_trace
-from wakman.traffic.reading.reader import LoadedTraffic
+from wakman.traffic.reading.reader import LoadedTraffic, read_traffic
+from wakman.traffic.timing import Timing
 from wakman.traffic.trace import REPLIES
 
 _PREDICTOR = "predictor.safetensors"
+_OTHER_WAYS = WAYS_TO_COSTS.removesuffix("; or a recording as the trace")
+_OTHER_PACES = (0.005, 0.06)  # Seconds a token, from a small model to a large and busy one.
+_AT_A_TIME = 16
+_OPEN_CLOCKS = {
+    "time_unit": "the unit of the log's times, so set time_unit",
+    "start_gap": "how far apart the conversations start, so set start_gap",
+}
 
 
 def run(invocation: Invocation[Analyze]) -> Path:
     settings = invocation.settings
     plan = model_plan(invocation)
     traffic = chosen_trace(invocation)
-    is_recorded = traffic.replicas[0].cache_tokens is not None
-    block_size = traffic.replicas[0].trace.block_size
-    is_given = settle_pool(invocation, plan, block_size, is_recorded)
-    pools = [
-        settings.cache.tokens if is_given else replica.cache_tokens or settings.cache.tokens
-        for replica in traffic.replicas
-    ]
-    replies = _ways_of_replying(settings, traffic.tells_replies)
+    pools = _pools(invocation, plan, traffic)
     layout, workers = settings.cache.layout(), settings.workers or cpu_count()
-    check_pool(min(pools), block_size, layout)
-    with run_folder(invocation, ["report.html", "analysis.csv", _PREDICTOR]) as folder:
-        found = analyze(traffic, pools, replies, settings.timing, layout, workers, settings.exact)
-        if plan and plan.reason:
-            found = replace(found, recommended="lru")
-        costs = {}
-        if settings.timing.batched:
-            costs = costs_facts(settings.timing, _longest_tokens(traffic, pools, layout))
-        advice = AnalysisText(
-            found,
-            served_name(settings.model),
-            plan.token_bytes if plan else None,
-            settings.prefill_rate,
-            pool_is_assumed=not (is_given or is_recorded),
-            costs=costs.get("costs"),
-            obstacle=plan.reason if plan else "",
-            has_clock=traffic.has_clock,
-        )
-        warn(warnings := extrapolations([costs]))
+    check_pool(min(pools or [settings.cache.tokens]), traffic.replicas[0].trace.block_size, layout)
+    costs = _costs(invocation, traffic, pools)
+    replies = _ways_of_replying(settings, traffic.tells_replies)
+    obstacle, open_clock = plan.reason if plan else "", _open_clock(traffic)
+    known = (plan.token_bytes if plan else None, costs.note if costs else "", obstacle, open_clock)
+    written = ["report.html", "analysis.csv", _PREDICTOR]
+    with run_folder(invocation, written) as folder:
+        advice: SurveyText[Survey]
+        how = replies, settings.timing, layout, workers, settings.exact
+        if pools:
+            found = analyze(traffic, pools, *how, _variants(invocation, traffic, costs))
+            load = None
+            if not open_clock:
+                known_costs = (costs.costs, costs.error or 0.0) if costs else (None, 0.0)
+                server = Server(pools, layout, settings.timing, *known_costs, not obstacle)
+                load = OverloadText(
+                    check_load(traffic.replicas, found, server),
+                    _OTHER_WAYS if traffic.replicas[0].cache_tokens else WAYS_TO_COSTS,
+                    settings.prefill_rate,
+                    plan.gpus if plan and settings.cache.tensor_parallel_size else None,
+                    len(pools) > 1,
+                    obstacle,
+                )
+            name, rate = served_name(settings.model), settings.prefill_rate
+            advice = AnalysisText(found, *known, name, rate, costs.name if costs else "", load)
+            folder.write(_PREDICTOR, found.learned().predictor)
+        else:
+            advice = SurveyText(survey(traffic, *how), *known)
+            pools = [advice.found.outcome("lru", advice.found.scales[-1]).cache_tokens]
+            remove_files(folder.path, [written.pop()])
+        facts: dict[str, Any] = {}
+        if costs:
+            facts = costs_facts(settings.timing, _longest_tokens(traffic, pools, layout))
+        warn(warnings := extrapolations([facts]))
         print(advice.text())
         folder.write("analysis.csv", advice.csv())
-        folder.write(_PREDICTOR, found.learned().predictor)
-        folder.record(
-            recommended=found.recommended,
-            serve=advice.command(),
-            replies=found.replies,
-            block_size=found.block_size,
-            forecasts=found.learned().scores,
-            **costs,
-        )
-        facts = {"Command": printable(provenance(invocation.verb, invocation.arguments)["command"])}
-        facts |= {"Timing": settings.timing.name, "Replies": found.replies}
+        folder.record(**advice.facts(), **facts)
+        shown = {"Command": printable(provenance(invocation.verb, invocation.arguments)["command"])}
+        shown |= {"Timing": settings.timing.name, "Replies": advice.found.replies}
         findings = list(map(printable, traffic.findings))
-        folder.write("report.html", render_analysis(advice, findings, facts, warnings))
-    print(f"Wrote report.html, analysis.csv and {_PREDICTOR} to {printable(str(folder.path))}")
+        folder.write("report.html", render_analysis(advice, findings, shown, warnings))
+    print(f"Wrote {', '.join(written[:-1])} and {written[-1]} to {printable(str(folder.path))}")
     return folder.path
+
+
+def _pools(invocation: Invocation[Analyze], plan: Plan | None, traffic: LoadedTraffic) -> list[int]:
+    """Return each replica's pool, or none if nobody gave it."""
+    first, cache = traffic.replicas[0], invocation.settings.cache
+    if settle_pool(invocation, plan, first.trace.block_size, first.cache_tokens is not None):
+        return [cache.tokens] * len(traffic.replicas)
+    if first.cache_tokens is None:  # The run's own config must not name the default as the pool.
+        del invocation.values["cache"]["tokens"]
+    return [replica.cache_tokens for replica in traffic.replicas if replica.cache_tokens]
+
+
+def _costs(
+    invocation: Invocation[Analyze], traffic: LoadedTraffic, pools: Sequence[int]
+) -> SettledCosts | None:
+    """Settle the costs. A fit takes seconds, so a recording that kept up on its pool gets none."""
+    if invocation.settings.timing.batched:
+        return require_costs(invocation, traffic)
+    needs_fit = any(
+        replica.cache_tokens != tokens or measured_backlog(replica)
+        for replica, tokens in zip(traffic.replicas, pools, strict=False)
+    )
+    if not (costs := settle_costs(invocation, traffic if needs_fit else None)):
+        del invocation.values["timing"]["costs"]
+    return costs
+
+
+def _open_clock(traffic: LoadedTraffic) -> str:
+    if not traffic.has_clock:
+        return "the requests' times, which the log lacks"
+    return next((_OPEN_CLOCKS[key] for key in traffic.open_keys), "")
+
+
+def _variants(
+    invocation: Invocation[Analyze], traffic: LoadedTraffic, costs: SettledCosts | None
+) -> Iterator[Variant]:
+    """Yield the traffic under other values of what the times rest on, where nobody gave that."""
+    settings, replicas = invocation.settings, traffic.replicas
+    timing, trace = settings.timing, replicas[0].trace
+    for key, values in traffic.open_keys.items():
+        for value in values:
+            with suppress(WakmanError):  # A value that the reader refuses is ruled out.
+                other = read_traffic(str(settings.trace), replace(settings, **{key: value}))
+                other = within_context(other, settings)
+                yield Variant(f"{key}={value}", f"set {key}", other.replicas, timing)
+    if not traffic.has_clock:
+        crowded = replicas[0]._replace(trace=replace(trace, arrival=trace.arrival / _AT_A_TIME))
+        remedy = "give a log with times, or a recording"
+        yield Variant(f"{_AT_A_TIME} requests at a time", remedy, [crowded], timing)
+    is_paced = timing.name == "paced" and trace.hold_seconds is None
+    if not is_paced or "timing.seconds_per_token" in invocation.given:
+        return
+    if costs:
+        batched = Timing("batched", costs=costs.costs)
+        yield Variant("timing=batched", "set timing=batched", replicas, batched)
+        return
+    for pace in _OTHER_PACES:
+        remedy = "give your server's pace as timing.seconds_per_token, or a recording"
+        paced = replace(timing, seconds_per_token=pace)
+        yield Variant(f"timing.seconds_per_token={pace}", remedy, replicas, paced)
 
 
 def _longest_tokens(traffic: LoadedTraffic, pools: Sequence[int], layout: Layout) -> int:

@@ -1,83 +1,135 @@
-"""Puts an analysis into the words and tables that the terminal and the page share."""
+"""Puts the analysis of one pool into the words and tables that the terminal and the page share."""
 
 import shlex
-import textwrap
 from dataclasses import dataclass
+from typing import Any
 
-import numpy as np
-
+from wakman.report.overload_text import OverloadText
 from wakman.report.plain_text import printable
+from wakman.report.survey_text import MIN_SPAN_SECONDS, SurveyText
 from wakman.report.tables import PREFILL_SAVED, Table
-from wakman.report.wording import duration, figure, size
+from wakman.report.wording import duration, figure
 from wakman.runs.analysis import Analysis, Subset
-from wakman.runs.tables import to_csv
-from wakman.traffic.generating.workload import KINDS
-from wakman.traffic.prefill import Prefill
-from wakman.traffic.trace import REPLIES
 
-_COLUMNS = (
-    *("replies", "agent", "cache_tokens", "prompt_tokens", "hit_tokens", "hit_rate"),
-    *("switches", "rejected", *Prefill._fields),
-)
 _HOUR, _DAY = 3600, 86_400
-_MIN_SPAN_SECONDS = 600
 _LONG_WAIT = 5.0
 _MAX_LABEL_LENGTH, _MAX_GROUPS = 60, 12
-_WIDTH = 100
+_NEARLY_ALL = 0.005
 _PLAN = "For capacity at an SLO, a CPU tier or a fleet, run `wakman plan` on this trace."
 
 
 @dataclass(frozen=True)
-class AnalysisText:
-    analysis: Analysis
+class AnalysisText(SurveyText[Analysis]):
     model: str = "MODEL"
-    token_bytes: float | None = None
     prefill_rate: float | None = None
     """One GPU prefills this many tokens a second."""
-    pool_is_assumed: bool = False
-    costs: str | None = None
-    """In batched timing, this names the costs that gave the times."""
-    obstacle: str = ""
-    """This says why a server would leave the model stock, if it would."""
-    has_clock: bool = True
-    """Without one, the trace's span is made up, so no figure is given against it."""
+    costs_name: str = ""
+    load: OverloadText | None = None
+    """There is no load to speak of where the log's clock is open."""
 
-    def overload(self) -> str:
-        """Return what must be said first of a batching engine that cannot keep up, or nothing."""
-        if not (self.costs and self.analysis.median_wait > _LONG_WAIT):
-            return ""
-        return (
-            f"Overloaded: under LRU, half the requests wait {duration(self.analysis.median_wait)} "
-            "to be admitted, for blocks or for compute. These are a saturated server's hit rates."
-        )
+    @property
+    def overload(self) -> OverloadText | None:
+        return self.load if self.load and self.load.leads else None
+
+    @property
+    def admits(self) -> bool:
+        return bool(self.load and self.load.advises_admission)
+
+    @property
+    def recommended(self) -> str | None:
+        return "lru" if self.obstacle else "auto" if self.admits else self.found.recommended
+
+    def headline(self) -> str:
+        return self.overload.diagnosis() if self.overload else ""
+
+    def answer(self) -> list[str]:
+        if not self.overload:
+            return [self.verdict()]
+        return [self.overload.advice()]
+
+    def details(self) -> list[str]:
+        return [self.verdict()] * bool(self.overload) + self.savings()
 
     def verdict(self) -> str:
-        found = self.analysis
+        """Return what eviction does, and unless admission is the advice, which to run."""
+        found = self.found
         name, lru, ours = found.contender, found.rate("lru"), found.rate(found.contender)
         if self.obstacle:
             return f"wakman leaves this model stock, because {self.obstacle}. LRU hits {lru:.1%}."
         change = f"from {lru:.1%} to {ours:.1%} ({_points(found.gain())} points)"
+        if self.admits:
+            return f"By eviction alone, at the log's pace, {name} would take the hit rate {change}."
+        if doubt := next((each for each in found.doubts if each.overturns), None):
+            return (
+                f"What to run depends on what the log does not tell. {name} takes the hit rate "
+                f"{change}, but {_points(doubt.gain)} points with {doubt.setting}. "
+                f"For a verdict, {doubt.remedy}."
+            )
         if found.recommended != "lru":
-            return f"Run {name}. It lifts the hit rate {change}."
+            pace = " on a server that keeps up" * bool(self.overload)
+            return f"Run {name}. It lifts the hit rate {change}{pace}."
         if found.is_worthwhile:
             return f"Keep LRU. {name} lifts the hit rate {change}, but has the worse worst case."
+        if cause := self._cause_of_no_gain():
+            return f"LRU hits {lru:.1%}, and another policy would not help. {cause}"
         return f"Keep LRU: it is already as good. {name} would take the hit rate {change}."
 
-    def command(self) -> str:
+    def command(self) -> str | None:
         words = ["vllm", "serve", printable(self.model)]
-        if (name := self.analysis.recommended) == "lru":
-            return shlex.join(words)
-        selector = "" if name == "auto" else f"WAKMAN_SELECTOR={name} "
-        return selector + shlex.join([*words, "--scheduler-cls", "wakman.vllm.Scheduler"])
+        if (name := self.recommended) in (None, "lru"):
+            return name and shlex.join(words)
+        setting = "" if name == "auto" else f"WAKMAN_SELECTOR={name} "
+        setting += "WAKMAN_ARMS=serving " * self.admits
+        return setting + shlex.join([*words, "--scheduler-cls", "wakman.vllm.Scheduler"])
+
+    def facts(self) -> dict[str, Any]:
+        found, load = self.found, self.load
+        served = load.check.served if load else {}
+        return super().facts() | {
+            "recommended": self.recommended,
+            "cache_tokens": found.outcome("lru").cache_tokens,
+            "overloaded": load.is_overloaded if load else None,
+            "admission": self.admits,
+            "served": {way: each._asdict() for way, each in served.items()},
+            "forecasts": found.learned().scores,
+        }
+
+    def tables(self) -> list[Table]:
+        served = self.load.table() if self.load else None
+        return [self.kinds(), *self.groups(), self.curve(), self.choices(), *filter(None, [served])]
 
     def savings(self) -> list[str]:
         if self.obstacle:
             return ["The other policies' figures would hold only once that is no longer so."]
-        return [*self._tokens_saved(), self._modelled_prefill(), *self._default(), _PLAN]
+        if self.recommended is None:
+            return [] if self.overload else [self._load_line()]
+        lines = []
+        if self.found.is_worthwhile or not self._cause_of_no_gain():
+            lines = [*self._tokens_saved(), *self._default()]
+        lines += [self._modelled_prefill()] if self.costs else []
+        return lines if self.overload else [*lines, self._load_line(), _PLAN]
+
+    def _ending(self) -> list[list[str]]:
+        if self.overload:
+            return [self.details(), self.answer()]
+        return [self.answer() + self.details()]
+
+    def _load_line(self) -> str:
+        if self.load:
+            return self.load.diagnosis()
+        return (
+            f"Whether a server keeps up, and what admission would do, depends on {self.open_clock}."
+        )
+
+    def _cause_of_no_gain(self) -> str:
+        found = self.found
+        if 2 * (rejected := found.outcome("lru").rejected) > len(found.prompt_tokens):
+            return f"{rejected:,} of the {len(found.prompt_tokens):,} requests do not fit the pool."
+        return self.cause() if found.rate("infinite") - found.rate("lru") < _NEARLY_ALL else ""
 
     def _default(self) -> list[str]:
         """Return the figure of `auto` at its worst, since that is what the bare flag runs."""
-        found = self.analysis
+        found = self.found
         if found.contender == "auto":
             return []
         ways = [case.replies for case in found.outcomes if case[:2] == ("auto", 1.0)]
@@ -89,7 +141,7 @@ class AnalysisText:
         ]
 
     def _tokens_saved(self) -> list[str]:
-        found = self.analysis
+        found = self.found
         saved, span = found.saved_tokens(), float(found.arrival.max())
         if saved <= 0:
             doubled = found.rate("lru", 2)
@@ -97,8 +149,8 @@ class AnalysisText:
                 f"It would save no tokens of prefill. With twice the pool, LRU hits {doubled:.1%}."
             ]
         prefilled = int(found.prompt_tokens.sum()) - found.outcome("lru").hit_tokens
-        verb = "would save" if found.recommended == "lru" else "saves"
-        stretch = duration(span) if self.has_clock else "log"
+        verb = "would save" if found.recommended == "lru" or self.overload else "saves"
+        stretch = "log" if self.open_clock else duration(span)
         lines = [
             f"{found.contender} {verb} {saved:,} tokens of prefill in this {stretch}, "
             f"which is {saved / prefilled:.1%} of what LRU prefills."
@@ -113,26 +165,24 @@ class AnalysisText:
         if self.prefill_rate is None:
             return [*lines, "For GPU-hours, add prefill_rate=N: one GPU's tokens a second."]
         hours = saved / self.prefill_rate / _HOUR
-        is_long = self.has_clock and span >= _MIN_SPAN_SECONDS
+        is_long = not self.open_clock and span >= MIN_SPAN_SECONDS
         daily = f", or {figure(hours * _DAY / span)} a day" if is_long else ""
         rate = f"{self.prefill_rate:,.10g} tokens a second"
         return [*lines, f"At {rate} that is {figure(hours)} GPU-hours{daily}."]
 
-    def caveats(self) -> list[str]:
-        found = self.analysis
+    def _own_caveats(self) -> list[str]:
+        found = self.found
         own = found.outcome("lru")
         pools = f", over {found.replicas} recordings" if found.replicas > 1 else ""
         lines = [f"The pool is {self.size(own.cache_tokens)}{pools}."]
-        if self.pool_is_assumed:
-            lines[0] += (
-                " That is assumed, and the answer depends on it: give yours as cache.tokens, or "
-                "with a model as cache.gib_per_gpu."
-            )
-        if all(("lru", 1.0, way) in found.outcomes for way in REPLIES):
-            intact, rewritten = (_points(found.gain(replies=way)) for way in REPLIES)
+        if (cause := self.cause()) and cause not in self.verdict():
+            lines.append(cause)
+        if found.doubts and found.recommended and not (self.admits or self._cause_of_no_gain()):
+            gains = (f"{_points(each.gain)} with {each.setting}" for each in found.doubts)
             lines.append(
-                f"The trace does not show whether replies return intact. The gain is {intact} "
-                f"points if they do and {rewritten} if not, and the smaller is quoted."
+                "The advice holds for other values of what the log does not tell. "
+                f"{found.contender} gains {_points(found.gain())} points as quoted, "
+                f"{', '.join(gains)}."
             )
         if found.live_hit_tokens is not None:
             live = found.live_hit_tokens / found.prompt_tokens.sum()
@@ -147,46 +197,20 @@ class AnalysisText:
             lines.append(
                 f"{own.rejected:,} requests are too large for the pool, and count as misses."
             )
-        if self.costs:
-            lines.append(f"Times are modelled, not measured: timing.costs={printable(self.costs)}.")
-        elif found.median_wait > _LONG_WAIT:
+        if found.median_wait > _LONG_WAIT and not (self.costs or self.open_clock or self.overload):
             lines.append(
-                f"This pool cannot keep up: half the requests wait {duration(found.median_wait)} "
-                "for blocks. If several servers shared the traffic, tell `wakman plan` how many."
-            )
-        if found.arrival.max() < _MIN_SPAN_SECONDS:
-            lines.append("The trace is short, so its cold start weighs on every figure.")
-        if found.stride > 1:
-            lines.append(
-                f"For speed, every {found.stride} blocks were replayed as one, which lowers the "
-                "hit rates a little. exact=true replays each."
-            )
-        if found.long_step:
-            lines.append(
-                f"The trace is sparse, so for speed auto chose only every "
-                f"{duration(found.long_step)}. exact=true keeps its own pace."
+                "At the pace of this replay the running requests alone outgrow the pool, and half "
+                f"of all wait {duration(found.median_wait)} for blocks. If several servers shared "
+                "the traffic, tell `wakman plan` how many."
             )
         return lines
 
-    def kinds(self) -> Table:
-        found, rows = self.analysis, []
-        shares = found.drift()[1]
-        for kind, name in enumerate(KINDS):
-            among, seconds = found.kinds.kinds == kind, found.return_seconds(kind)
-            tokens = found.prompt_tokens[among].sum() / found.prompt_tokens.sum()
-            row = [name, f"{among.mean():.0%}"]
-            row += [f"{shares[:, kind].min():.0%} to {shares[:, kind].max():.0%}", f"{tokens:.0%}"]
-            for agent in ("lru", found.contender):
-                row.append(f"{found.rate_among(agent, among):.1%}" if among.any() else "-")
-            for rank in (50, 90):
-                row.append(duration(float(np.percentile(seconds, rank))) if len(seconds) else "-")
-            rows.append(row)
-        header = ["type", "requests", "over time", "tokens", "lru hits", f"{found.contender} hits"]
-        return Table([*header, "median return", "90% return by"], rows, "Types of traffic")
+    def kinds(self, *agents: str) -> Table:
+        return super().kinds(*agents or ("lru", self.found.contender))
 
     def groups(self) -> list[Table]:
-        tables, contender = [], self.analysis.contender
-        for field, groups in self.analysis.groups().items():
+        tables, contender = [], self.found.contender
+        for field, groups in self.found.groups().items():
             rows = [
                 [
                     *(_label(group), f"{group.requests:,}"),
@@ -202,65 +226,37 @@ class AnalysisText:
         return tables
 
     def curve(self) -> Table:
-        found, rows = self.analysis, []
-        bounds = ["belady"] if ("belady", 1.0, found.replies) in found.outcomes else []
-        for scale in found.scales:
-            best = found.best_fixed(scale)
-            lru, fixed, *others = (
-                f"{found.rate(agent, scale):.1%}" for agent in ("lru", best, "auto", *bounds)
-            )
-            size = self.size(found.outcome("lru", scale).cache_tokens)
-            size += " *" if scale == 1 else ""
-            rows.append([size, lru, f"{best} {fixed}", *others, f"{found.rate('infinite'):.1%}"])
-        header = ["pool (* is yours)", "lru", "best fixed", "auto", *bounds, "infinite"]
-        return Table(header, rows, "Hit rate against pool size")
+        (_, *headers), rows, title = super().curve()
+        marked = [
+            [pool + " *" * (scale == 1), *rates]
+            for scale, (pool, *rates) in zip(self.found.scales, rows, strict=True)
+        ]
+        return Table(["pool (* is yours)", *headers], marked, title)
 
     def choices(self) -> Table:
-        found = self.analysis
+        found, timed = self.found, bool(self.costs)
         rows = [
             [
                 agent,
                 f"{found.rate(agent):.1%}",
-                figure(found.outcome(agent).prefill.prefill_seconds_saved),
+                *[figure(found.outcome(agent).prefill.prefill_seconds_saved)] * timed,
                 _points(found.rate(agent) - found.rate("lru")),
                 f"{100 * found.regrets[agent]:.2f}",
             ]
             for agent in sorted(found.regrets, key=found.regrets.__getitem__)
         ]
-        header = ["choice", "hit rate", PREFILL_SAVED, "gain on LRU", "behind the best, at worst"]
-        return Table(header, rows, "Every choice, by its worst case from half to twice the pool")
-
-    def size(self, tokens: int) -> str:
-        return size(tokens, self.token_bytes)
-
-    def text(self) -> str:
-        """Return the text for a terminal. The answer comes last, where it stays in sight."""
-        shown = (self.kinds(), *self.groups(), self.curve(), self.choices())
-        parts = [f"{table.title}\n{table.text()}" for table in shown]
-        if overload := self.overload():
-            parts.insert(0, textwrap.fill(overload, _WIDTH))
-        for lines in (self.caveats(), [self.verdict(), *self.savings()]):
-            parts.append("\n".join(textwrap.fill(line, _WIDTH) for line in lines))
-        return "\n\n".join([*parts, f"    {self.command()}\n"])
-
-    def csv(self) -> str:
-        found = self.analysis
-        total = {"prompt_tokens": int(found.prompt_tokens.sum())}
-        rows = (
-            {**case._asdict(), **outcome._asdict(), **outcome.prefill._asdict(), **total}
-            | {"hit_rate": found.rate(*case)}
-            for case, outcome in sorted(found.outcomes.items(), key=lambda item: item[0][::-1])
-        )
-        return to_csv(_COLUMNS, rows)
+        header = ["choice", "hit rate", *[PREFILL_SAVED] * timed, "gain on LRU"]
+        title = "Every choice, by its worst case from half to twice the pool"
+        return Table([*header, "behind the best, at worst"], rows, title)
 
     def _modelled_prefill(self) -> str:
-        name = self.analysis.contender
-        lru, ours = (self.analysis.outcome(agent).prefill for agent in ("lru", name))
+        name = self.found.contender
+        lru, ours = (self.found.outcome(agent).prefill for agent in ("lru", name))
         return (
             f"Of {figure(sum(lru))} s of modelled prefill, LRU saves "
             f"{figure(lru.prefill_seconds_saved)} s and {name} "
             f"{figure(ours.prefill_seconds_saved)} s, "
-            f"with the costs {printable(self.costs or 'reference')}."
+            f"with the costs {printable(self.costs_name)}."
         )
 
 

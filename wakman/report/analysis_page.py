@@ -8,8 +8,9 @@ from matplotlib.ticker import EngFormatter, NullLocator, PercentFormatter
 from wakman.report.advice import AnalysisText
 from wakman.report.drawing import PALETTE, drawing, line_style, svg_of
 from wakman.report.html import render_html
+from wakman.report.survey_text import SurveyText
 from wakman.report.wording import duration
-from wakman.runs.analysis import Analysis
+from wakman.runs.analysis import Analysis, Survey
 from wakman.traffic.generating.workload import KINDS
 
 _MIN_RETURN_SECONDS = 0.1
@@ -17,19 +18,20 @@ _RETURN_TICKS = (0.1, 1, 10, 60, 600, 3600, 36_000)
 
 
 def render_analysis(
-    advice: AnalysisText,
+    advice: SurveyText[Survey],
     findings: Sequence[str],
     facts: Mapping[str, str],
     warnings: Sequence[str] = (),
 ) -> str:
-    found = advice.analysis
-    figures = {"curve": _curve(found), "drift": _drift(found), "returns": _returns(found)}
+    found = advice.found
+    curve = _curve(found, advice.token_bytes)
+    figures = {"curve": curve, "drift": _drift(found), "returns": _returns(found)}
     texts = {"findings": findings, "facts": facts, "warnings": warnings}
-    texts |= {"scores": found.learned().scores}
-    return render_html("analysis.html.jinja", advice=advice, figures=figures, **texts)
+    values = {"advice": advice, "has_pool": isinstance(advice, AnalysisText), "figures": figures}
+    return render_html("analysis.html.jinja", **values, **texts)
 
 
-def _curve(found: Analysis) -> bytes:
+def _curve(found: Survey, token_bytes: float | None) -> bytes:
     sizes = [found.outcome("lru", scale).cache_tokens for scale in found.scales]
     lines = {"best fixed": [found.best_fixed(scale) for scale in found.scales]}
     lines = {
@@ -43,9 +45,12 @@ def _curve(found: Analysis) -> bytes:
                 dashes = "-" if name in ("auto", "lru") else "--"
                 axes.plot(sizes, rates, dashes, label=name, **line_style(index))
         axes.axhline(found.rate("infinite"), color="0.4", linestyle=":", label="infinite")
-        axes.axvline(found.outcome("lru").cache_tokens, color="0.9", linewidth=6, zorder=0)
-        axes.set(xscale="log", xlabel="Pool, in tokens (yours is shaded)", ylabel="Hit rate")
-        axes.set_xticks(sizes, [EngFormatter(sep="")(float(f"{size:.3g}")) for size in sizes])
+        label = "Pool, in tokens" + " and GiB" * bool(token_bytes)
+        if isinstance(found, Analysis):
+            axes.axvline(found.outcome("lru").cache_tokens, color="0.9", linewidth=6, zorder=0)
+            label += " (yours is shaded)"
+        axes.set(xscale="log", xlabel=label, ylabel="Hit rate")
+        axes.set_xticks(sizes, [_tick(size, token_bytes) for size in sizes])
         axes.xaxis.set_minor_locator(NullLocator())
         axes.yaxis.set_major_formatter(PercentFormatter(1))
         axes.set_ylim(bottom=0)
@@ -53,7 +58,12 @@ def _curve(found: Analysis) -> bytes:
         return svg_of(figure)
 
 
-def _drift(found: Analysis) -> bytes:
+def _tick(tokens: int, token_bytes: float | None) -> str:
+    memory = f"\n{tokens * token_bytes / 2**30:,.4g}" if token_bytes else ""
+    return EngFormatter(sep="")(float(f"{tokens:.3g}")) + memory
+
+
+def _drift(found: Survey) -> bytes:
     edges, shares = found.drift()
     with drawing(6, 2.8) as figure:
         axes = figure.subplots()
@@ -65,7 +75,7 @@ def _drift(found: Analysis) -> bytes:
         return svg_of(figure)
 
 
-def _returns(found: Analysis) -> bytes | None:
+def _returns(found: Survey) -> bytes | None:
     if np.isnan(found.kinds.return_seconds).all():
         return None
     shares = np.linspace(0, 1, 101)

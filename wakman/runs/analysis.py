@@ -19,7 +19,7 @@ _MAX_PARTS, _MIN_PART_REQUESTS = 12, 40
 class Case(NamedTuple):
     agent: str
     scale: float
-    """The pool is this many times the user's."""
+    """The pool is this many times the user's, or with none given, the smallest on the curve."""
     replies: str
 
 
@@ -54,56 +54,57 @@ class Subset(NamedTuple):
     rate: float
 
 
+class Reuse(NamedTuple):
+    """Reuse is what the prompts share in the log's own blocks, whatever the pool and the layout."""
+
+    tokens: int
+    whole_block_tokens: int
+    """This much is left once each shared prefix is rounded down to the model's blocks."""
+    typical_tokens: int
+    """This is the median of the prefixes that are shared."""
+    block_size: int
+
+
+class Doubt(NamedTuple):
+    """A doubt is the contender's gain under another value of something that nobody gave."""
+
+    setting: str
+    gain: float
+    remedy: str
+    """These words tell the user how to settle it."""
+    overturns: bool
+    """This tells whether the advice would be another under that value."""
+
+
 @dataclass(frozen=True)
-class Analysis:
-    """An analysis has every case's result. Its arrays go by request, one replica after another."""
+class Survey:
+    """A survey has what holds on any pool. Its arrays go by request, one replica after another."""
 
     arrival: Floats
     prompt_tokens: Int64s
     kinds: Kinds
-    labels: Mapping[str, Labels]
+    stated_turns: Int64s | None
+    """These are the turns of each conversation, if the log states its conversations."""
+    reuse: Reuse
     outcomes: Mapping[Case, CaseResult]
-    regrets: Mapping[str, float]
-    contender: str
-    """The contender is the choice other than LRU with the best worst case."""
-    recommended: str
-    """The recommendation is the contender or `lru`."""
-    is_worthwhile: bool
-    """This tells whether the contender gains enough on LRU, whatever its worst case."""
     replies: str
-    """The contender gains least when replies return in this way."""
+    """The gain on LRU is least when replies return in this way."""
     fixed: list[str]
     scales: list[float]
-    matching_scale: float | None
-    """LRU needs this many times the pool to match the contender. It is None if none is enough."""
-    median_wait: float
     block_size: int
     stride: int
     """This many of the trace's blocks were replayed as one."""
     long_step: float | None
     """`auto` chose once in this many seconds, if its choices were made rarer for speed."""
-    replicas: int
-    live_hit_tokens: int | None
 
     def outcome(self, agent: str, scale: float = 1.0, replies: str | None = None) -> CaseResult:
         return self.outcomes[Case(agent, scale, replies or self.replies)]
-
-    def learned(self) -> Learned:
-        learned = self.outcome("return_time").learned
-        assert learned is not None
-        return learned
 
     def rate(self, agent: str, scale: float = 1.0, replies: str | None = None) -> float:
         return self.outcome(agent, scale, replies).hit_tokens / int(self.prompt_tokens.sum())
 
     def rate_among(self, agent: str, requests: Bools) -> float:
         return float(self.outcome(agent).hits[requests].sum() / self.prompt_tokens[requests].sum())
-
-    def gain(self, replies: str | None = None) -> float:
-        return self.rate(self.contender, replies=replies) - self.rate("lru", replies=replies)
-
-    def saved_tokens(self) -> int:
-        return self.outcome(self.contender).hit_tokens - self.outcome("lru").hit_tokens
 
     def best_fixed(self, scale: float) -> str:
         return max(self.fixed, key=lambda agent: self.outcome(agent, scale).hit_tokens)
@@ -119,6 +120,38 @@ class Analysis:
     def return_seconds(self, kind: int) -> Floats:
         seconds = self.kinds.return_seconds[self.kinds.kinds == kind]
         return seconds[~np.isnan(seconds)]
+
+
+@dataclass(frozen=True)
+class Analysis(Survey):
+    """An analysis adds to a survey which eviction to run on the user's pool."""
+
+    labels: Mapping[str, Labels]
+    regrets: Mapping[str, float]
+    contender: str
+    """The contender is the choice other than LRU with the best worst case."""
+    recommended: str | None
+    """The recommendation is the contender or `lru`, or None if a doubt overturns it."""
+    is_worthwhile: bool
+    """This tells whether the contender gains enough on LRU, whatever its worst case."""
+    doubts: list[Doubt]
+    matching_scale: float | None
+    """LRU needs this many times the pool to match the contender. It is None if none is enough."""
+    median_wait: float
+    """In paced timing, half of the requests wait this long for blocks."""
+    replicas: int
+    live_hit_tokens: int | None
+
+    def learned(self) -> Learned:
+        learned = self.outcome("return_time").learned
+        assert learned is not None
+        return learned
+
+    def gain(self, replies: str | None = None) -> float:
+        return self.rate(self.contender, replies=replies) - self.rate("lru", replies=replies)
+
+    def saved_tokens(self) -> int:
+        return self.outcome(self.contender).hit_tokens - self.outcome("lru").hit_tokens
 
     def groups(self) -> dict[str, list[Subset]]:
         """Return the groups of each field that tells some apart, by their gain on LRU.

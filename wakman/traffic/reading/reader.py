@@ -30,6 +30,7 @@ FORMATS = (*LOG_FORMATS, "recording")
 START_GAP_SECONDS = 30.0
 
 _WARNING = "Warning: "
+_OTHER_START_GAPS = (3, 300)
 
 
 @dataclass
@@ -77,6 +78,8 @@ class LoadedTraffic:
     """Without one, the arrivals are made up."""
     tells_replies: bool = False
     """The replies' hashes are the source's own, so nothing is assumed about their return."""
+    open_keys: dict[str, tuple[Any, ...]] = field(default_factory=dict)
+    """The times rest on a guess at each of these keys. Its other values suit the log as well."""
 
 
 def read_trace(path: str | Path, skip_bad_rows: bool = False, **options: Any) -> Trace:
@@ -152,8 +155,10 @@ def _read_log(
     else:
         seconds = clocks.made_up_seconds(log)
         findings.append(clocks.no_clock_warning(log))
+    open_keys: dict[str, tuple[Any, ...]] = {}
     if is_open:
         findings.append(clocks.open_unit_warning(log, unit))
+        open_keys["time_unit"] = ("s" if unit == "ms" else "ms",)
     clocks.add_delays(log, seconds, unit, parents)
     if log.delays:
         findings.append(f"{len(log.delays):,} turns have a delay, counted from a reply's end")
@@ -162,6 +167,8 @@ def _read_log(
         gap = START_GAP_SECONDS if options.start_gap is None else options.start_gap
         seconds[rows] += gap * conversations
         told["start_gap"] = (f"{gap:g}", "seconds between conversations, which share no clock")
+        if options.start_gap is None:
+            open_keys["start_gap"] = _OTHER_START_GAPS
     elif options.start_gap is not None:
         raise WakmanError(f"{path}: start_gap applies to WEKA conversations that share no clock")
     elif len(files) > 1 and not len(rows):
@@ -186,8 +193,8 @@ def _read_log(
     findings[:0] = [f"{path}: {trace.outline()}", f"Read with {', '.join(choices)}"]
     if tells_replies:
         findings.append("The ids cover the replies too, so they tell which replies return")
-    replica = ReplicaTrace(path.absolute().name, trace)
-    return LoadedTraffic([replica], findings, _labels(log, order), has_clock, tells_replies)
+    replica, labels = ReplicaTrace(path.absolute().name, trace), _labels(log, order)
+    return LoadedTraffic([replica], findings, labels, has_clock, tells_replies, open_keys)
 
 
 def _usable_log(path: Path, files: list[Path], options: ReadOptions) -> tuple[Log, Blocks, str]:

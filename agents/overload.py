@@ -1,0 +1,186 @@
+"""Finds whether a replica keeps up with some traffic, and simulates admission where it does not."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from wakman.agents.evaluation import Agent, evaluate
+from wakman.agents.service import service_of
+from wakman.arrays import Floats, Int64s, offsets_of
+from wakman.cache.layout import Layout
+from wakman.envs.engine import ample_tokens
+from wakman.envs.sim_engine import SimEngine
+from wakman.policies.registry import LRU
+from wakman.runs.analysis import Analysis
+from wakman.runs.capacity import ADMISSION, EVICTION, STOCK
+from wakman.runs.overload import Backlog, LoadCheck, Served, Stretch
+from wakman.selection.auto import Auto
+from wakman.selection.monitor import STEP_SECONDS
+from wakman.traffic.conversations import with_turns
+from wakman.traffic.costs import Costs
+from wakman.traffic.load import Load, Slo
+from wakman.traffic.prefill import modelled_prefill
+from wakman.traffic.reading.replicas import ReplicaTrace
+from wakman.traffic.timing import Timing
+from wakman.traffic.trace import Trace
+
+_STRETCH_SECONDS = 300.0
+# At half of its capacity an engine queues now and then, but hardly ever for this long.
+_STANDING_REQUESTS, _STANDING_SECONDS, _STANDING_WAIT = 30, 10.0, 2.0
+_FEWEST_REQUESTS, _LEAST_SHARE = 5, 0.01
+_MAX_STEPS = 20_000
+
+
+class Server(NamedTuple):
+    """A server is what the load is checked against."""
+
+    pool_tokens: Sequence[int]
+    layout: Layout
+    timing: Timing
+    costs: Costs | None
+    cost_error: float = 0.0
+    is_managed: bool = True
+    """A model that wakman leaves stock has no other way to run."""
+
+
+def backlog_of(sent: Floats, started: Floats) -> Backlog | None:
+    """Return the standing queues of the requests with these times, or None if they are too few."""
+    order = np.argsort(sent, kind="stable")
+    sent, waits, emptied = (
+        sent[order],
+        (started - sent)[order],
+        np.maximum.accumulate(started[order]),
+    )
+    firsts = np.flatnonzero(np.append(True, sent[1:] > emptied[:-1]))
+    counts = np.diff(firsts, append=len(sent))
+    seconds, waited = emptied[firsts + counts - 1] - sent[firsts], np.add.reduceat(waits, firsts)
+    stands = counts >= np.clip(len(sent) // 2, _FEWEST_REQUESTS, _STANDING_REQUESTS)
+    stands &= (seconds >= _STANDING_SECONDS) & (waited >= _STANDING_WAIT * counts)
+    if (count := int(counts[stands].sum())) < _LEAST_SHARE * len(sent):
+        return None
+    return Backlog(
+        count / len(sent), float(waited[stands].sum() / count), float(seconds[stands].max())
+    )
+
+
+def measured_backlog(replica: ReplicaTrace) -> Backlog | None:
+    trace = replica.trace
+    return None if trace.waited_seconds is None else backlog_of(_sent(trace), trace.arrival)
+
+
+def check_load(replicas: Sequence[ReplicaTrace], found: Analysis, server: Server) -> LoadCheck:
+    """Check the load on the replica whose queue stood longest, or else that prefills most."""
+    edges = offsets_of(np.array([len(each.trace) for each in replicas]))[1:-1]
+    hits, most = (np.split(found.outcome(name).hits, edges) for name in ("lru", "infinite"))
+    are_measured = [
+        each.cache_tokens == tokens
+        for each, tokens in zip(replicas, server.pool_tokens, strict=True)
+    ]
+    backlogs = [
+        measured_backlog(each) if is_measured else None
+        for each, is_measured in zip(replicas, are_measured, strict=True)
+    ]
+
+    def pressure(index: int) -> tuple[float, int]:
+        backlog, prompts = backlogs[index], replicas[index].trace.prompt_tokens
+        return backlog.longest_seconds if backlog else 0.0, int((prompts - hits[index]).sum())
+
+    index = max(range(len(replicas)), key=pressure)
+    replica, is_measured = replicas[index], are_measured[index]
+    hit_tokens = replica.hit_tokens if is_measured else int(hits[index].sum())
+    assert hit_tokens is not None
+    prefilled = max(int(replica.trace.prompt_tokens.sum()) - hit_tokens, 1)
+    check = LoadCheck(
+        replica.name,
+        *_stretches(replica.trace, hits[index], server.costs),
+        max(int(most[index].sum()) - hit_tokens, 0) / prefilled,
+        backlogs[index],
+        is_measured,
+    )
+    if server.costs is None:
+        return check
+    limits = replica.step_limits._asdict() if replica.step_limits else {}
+    timing = server.timing
+    if not timing.batched:
+        timing = Timing("batched", **{name: limit for name, limit in limits.items() if limit})
+    trace = with_turns(replica.trace).coarsened(found.stride)
+    trial = _Trial(
+        trace.with_replies_rewritten() if found.replies == "rewritten" else trace,
+        min(server.pool_tokens[index], 4 * ample_tokens(trace, server.layout)),
+        replace(timing, costs=server.costs),
+        server.layout,
+    )
+    stock, error = trial.run(LRU), 1 + server.cost_error
+    if not check.backlog:
+        if backlog := _simulated_backlog(stock):
+            other = trial._replace(trace=trace).slowed(1 / error)
+        elif is_measured:
+            return check
+        else:
+            other = trial.slowed(error)
+        is_marginal = bool(_simulated_backlog(other.run(LRU))) != bool(backlog)
+        check = replace(check, backlog=backlog, is_measured=False, is_marginal=is_marginal)
+    return replace(check, served=_ways(trial, stock, server.is_managed)) if check.backlog else check
+
+
+class _Trial(NamedTuple):
+    trace: Trace
+    cache_tokens: int
+    timing: Timing
+    layout: Layout
+
+    def slowed(self, factor: float) -> "_Trial":
+        return self._replace(timing=replace(self.timing, costs=self.timing.costs.scaled(factor)))
+
+    def run(self, agent: Agent) -> SimEngine:
+        engine = SimEngine()
+        evaluate(agent, engine, *self)
+        return engine
+
+
+def _ways(trial: _Trial, stock: SimEngine, is_managed: bool) -> dict[str, Served]:
+    engines, step = {STOCK: stock}, max(STEP_SECONDS, stock.now / _MAX_STEPS)
+    if is_managed:
+        engines[EVICTION] = trial.run(Auto(step_seconds=step))
+        engines[ADMISSION] = trial.run(Auto("serving", step_seconds=step))
+    return {way: _served(engine) for way, engine in engines.items()}
+
+
+def _served(engine: SimEngine) -> Served:
+    row = service_of(engine, Load(), Slo()).columns
+    return Served(
+        60 * row["turns"] / row["seconds"],
+        row["good_turns"] / row["turns"],
+        float(engine.hit_tokens.sum() / engine.trace.prompt_tokens.sum()),
+        *(row[name] for name in Served._fields[3:]),
+    )
+
+
+def _simulated_backlog(engine: SimEngine) -> Backlog | None:
+    assert engine.waiting
+    progress = engine.waiting.progress[engine.waiting.fits]
+    return backlog_of(progress["sent"], progress["admitted"]) if len(progress) else None
+
+
+def _sent(trace: Trace) -> Floats:
+    return trace.arrival if trace.waited_seconds is None else trace.arrival - trace.waited_seconds
+
+
+def _stretches(trace: Trace, hits: Int64s, costs: Costs | None) -> tuple[Stretch, Stretch]:
+    """Return the whole log, and the five minutes of it that need the most prefill."""
+    order = np.argsort(sent := _sent(trace), kind="stable")
+    sent, prompts, hits = sent[order], trace.prompt_tokens[order], hits[order]
+    sums, span = offsets_of(prompts - hits), max(float(sent[-1] - sent[0]), 1.0)
+
+    def stretch(first: int, end: int, seconds: float) -> Stretch:
+        part = slice(first, end)
+        prefill = modelled_prefill(costs, prompts[part], hits[part])[0] if costs else None
+        return Stretch(seconds, end - first, int(sums[end] - sums[first]), prefill)
+
+    ends = np.searchsorted(sent, sent + _STRETCH_SECONDS)
+    first = int(np.argmax(sums[ends] - sums[:-1]))
+    return stretch(0, len(sent), span), stretch(
+        first, int(ends[first]), min(span, _STRETCH_SECONDS)
+    )
