@@ -1,7 +1,7 @@
 """The look of every figure."""
 
 import io
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -34,6 +34,11 @@ def drawing(width: float, height: float) -> Iterator[Figure]:
     """Yield a figure, to be saved within the block. A width of 6 inches still reads on a phone."""
     with matplotlib.rc_context(_STYLE):
         yield Figure(figsize=(width, height), layout="constrained")
+
+
+def room_for(names: Iterable[str]) -> float:
+    """Return the inches by which the longest of these labels exceeds a short one."""
+    return 0.075 * max(max(len(label_of(name)) for name in names) - 12, 0)
 
 
 def svg_of(figure: Figure) -> bytes:

@@ -8,7 +8,15 @@ import numpy as np
 from matplotlib.ticker import EngFormatter
 
 from wakman.arrays import Floats
-from wakman.report.drawing import DIVERGING, PALETTE, drawing, label_of, line_style, svg_of
+from wakman.report.drawing import (
+    DIVERGING,
+    PALETTE,
+    drawing,
+    label_of,
+    line_style,
+    room_for,
+    svg_of,
+)
 from wakman.report.summary import Summary
 from wakman.report.tables import Table
 from wakman.runs.tables import Row
@@ -75,7 +83,9 @@ def heat_map(
     contenders = [summary.ranked.index(agent) for agent in summary.contenders]
     reach = max(np.abs(values[contenders] - par).max(), 10 ** (1 - digits))
     columns, rows = values.shape
-    with drawing(max(WIDTH, 2 + 0.42 * columns), 1.9 + 0.25 * rows) as figure:
+    slant = 0.65 * room_for(summary.ranked)
+    width = max(WIDTH, 2 + 0.42 * columns + room_for(summary.workloads) + slant)
+    with drawing(width, 1.9 + 0.25 * rows + slant) as figure:
         axes, limits = figure.subplots(), {"vmin": par - reach, "vmax": par + reach}
         colours = axes.pcolormesh(values.T, cmap=DIVERGING, ec="w", lw=0.5, **limits)
         for (column, row), value in np.ndenumerate(values):

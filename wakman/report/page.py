@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from wakman.report import figures, scores, service_tables, tables
 from wakman.report.cautions import extrapolations, overload, source_of_prefill, source_of_times
-from wakman.report.drawing import drawing, svg_of
+from wakman.report.drawing import drawing, room_for, svg_of
 from wakman.report.html import render_html
 from wakman.report.load_curves import load_figure, load_panels
 from wakman.report.plain_text import printable
@@ -202,7 +202,7 @@ class Report:
         found = traces[workload, seed]
         switching = [name for name in found if len({row["policy"] for row in found[name]}) > 1]
         shown = [name for name in _shown(self.summary, switching) if name in found]
-        with drawing(*SIZE) as figure:
+        with drawing(SIZE[0] + 2 * room_for(shown), SIZE[1]) as figure:
             draw_timeline(figure, {agent: found[agent] for agent in shown})
             svg = svg_of(figure)
         text = f"Traffic, hit rate and governing policy on {workload}, with seed {seed}."
