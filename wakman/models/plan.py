@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from wakman.cache.layout import Group, Layout, group_count, numbering, plan_layout
 from wakman.errors import WakmanError
+from wakman.versions import check_version
 
 FORMAT, FORMAT_VERSION = "wakman-doctor", 1
 
@@ -33,6 +34,8 @@ class Plan(NamedTuple):
     """Any KV connector whose hits we cannot model."""
     is_replicated: bool = False
     """Whether its GPUs all hold the same latent cache, of which a CPU tier keeps one copy."""
+    max_model_len: int = 0
+    """The most tokens that a request may have, or 0 if the answer does not tell."""
 
     @property
     def layout(self) -> Layout:
@@ -63,9 +66,8 @@ class Plan(NamedTuple):
 
 def plan_from(described: Mapping[str, Any]) -> Plan:
     """Read what `Plan.described` gave."""
-    version = described.get("format_version")
-    if type(version) is int and version > FORMAT_VERSION:
-        raise WakmanError(f"its format has version {version}; upgrade wakman")
+    check_version(described.get("format_version"), FORMAT_VERSION)
+    described = {"max_model_len": 0, **described}
     try:
         plan = Plan(*(described[name] for name in Plan._fields))
         groups = tuple(Group(**group) for group in described["groups"])

@@ -15,6 +15,7 @@ from safetensors import SafetensorError, safe_open
 from wakman.errors import WakmanError
 from wakman.files import write_atomically
 from wakman.predictor.predictor import MAX_UNIT, RELEASES, UNIT, Predictor
+from wakman.versions import check_written_version
 
 FORMAT, FORMAT_VERSION = "wakman-predictor", 1
 
@@ -84,14 +85,7 @@ def _learned(predictor: Predictor) -> dict[str, NDArray[Any]]:
 def _check_format(metadata: dict[str, str], path: str | Path) -> None:
     if metadata.get("format") != FORMAT:
         raise WakmanError(f"{path} is a safetensors file, but no predictor file")
-    version = metadata.get("format_version", "")
-    if not version.isdecimal() or version.startswith("0"):
-        raise WakmanError(f"{path} is a damaged predictor file: it has no format version")
-    if version != str(FORMAT_VERSION):
-        raise WakmanError(
-            f"{path} has format version {version}, and this wakman reads up to {FORMAT_VERSION}; "
-            "upgrade wakman"
-        )
+    check_written_version(metadata.get("format_version"), FORMAT_VERSION, path)
 
 
 def _damage(

@@ -8,6 +8,7 @@ from typing import Any
 from wakman.errors import WakmanError
 from wakman.files import write_atomically
 from wakman.runs.provenance import library_versions, provenance
+from wakman.versions import check_version
 
 FORMAT = "wakman-run"
 FORMAT_VERSION = 1
@@ -30,11 +31,7 @@ def read_record(folder: Path) -> dict[str, Any]:
         record = None
     if not isinstance(record, dict) or record.get("format") != FORMAT:
         raise WakmanError(f"{path} is damaged, or is no record of a wakman run")
-    if record.get("format_version") not in range(1, FORMAT_VERSION + 1):
-        raise WakmanError(
-            f"{path} has format version {record.get('format_version')}, and this wakman reads up "
-            f"to {FORMAT_VERSION}; upgrade wakman"
-        )
+    check_version(record.get("format_version"), FORMAT_VERSION, path)
     return record
 
 

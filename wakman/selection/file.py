@@ -18,6 +18,7 @@ from wakman.errors import WakmanError
 from wakman.files import write_atomically
 from wakman.policies.registry import Arm, names_admission, parse_arms
 from wakman.selection.learned import Layer, LearnedSelector, Normalisation
+from wakman.versions import check_written_version
 
 FORMAT = "wakman-selector"
 FORMAT_VERSION = 2
@@ -94,12 +95,7 @@ def _read_arm(written: Mapping[str, Any]) -> Arm:
 def _check_format(metadata: Mapping[str, str]) -> None:
     if metadata.get("format") != FORMAT:
         raise WakmanError("it is a safetensors file, but no selector from `wakman export`")
-    version = int(metadata["format_version"])
-    if not 1 <= version <= FORMAT_VERSION:
-        raise WakmanError(
-            f"it has format version {version}, and this wakman reads up to {FORMAT_VERSION}; "
-            "upgrade wakman"
-        )
+    check_written_version(metadata.get("format_version"), FORMAT_VERSION)
 
 
 def _build(metadata: Mapping[str, str], tensors: Tensors) -> LearnedSelector:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from wakman.errors import WakmanError, unknown
 from wakman.files import expand_home
+from wakman.versions import check_version
 
 FORMAT, FORMAT_VERSION = "wakman-costs", 1
 PRESETS = Path(__file__).parent / "presets"
@@ -102,11 +103,7 @@ def _read(path: Path) -> Costs:
         raise WakmanError(f"{path} is no costs file, since it is not JSON: {error}") from None
     if not isinstance(content, dict) or content.pop("format", FORMAT) != FORMAT:
         raise WakmanError(f"{path} is no costs file, as `wakman calibrate` writes them")
-    if (version := content.pop("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
-        raise WakmanError(
-            f"{path} has format version {version!r}, and this wakman reads {FORMAT_VERSION}; "
-            "upgrade wakman"
-        )
+    check_version(content.pop("format_version", FORMAT_VERSION), FORMAT_VERSION, path)
     if missing := [name for name in _NEEDED if name not in content]:
         raise WakmanError(f"{path} is no whole costs file: it lacks {', '.join(missing)}")
     content.pop("about", None)

@@ -33,6 +33,7 @@ from wakman.traffic.recording.schema import (
 )
 from wakman.traffic.recording.tenants import NO_TENANT
 from wakman.traffic.trace import Trace
+from wakman.versions import check_version
 
 _HEADER_BYTES = 65_536
 _RESET_SALT = 0x1E3779B97F4A7C15
@@ -149,14 +150,10 @@ def _read_header(path: str | Path, stream: BinaryIO) -> dict[str, Any]:
         header = None
     if not isinstance(header, dict) or header.get("format") != FORMAT:
         raise WakmanError(f"{path} is no recording, or its first line is damaged")
-    for name in ("format_version", "block_size", "pool_blocks"):
+    check_version(header.get("format_version"), FORMAT_VERSION, path)
+    for name in ("block_size", "pool_blocks"):
         if not _is_size(header.get(name)):
             raise WakmanError(f"{path}: its header needs a {name} above 0")
-        if header["format_version"] > FORMAT_VERSION:
-            raise WakmanError(
-                f"{path} has format version {header['format_version']}, and this wakman reads up "
-                f"to {FORMAT_VERSION}; upgrade wakman"
-            )
     if not _is_size(header.get(PART, 1)):
         raise WakmanError(f"{path}: its header needs a {PART} above 0, or none")
     return header
