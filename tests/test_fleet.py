@@ -61,10 +61,30 @@ def test_round_robin_takes_turns_and_sticky_keeps_a_conversation_at_home():
     assert np.array_equal(homes, homes[trace.turns.first_turns()]) and len(set(homes)) == 4
 
 
-@pytest.mark.parametrize(("replicas", "ending"), [(2, 0.1), (5, 0.9), (70, 0.5)])
-def test_cache_aware_follows_the_rule_as_plainly_written(replicas, ending):
+def test_sticky_least_loaded_deals_conversations_out_evenly():
+    trace = chats(1)
+    homes, firsts = (
+        run("lru", trace, BATCHED, Fleet(4, "sticky_least_loaded")).replica_of,
+        trace.turns.first_turns(),
+    )
+    assert np.array_equal(homes, homes[firsts])
+    assert np.ptp(np.bincount(homes[np.unique(firsts)], minlength=4)) <= 1
+
+
+def test_idle_replicas_take_new_prompts_in_turn_unless_ties_are_fixed():
+    trace = trace_of("ab", "cd", "ef", "gh", "cdx", "ij", gap=100)
+    assert run("lru", trace, PACED, Fleet(3)).replica_of.tolist() == [0, 1, 2, 0, 1, 2]
+    assert not run("lru", trace, PACED, Fleet(3, "cache_aware_fixed_ties")).replica_of.any()
+
+
+@pytest.mark.parametrize(
+    ("replicas", "ending", "name"),
+    [(2, 0.1, "cache_aware"), (70, 0.5, "cache_aware")]
+    + [(5, 0.9, name) for name in ("cache_aware", "cache_aware_fixed_ties")],
+)
+def test_cache_aware_follows_the_rule_as_plainly_written(replicas, ending, name):
     trace, rng = with_turns(tangled_trace(replicas, 1500)), np.random.default_rng(0)
-    router = Router(trace, Fleet(replicas))
+    router, last = Router(trace, Fleet(replicas, name)), [-1] * replicas
     seen, running, reasons = [set() for _ in range(replicas)], [], set()
     for id_, tokens in enumerate(trace.prompt_tokens):
         prompt = set(trace.hashes[trace.offsets[id_] :][: tokens // 16].tolist())
@@ -72,10 +92,11 @@ def test_cache_aware_follows_the_rule_as_plainly_written(replicas, ending):
         rates = [16 * len(prompt & own) / tokens for own in seen]
         is_balanced = max(loads) - min(loads) <= 64 or max(loads) <= 1.5 * min(loads)
         follows = is_balanced and max(rates) > 0.3
-        wanted = min(range(replicas), key=lambda at: (-rates[at] * follows, loads[at]))
+        wanted = min(range(replicas), key=lambda at: (-rates[at] * follows, loads[at], last[at]))
         with np.errstate(over="ignore"):
             assert router.route(id_) == wanted
         seen[wanted] |= prompt
+        last[wanted] = id_ if name == "cache_aware" else -1
         running.append((id_, wanted))
         reasons.add((is_balanced, follows))
         if rng.random() < ending:

@@ -1,9 +1,13 @@
 """The router: it picks a replica for each request.
 
-`cache_aware` follows vllm-router 0.1.17 with its defaults. It remembers which prompts it has sent
+`cache_aware` has the rule and the defaults of vllm-router. It remembers which prompts it has sent
 where, and knows nothing of what a replica has evicted. A prompt that mostly repeats an earlier one
 goes to the least busy of the replicas that have seen most of it. Any other goes to the least busy
 of all, and so does every prompt while the fleet is out of balance.
+
+Of replicas that are equally busy, it takes the one that has gone longest without a request.
+vllm-router 0.1.17 always takes the same one, and so leaves idle pools unused.
+`cache_aware_fixed_ties` does as that release does.
 """
 
 import numpy as np
@@ -13,7 +17,7 @@ from wakman.jit import kernel, subroutine
 from wakman.traffic.fleet import ROUTERS, Fleet
 from wakman.traffic.trace import Trace
 
-ROUND_ROBIN, STICKY, CACHE_AWARE = range(len(ROUTERS))
+ROUND_ROBIN, STICKY, CACHE_AWARE, STICKY_LEAST_LOADED, FIXED_TIES = range(len(ROUTERS))
 
 _MATCH = 0.3  # The share of a prompt that must have been seen.
 _MORE_REQUESTS, _TIMES_AS_MANY = 64, 1.5  # Beyond both, the busiest replica is out of balance.
@@ -30,12 +34,17 @@ class Router:
         self.unfinished, self.turn = np.zeros(replicas, np.int64), 0
         self.replica_of = np.zeros(len(trace), np.int64)
         """Where each request was last sent."""
-        slots = 1
+        self.last_turn = np.zeros(replicas, np.int64)
+        """When each replica was last chosen, for a router that spreads its ties."""
+        self.first_turns, slots = np.zeros(0, np.int64), 1
         if self.kind == STICKY:  # A hash of a session's id spreads them no better than this.
             assert trace.turns is not None
             homes = np.random.default_rng(0).integers(replicas, size=len(trace))
             self.replica_of = homes[trace.turns.first_turns()]
-        elif self.kind == CACHE_AWARE:
+        elif self.kind == STICKY_LEAST_LOADED:
+            assert trace.turns is not None
+            self.first_turns, self.replica_of[:] = trace.turns.first_turns(), NONE
+        elif self.kind != ROUND_ROBIN:
             assert trace.turns is not None
             blocks = trace.prompt_tokens // trace.block_size
             distinct = _new_blocks(trace.hashes, trace.offsets, blocks, trace.turns.previous)
@@ -46,15 +55,27 @@ class Router:
 
     def route(self, id_: int) -> int:
         if self.kind == ROUND_ROBIN:
-            self.replica_of[id_] = self.turn
-            self.turn = self.turn + 1 if self.turn + 1 < len(self.unfinished) else 0
-        elif self.kind == CACHE_AWARE:
+            self.replica_of[id_] = self._next_in_turn()
+        elif self.kind == STICKY_LEAST_LOADED:
+            # No client says that its session is over, so the fewest sessions are the next in turn.
+            first = self.first_turns[id_]
+            if self.replica_of[first] == NONE:
+                self.replica_of[first] = self._next_in_turn()
+            self.replica_of[id_] = self.replica_of[first]
+        elif self.kind != STICKY:
             self.replica_of[id_] = self._follow_prefix(id_)
+            if self.kind == CACHE_AWARE:
+                self.turn += 1
+                self.last_turn[self.replica_of[id_]] = self.turn
         self.unfinished[self.replica_of[id_]] += 1
         return self.replica_of[id_]
 
     def finish(self, id_: int) -> None:
         self.unfinished[self.replica_of[id_]] -= 1
+
+    def _next_in_turn(self) -> int:
+        self.turn += 1
+        return (self.turn - 1) % len(self.unfinished)
 
     @subroutine
     def _follow_prefix(self, id_: int) -> int:
@@ -84,10 +105,15 @@ class Router:
         """Choose among the replicas that have seen this block, or with NONE among all."""
         best = NONE
         for replica in range(len(self.unfinished)):
-            is_better = best == NONE or self.unfinished[replica] < self.unfinished[best]
+            is_better = best == NONE or self._is_idler(replica, best)
             if is_better and (slot == NONE or self._has_seen(replica, slot)):
                 best = replica
         return best
+
+    def _is_idler(self, replica: int, other: int) -> bool:
+        if self.unfinished[replica] == self.unfinished[other]:
+            return self.last_turn[replica] < self.last_turn[other]
+        return self.unfinished[replica] < self.unfinished[other]
 
     def _has_seen(self, replica: int, slot: int) -> bool:
         return self.seen_by[slot, replica // 64] >> replica % 64 & 1 == 1

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from wakman.errors import WakmanError, unknown, whole_number
 
-ROUTERS = ("round_robin", "sticky", "cache_aware")
+ROUTERS = ("round_robin", "sticky", "cache_aware", "sticky_least_loaded", "cache_aware_fixed_ties")
 MAX_REPLICAS = 1024
 
 
@@ -14,8 +14,8 @@ class Fleet:
 
     replicas: int = 1
     router: str = "cache_aware"
-    """`round_robin` takes the replicas in turn, and `sticky` keeps a conversation on one.
-    `cache_aware` is the rule of vllm-router."""
+    """`round_robin` takes the replicas in turn, and the sticky ones keep a conversation on one.
+    The cache-aware ones follow a prompt's prefix. docs/fleets.md has the rules."""
 
     def __post_init__(self) -> None:
         if not 0 < whole_number("fleet.replicas", self.replicas) <= MAX_REPLICAS:
