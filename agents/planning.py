@@ -2,17 +2,30 @@
 
 import math
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
+from typing import Any, TypeVar
 
 import numpy as np
 from joblib import Parallel, delayed
 from tqdm import tqdm
 
 from wakman.agents.trials import PlanTask, Search
+from wakman.cache.size import tokens_to_serve
 from wakman.envs.engine import ample_tokens
 from wakman.errors import WakmanError
-from wakman.runs.capacity import ADMISSION, STOCK, WAYS, Capacities, Setup, Sizing, best_way
+from wakman.runs.capacity import (
+    LOADS,
+    STOCK,
+    WAYS,
+    Capacities,
+    Doubt,
+    Setup,
+    Sizing,
+    Trial,
+    best_released,
+)
 from wakman.traffic.costs import load_costs
 from wakman.traffic.fleet import ROUTERS
 from wakman.traffic.prefill import modelled_prefill
@@ -20,80 +33,162 @@ from wakman.traffic.prefill import modelled_prefill
 _LIGHTEST = 0.01  # At this share of what an engine could compute with no hit, requests seldom meet.
 _SHORTEST_SECONDS = 120.0  # A shorter burst says little of a steady load.
 _MAX_USERS = 1000  # For each replica.
+_CURVE_POINTS, _POOLS, _LARGEST_POOL = 3, 4, 2**23
+
+Key = TypeVar("Key")
 
 
-def plan_capacity(
-    task: PlanTask,
-    today: Setup,
-    cpu_sizes: Sequence[int],
-    cost_error: float,
-    is_managed: bool = True,
-    workers: int = 1,
-) -> Capacities:
-    """`today` is stock. Unless the model `is_managed`, there is no other way to run it."""
-    now = task.run(today, task.replicas, task.level)
-    if 100 * now.rejected > 100 - task.percentile:
-        raise WakmanError(
-            f"no load can meet this SLO: {now.rejected:.0%} of the requests are too large for a "
-            f"pool of {today.cache_tokens:,} tokens; give a larger one"
+class Planner:
+    """A planner runs the searches of one plan. Unless the model `is_managed`, all are of stock."""
+
+    def __init__(self, task: PlanTask, is_managed: bool = True, workers: int = 1) -> None:
+        self._task, self._ways = task, WAYS if is_managed else WAYS[:1]
+        # Without max_nbytes, large traces would arrive read-only and be compiled for anew.
+        self._parallel = Parallel(workers, return_as="generator", max_nbytes=None, batch_size=1)
+
+    def plan(
+        self,
+        today: Setup,
+        cpu_sizes: Sequence[int],
+        doubts: Sequence[Doubt] = (),
+        trusts_costs: bool = True,
+        knows_router: bool = True,
+    ) -> Capacities:
+        """`today` is stock. Unless it `knows_router`, its router is only where to start."""
+        task = self._task
+        now = task.run(today, task.replicas, task.level)
+        if 100 * now.rejected > 100 - task.percentile:
+            raise WakmanError(
+                f"no load can meet this SLO: {now.rejected:.0%} of the requests are too large for "
+                f"a pool of {today.cache_tokens:,} tokens; give a larger one"
+            )
+        base, stock, routers = self._best_router(now, knows_router)
+        found = Capacities(now, base, bool(task.load.users), {base: stock}, routers)
+        self._size(found, [base._replace(way=way) for way in self._ways])
+
+        memories = [base._replace(cache_tokens=2 * base.cache_tokens)]
+        memories += [base._replace(cpu_tokens=size) for size in cpu_sizes]
+        # The slowest searches start first.
+        self._size(found, [m._replace(way=way) for way in (found.best, STOCK) for m in memories])
+        return replace(
+            found,
+            curves=self._curves(found),
+            doubts=self._doubted(found, doubts),
+            trusts_costs=trusts_costs,
         )
-    lowest, guess, highest = _loads(task)
-    search = partial(Search, task, lowest=lowest, highest=highest)
-    # Near a cliff luck could put the capacity on the wrong side of today's load.
-    if now.meets_slo:
-        stock = search(today, lowest=task.level).sizing(guess)
-    else:
-        below = task.level - 1 if task.load.users else task.rounded(0.98 * task.level)
-        stock = search(today, highest=max(below, lowest)).sizing(guess)._replace(is_open=False)
-    if not stock.most:
-        _check_slo(task, today, lowest)
-    guess = stock.load or lowest
-    # Without max_nbytes, large traces would arrive read-only and be compiled for anew.
-    parallel = Parallel(workers, return_as="generator", max_nbytes=None, batch_size=1)
 
-    def run(jobs: dict[Setup, Callable[[Search], Sizing]]) -> dict[Setup, Sizing]:
-        found = parallel(delayed(job)(search(setup)) for setup, job in jobs.items())
+    def over_pools(self, today: Setup) -> dict[Setup, Sizing]:
+        """Return each way's capacity, on pools from the least that serves to one with room."""
+        task, found = self._task, dict[Setup, Sizing]()
+        lowest, guess, _ = _loads(task)
+        for tokens in _pool_sizes(task):
+            setup = today._replace(cache_tokens=tokens)
+            found[setup] = self._search(setup).sizing(guess, counts_replicas=False)
+            guess = found[setup].load or guess
+        if not found[setup].most:
+            _check_slo(task, setup, lowest)
+        return found | self._run(
+            {
+                (ours := setup._replace(way=way)): partial(
+                    self._search(ours).sizing, stock.load or lowest, counts_replicas=False
+                )
+                for setup, stock in found.items()
+                for way in self._ways[1:]
+            }
+        )
+
+    def _search(self, setup: Setup) -> Search:
+        lowest, _, highest = _loads(self._task)
+        return Search(self._task, setup, lowest, highest)
+
+    def _run(self, jobs: Mapping[Key, Callable[[], Any]]) -> dict[Key, Any]:
+        found = self._parallel(delayed(job)() for job in jobs.values())
         bar = tqdm(found, total=len(jobs), unit="search", leave=False, disable=None)
         with warnings.catch_warnings():  # joblib takes a large fleet's memory for a leak.
             warnings.filterwarnings("ignore", "A worker stopped")
             return dict(zip(jobs, list(bar), strict=True))
 
-    others = [today._replace(way=way) for way in WAYS[1:] if is_managed]
-    found = {today: stock} | run(dict.fromkeys(others, partial(Search.sizing, guess=guess)))
-    ways = {setup.way: sizing for setup, sizing in found.items()}
-    best = best_way(ways)
+    def _stock(self, now: Trial) -> Sizing:
+        """Near a cliff luck could put the capacity on the wrong side of today's load."""
+        task, search = self._task, self._search(now.setup)
+        guess = _loads(task)[1]
+        if now.meets_slo:
+            return replace(search, lowest=task.level).sizing(guess)
+        below = task.level - 1 if task.load.users else task.rounded(0.98 * task.level)
+        stock = replace(search, highest=max(below, search.lowest)).sizing(guess)
+        if not stock.most:
+            _check_slo(task, now.setup, search.lowest)
+        return stock._replace(is_open=False)
 
-    memories = [today._replace(cache_tokens=2 * today.cache_tokens)]
-    memories += [today._replace(cpu_tokens=size) for size in cpu_sizes if size != today.cpu_tokens]
-    is_fleet = task.replicas > 1 or not stock.fewest or stock.fewest.replicas > 1
-    routers = [today._replace(router=name) for name in ROUTERS if is_fleet]
-    slowdowns = 1 + cost_error, 1 / (1 + cost_error)
-    jobs: dict[Setup, Callable[[Search], Sizing]] = {}
-    for way in dict.fromkeys((best, STOCK)):  # The slowest searches start first.
-        near, fewest = ways[way].load or guess, ways[way].fewest
-        count = fewest.replicas if fewest else math.ceil(task.replicas * task.level / near)
-        for setup in memories:
-            jobs[setup._replace(way=way)] = partial(Search.sizing, guess=near)
-        for setup in routers:
-            jobs[setup._replace(way=way)] = partial(Search.replicas_alone, guess=count)
-        for slowdown in slowdowns:
-            jobs[today._replace(way=way, slowdown=slowdown)] = partial(
-                Search.sizing, guess=near / slowdown, counts_replicas=False
-            )
-    found |= run({setup: job for setup, job in jobs.items() if setup not in found})
+    def _best_router(self, now: Trial, is_known: bool) -> tuple[Setup, Sizing, dict[str, Sizing]]:
+        """A router's fault must not pass for wakman's gain, so stock gets its best router."""
+        task, today, stock = self._task, now.setup, self._stock(now)
+        if task.replicas == stock.replicas == 1:
+            return today, stock, {}
+        guess = task.replicas * task.level / (stock.load or task.level)
+        others = {
+            name: partial(self._search(today._replace(router=name)).replicas_alone, guess)
+            for name in ROUTERS
+            if name != today.router
+        }
+        routers = {today.router: stock} | self._run(others)
+        best = best_released(routers)
+        # A count that nobody asked for must be one that the line to paste achieves.
+        is_out_of_reach = not is_known and stock.replicas < routers[best].replicas < math.inf
+        if not (routers[best].saves_replicas(stock) or is_out_of_reach):
+            return today, stock, routers
+        base = today._replace(router=best)
+        routers[best] = self._stock(task.run(base, task.replicas, task.level))
+        return base, routers[best], routers
 
-    def both(setups: list[Setup]) -> list[tuple[Setup, Sizing, Sizing]]:
-        return [(setup, found[setup], found[setup._replace(way=best)]) for setup in setups]
+    def _size(self, found: Capacities, setups: Sequence[Setup]) -> None:
+        jobs = {}
+        for setup in (each for each in setups if each not in found.sizings):
+            search, near = self._search(setup), found.ways.get(setup.way, found.stock)
+            # All start from stock's fleet, so that luck in the search favours none.
+            fleet = found.stock.fewest and found.stock.fewest.replicas
+            jobs[setup] = partial(search.sizing, near.load or search.lowest, replicas=fleet)
+        found.sizings.update(self._run(jobs))
 
-    spreads = {}
-    for way in (STOCK, best):
-        slower, faster = (found[today._replace(way=way, slowdown=each)] for each in slowdowns)
-        spreads[way] = slower, faster
-    admitting = None
-    if is_managed and not now.meets_slo:
-        admitting = task.run(today._replace(way=ADMISSION), task.replicas, task.level)
-    changes = both(memories), both(routers), spreads
-    return Capacities(now, admitting, bool(task.load.users), ways, *changes, cost_error)
+    def _curves(self, found: Capacities) -> dict[str, list[Trial]]:
+        task = self._task
+        start = min(found.stock.load or _loads(task)[0], task.level)
+        between = np.geomspace(start, task.level, _CURVE_POINTS + 1)[1:-1]
+        levels = sorted({min(task.rounded(level), task.level) for level in between} | {task.level})
+        trials = self._run(
+            {
+                (way, level): partial(task.run, found.base._replace(way=way), task.replicas, level)
+                for way in found.ways
+                for level in levels
+            }
+        )
+        return {way: [trials[way, level] for level in levels] for way in found.ways}
+
+    def _doubted(
+        self, found: Capacities, doubts: Sequence[Doubt]
+    ) -> dict[Doubt, dict[Setup, Sizing]]:
+        jobs, doubted = {}, dict[Doubt, dict[Setup, Sizing]]()
+        for doubt in doubts:
+            for setup in (found.base, *found.contenders()):
+                if doubt.name == LOADS and not (setup.cpu_tokens or found.base.cpu_tokens):
+                    doubted.setdefault(doubt, {})[setup] = found.sizings[setup]
+                    continue
+                search = self._search(setup.under(doubt))
+                guess = (found.sizings[setup].load or search.lowest) / doubt.slowdown
+                jobs[doubt, setup] = partial(search.sizing, guess, counts_replicas=False)
+        for (doubt, setup), sizing in self._run(jobs).items():
+            doubted.setdefault(doubt, {})[setup] = sizing
+        return doubted
+
+
+def _pool_sizes(task: PlanTask) -> list[int]:
+    """Return powers of two, up to one that holds all the traffic or is as large as any GPUs'."""
+    trace, size = task.trace, task.trace.block_size
+    longest = int((trace.prompt_tokens + trace.output_tokens).max()) + 2 * size
+    least = tokens_to_serve(longest, size, task.layout, task.timing.max_num_batched_tokens)
+    most = max(min(len(np.unique(trace.hashes)) * size, _LARGEST_POOL), 4 * least)
+    powers = np.linspace(math.ceil(math.log2(max(least, most / 512))), math.log2(most), _POOLS)
+    return sorted({2 ** round(power) for power in powers})
 
 
 def _loads(task: PlanTask) -> tuple[float, float, float]:

@@ -3,6 +3,9 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
 
 from wakman.agents.evaluation import Agent, evaluate
 from wakman.agents.service import service_of
@@ -10,14 +13,24 @@ from wakman.cache.layout import Layout
 from wakman.cache.tier import CpuTier
 from wakman.envs.sim_engine import SimEngine
 from wakman.policies.registry import LRU
-from wakman.runs.capacity import ADMISSION, STOCK, Setup, Sizing, Trial
+from wakman.runs.capacity import (
+    ADMISSION,
+    CLOCK,
+    LOADS,
+    REPLIES,
+    SLOW_LOADS,
+    STOCK,
+    Setup,
+    Sizing,
+    Trial,
+)
 from wakman.selection.auto import Auto
 from wakman.selection.monitor import STEP_SECONDS
 from wakman.simulator.load import USER_GAP_SECONDS
 from wakman.traffic import Trace
 from wakman.traffic.costs import load_costs
 from wakman.traffic.fleet import MAX_REPLICAS, Fleet
-from wakman.traffic.load import Load, Slo
+from wakman.traffic.load import Load, Slo, clock_tick
 from wakman.traffic.timing import Timing
 
 _FEW_REPLICAS, _TIMES_THE_GUESS = 8, 4  # The search for a fleet gives up beyond both.
@@ -40,6 +53,8 @@ class PlanTask:
     slo: Slo
     percentile: int
     max_hold: float
+    attention_error: float = 1.0
+    """With slower or faster steps, attention is off by this factor besides."""
 
     @property
     def level(self) -> float:
@@ -62,12 +77,10 @@ class PlanTask:
         return round(level) if self.load.users else float(f"{level:.3g}")
 
     def run(self, setup: Setup, replicas: int, level: float) -> Trial:
-        engine, load, timing = SimEngine(), self.load_at(level, replicas), self.timing
-        if setup.slowdown != 1:
-            timing = replace(timing, costs=load_costs(timing.costs).scaled(setup.slowdown))
+        engine, load, timing = SimEngine(), self.load_at(level, replicas), self._timing(setup)
         evaluate(
             self._agent(setup.way, replicas, load),
-            *(engine, self.trace, setup.cache_tokens, timing, self.layout),
+            *(engine, self._trace(setup.doubt), setup.cache_tokens, timing, self.layout),
             load=load,
             max_hold=self.max_hold,
             tier=CpuTier(setup.cpu_tokens) if setup.cpu_tokens else None,
@@ -88,6 +101,27 @@ class PlanTask:
             longest_tokens=row["longest_tokens"],
         )
 
+    def _timing(self, setup: Setup) -> Timing:
+        costs = load_costs(self.timing.costs)
+        if setup.doubt == LOADS:
+            costs = costs._replace(per_loaded=SLOW_LOADS * costs.per_loaded)
+        if setup.slowdown != 1:
+            costs = costs.scaled(setup.slowdown)
+            factor = self.attention_error ** (1 if setup.slowdown > 1 else -1)
+            costs = costs._replace(per_pair=factor * costs.per_pair)
+        return replace(self.timing, costs=costs)
+
+    def _trace(self, doubt: str) -> Trace:
+        if doubt == CLOCK:
+            arrival = self.trace.arrival
+            late = clock_tick(arrival) * np.random.default_rng(0).random(len(arrival))
+            return replace(self.trace, arrival=np.sort(arrival + late))
+        return self._rewritten if doubt == REPLIES else self.trace
+
+    @cached_property
+    def _rewritten(self) -> Trace:
+        return self.trace.with_replies_rewritten()
+
     def _agent(self, way: str, replicas: int, load: Load) -> Agent:
         if way == STOCK:
             return LRU
@@ -107,15 +141,18 @@ class Search:
     highest: float
     _trials: dict[tuple[int, float], Trial] = field(default_factory=dict)
 
-    def sizing(self, guess: float, counts_replicas: bool = True) -> Sizing:
+    def sizing(
+        self, guess: float, counts_replicas: bool = True, replicas: int | None = None
+    ) -> Sizing:
+        """Start from a `guess` at the load, and at the `replicas` if there is one."""
         task, most = self.task, self._most_load(guess)
         fewest = None
         if counts_replicas and most:
-            fewest = self._fewest_replicas(task.replicas * task.level / most.load)
+            fewest = self._fewest_replicas(replicas or task.replicas * task.level / most.load)
         is_open = most is not None and most.load >= self.highest
         return Sizing(most, is_open, fewest, tuple(self._trials.values()))
 
-    def replicas_alone(self, guess: int) -> Sizing:
+    def replicas_alone(self, guess: float) -> Sizing:
         fewest = self._fewest_replicas(guess)
         return Sizing(None, False, fewest, tuple(self._trials.values()))
 

@@ -122,6 +122,8 @@ class Planning(ModelSettings):
     load: Load = field(default_factory=Load)
     slo: Slo = field(default_factory=Slo)
     percentile: int = 90
+    pause: float | None = None
+    """Users take this many seconds between a reply and their next turn, if no clock tells."""
     fleet: Fleet = field(default_factory=Fleet)
     tiers: list[float] = field(default_factory=lambda: [2.0, 4.0, 8.0])
     max_hold: float = MAX_HOLD
@@ -137,6 +139,7 @@ class Planning(ModelSettings):
             raise WakmanError("load.timeout must be above slo.ttft, or no turn could miss the SLO")
         if self.percentile not in (50, 90, 99):
             raise WakmanError(f"percentile must be 50, 90 or 99, not {self.percentile}")
+        require_positive("pause", self.pause or 0, or_zero=True)
         for times in self.tiers:
             require_positive("each of tiers", times)
         require_positive("max_hold", self.max_hold, or_zero=True)

@@ -9,8 +9,6 @@ from support import read_csv
 
 from wakman import api
 from wakman.agents.trials import PlanTask, _last_true
-from wakman.report.plan_text import PlanText
-from wakman.runs.capacity import Capacities, Setup, Sizing, Trial
 from wakman.scripts.main import main
 from wakman.traffic.costs import Costs, costs_json
 from wakman.traffic.load import Load, Slo, clock_tick, scaled_times
@@ -18,12 +16,12 @@ from wakman.traffic.load import Load, Slo, clock_tick, scaled_times
 COSTS = Costs(0.25, 0, 2e-3, 0, 0)
 
 
-def write_chats(path, conversations=240, tick=0.001):
+def write_chats(path, conversations=240, tick=0.001, shared=0):
     """Chats of five turns, whose prompts grow from 640 tokens. A pool of 4,096 holds about five."""
     rng, rows = np.random.default_rng(0), []
     for number, start in enumerate(rng.exponential(20, conversations).cumsum()):
         for turn in range(5):
-            ids = [100 * number + block for block in range(10 + turn)]
+            ids = [100 * number * (block >= shared) + block for block in range(10 + turn)]
             seconds = (start + 20 * turn + rng.uniform(0, 8)) // tick * tick
             lengths = {"input_length": 64 * len(ids), "output_length": 4}
             rows.append({"timestamp": round(1000 * seconds), **lengths, "hash_ids": ids})
@@ -70,7 +68,8 @@ def test_the_command_that_a_plan_gives_repeats_its_trial(planned, tmp_path):
 
 
 def test_one_replica_fewer_than_a_plan_names_fails_the_slo(planned):
-    today = {"cache_tokens": 4096, "cpu_tokens": 0, "router": "cache_aware", "load_scale": 6}
+    today = {"cache_tokens": 4096, "cpu_tokens": 0, "load_scale": 6}
+    today["router"] = planned.record["router"]
     for way, needed in planned.record["replicas_needed"].items():
         rows = [
             row for row in planned.table("plan") if (today | {"way": way}).items() <= row.items()
@@ -96,7 +95,7 @@ def test_the_page_opens_with_the_answer_and_keeps_a_name_as_text(planned, open_p
     text = page.inner_text("body")
     assert "The model is <b>org/model</b>" in text and not page.locator("b").count()
     assert "their error was up to 12%" in text and "past the cliff" in text
-    assert "40 times as fast as a prefill" in text and "--enable-scale-out" in text
+    assert "40 times as fast as a prefill" in text and "vllm-router --policy" in text
     assert page.evaluate(
         "[...document.querySelectorAll('.wide')].every(e => e.scrollWidth <= e.clientWidth)"
     )
@@ -120,70 +119,7 @@ def test_users_are_counted_whole(words, tmp_path, capsys):
     users = api.Run(tmp_path).record["capacity"]["stock"]
     said = " ".join(capsys.readouterr().out.split())
     assert users == int(users) > 4 and f"carries {users} users under stock" in said
-    assert f"clear of the cliff, at {4 / users:.0%}" in said and "vllm-router" not in said
-
-
-def text_of(stock, eviction, admission, tier, ours_with_tier=None, **more):
-    today = Setup("stock", 1000, 0, "cache_aware")
-
-    def sizing(load):
-        trial = Trial(today, 1, load, True, 4.0, 9.0, 10.0, 9.0, 0.5, 0, 100)
-        return Sizing(trial if load else None, False, trial if load else None, (trial,))
-
-    ways = {"stock": sizing(stock), "eviction": sizing(eviction), "admission": sizing(admission)}
-    memories = [
-        (today._replace(cache_tokens=2000), sizing(stock), sizing(stock)),
-        *(
-            (today._replace(cpu_tokens=size), sizing(load), sizing(ours_with_tier or load))
-            for size, load in ((2**21, (stock + tier) / 2), (2**22, tier), (2**23, 1.02 * tier))
-        ),
-    ]
-    now = sizing(1).most._replace(meets_slo=stock >= 1)
-    found = Capacities(now, None, False, ways, memories, [], {}, 0.2)
-    return PlanText(found, 5.0, 90, 300.0, "org/model", 2**16, cpu_token_bytes=2**16, **more)
-
-
-@pytest.mark.parametrize(
-    ("loads", "opening", "flags"),
-    [
-        (
-            (1, 1.02, 1, 2),
-            "More memory is the answer, and wakman is not. With a CPU tier of 256",
-            "",
-        ),
-        ((1, 1, 1, 2, 3), "More memory is the answer, and wakman helps only with it", ""),
-        ((1, 1, 1, 1, 3), "More memory is the answer, and wakman helps only with it", ""),
-        ((1, 1, 1.04, 1), "Neither wakman nor more memory", ""),
-        ((1, 1.3, 1.35, 1), "Run wakman: on the same GPUs it carries 1.3 times", "--scheduler-cls"),
-        ((1, 1, 2, 1.5), "Run wakman with admission", "WAKMAN_ARMS=serving"),
-        ((1, 1.3, 1.3, 3), "More memory does more than wakman", "--scheduler-cls"),
-        ((0, 0, 0, 1), "More memory is the answer", ""),
-    ],
-)
-def test_the_answer_follows_the_capacities(loads, opening, flags):
-    plan = text_of(*loads)
-    assert plan.text().startswith(opening[:60]) and plan.answer()[0].startswith(opening)
-    line = plan.lines()[0][1]
-    assert flags in line and ("wakman" in line) == bool(flags)
-    assert ("slowest turns pay" in plan.answer()[0]) == ("admission" in opening)
-    assert ("--kv-offloading-size 256" in plan.text()) == (loads[3] > loads[0])
-
-
-def test_a_router_that_needs_fewer_replicas_is_in_the_answer_and_the_lines():
-    plan = text_of(0.2, 0.2, 0.2, 0.2)
-    stock, today = plan.found.ways["stock"], plan.found.today.setup
-    for router, count in {"cache_aware": 9, "sticky": 5, "round_robin": 6}.items():
-        sizing = stock._replace(fewest=stock.most._replace(replicas=count))
-        plan.found.routers.append((today._replace(router=router), sizing, sizing))
-    plan.found.ways["stock"] = plan.found.routers[0][1]
-    assert "Behind sticky it needs 5 under stock" in plan.answer()[1]
-    assert "--policy consistent_hash" in plan.lines()[-1][1]
-
-
-def test_a_trace_that_shows_no_more_than_todays_load_is_said_to_be_too_short():
-    plan = text_of(1, 1, 1, 1)
-    plan.found.ways["stock"] = plan.found.ways["stock"]._replace(is_open=True)
-    assert "too short to tell" in plan.answer()[0] and "cliff" not in plan.answer()[2]
+    assert f"would be clear of the cliff, at {4 / users:.0%}" in said and "router" not in said
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -215,6 +151,8 @@ def test_slower_traffic_keeps_no_bursts_that_only_a_coarse_clock_made():
         ("percentile=95", "50, 90 or 99"),
         ("timing=paced", "plan needs timing=batched"),
         ("tiers=[-2]", "each of tiers"),
+        ("pause=3", "the trace's clock tells its pauses"),
+        ("gpu=h900", "unknown gpu 'h900'; choose from: h100-sxm"),
     ],
 )
 def test_what_cannot_be_planned_is_refused_with_the_cause(words, more, cause, tmp_path, capsys):
@@ -223,16 +161,50 @@ def test_what_cannot_be_planned_is_refused_with_the_cause(words, more, cause, tm
     assert cause in capsys.readouterr().err
 
 
-def test_a_trace_with_no_clock_to_scale_asks_for_users(tmp_path, capsys):
-    trace = write_chats(tmp_path / "chats.jsonl", 5, tick=10**6)
-    assert main(["plan", f"trace={trace}", f"out={tmp_path / 'run'}"]) == 2
-    assert "give today's load as load.users" in capsys.readouterr().err
+def test_a_log_with_no_clock_is_planned_with_the_pauses_that_the_user_gives(
+    words, tmp_path, capsys
+):
+    trace = write_chats(tmp_path / "chats.jsonl", 40, tick=10**6)
+    given = ["plan", f"trace={trace}", words[1], "load.users=2", "load.seconds=400", "workers=1"]
+    assert main([*given, f"out={tmp_path / 'none'}"]) == 2
+    assert "load.users, and the mean seconds from a reply" in capsys.readouterr().err
+    turns = {}
+    for pause in (2, 20):
+        out = tmp_path / str(pause)
+        assert main([*given, f"pause={pause}", "cache.tokens=2048", "tiers=[]", f"out={out}"]) == 0
+        rows = (row for row in api.Run(out).table("plan") if row["load_users"] == 2)
+        turns[pause] = next(row["turns_a_minute"] for row in rows if row["way"] == "stock")
+    # A chat of five turns has four pauses, and takes about 7 s of the engine.
+    assert turns[20] == pytest.approx(2 * 5 * 60 / (4 * 20 + 7), rel=0.25)
+    assert turns[2] > 3 * turns[20]
 
 
-def test_admission_is_named_where_it_carries_no_more_but_needs_fewer_replicas():
-    plan = text_of(1, 1, 1, 2)
-    assert "would do" not in plan.answer()[1]
-    for way in ("stock", "eviction"):
-        sizing = plan.found.ways[way]
-        plan.found.ways[way] = sizing._replace(fewest=sizing.fewest._replace(replicas=3))
-    assert "With wakman's admission, 1 would do." in plan.answer()[1]
+def test_with_no_pool_it_shows_the_curve_and_gives_no_verdict(words, tmp_path, open_page):
+    more = ["load.users=8", "load.seconds=300", "workers=1"]
+    assert main(["plan", *words[:2], *more, f"out={tmp_path}"]) == 0
+    record = api.Run(tmp_path).record
+    stock = list(record["capacity_by_pool"]["stock"].values())
+    assert record["recommended"] is None and "serve" not in record
+    assert len(stock) == 4 and stock[-1] > 1.5 * stock[0] > 0
+    text = open_page(tmp_path / "report.html", 375).inner_text("body")
+    assert "none was given" in text and "524,288" not in text
+    assert not any(words in text for words in ("Run wakman", "vllm serve", "cliff"))
+
+
+def test_each_way_is_run_up_to_todays_load(planned):
+    today = {"replicas": 1, "cache_tokens": 4096, "cpu_tokens": 0}
+    rows = [row for row in planned.table("plan") if today.items() <= row.items()]
+    for way, capacity in planned.record["capacity"].items():
+        loads = {row["load_scale"] for row in rows if row["way"] == way and row["slowdown"] == 1}
+        assert 6 in loads and any(1.5 * capacity < load < 6 for load in loads)
+
+
+def test_a_routers_fault_is_not_counted_as_wakmans_gain(words, tmp_path):
+    """Chats that share an opening all follow it to one replica, behind a cache-aware router."""
+    trace = write_chats(tmp_path / "chats.jsonl", 120, shared=6)
+    more = ["load.scale=4", "fleet.replicas=3", "fleet.router=cache_aware", "tiers=[]", "workers=1"]
+    assert main(["plan", f"trace={trace}", *words[1:], *more, f"out={tmp_path / 'run'}"]) == 0
+    record = api.Run(tmp_path / "run").record
+    assert record["answer"].startswith("Change the router first. Stock vLLM needs over")
+    assert "cache_aware" not in record["router"] and record["recommended"] == "stock"
+    assert record["replicas_needed"]["stock"] == 2

@@ -6,8 +6,8 @@ from wakman.cache.layout import Group, Layout, PlannedLayout, fields_of, is_alik
 from wakman.cache.size import Shape
 from wakman.conf.traffic_schema import SIZE_KEYS
 from wakman.errors import WakmanError
-from wakman.models.config import find_config
-from wakman.models.plan import Plan
+from wakman.models.config import find_config, read_config
+from wakman.models.plan import FORMAT, Plan
 from wakman.rig.ask import plan_config
 from wakman.runs.invocation import Invocation
 from wakman.scripts.inputs.telling import tell
@@ -17,6 +17,7 @@ _OF_A_MODEL = (
     *("gib", "gib_per_gpu", "cpu_gib", "dtype", "tensor_parallel_size", "pipeline_parallel_size"),
 )
 _WITH_A_TIER = ("compare", "train", "plan")
+_ADVISING = ("analyze", "plan")
 
 
 def model_plan(invocation: Invocation[Any]) -> Plan | None:
@@ -37,7 +38,7 @@ def model_plan(invocation: Invocation[Any]) -> Plan | None:
             raise WakmanError(
                 f"cache.{keys[0]} and the like need model=PATH, of a model's config.json"
             )
-        if settings.model and invocation.verb not in ("analyze", "plan"):
+        if settings.model and invocation.verb not in _ADVISING:
             raise WakmanError(f"model={settings.model} is no folder or file")
         return None
     gpus = cache.tensor_parallel_size or 1, cache.pipeline_parallel_size or 1
@@ -47,6 +48,11 @@ def model_plan(invocation: Invocation[Any]) -> Plan | None:
     ):
         raise WakmanError(f"{min(typed)} cannot describe this model's groups; leave it out")
     if cache.gib_per_gpu and plan.gpus == 1 and not cache.tensor_parallel_size:
+        if invocation.verb in _ADVISING and read_config(config).get("format") != FORMAT:
+            raise WakmanError(
+                "cache.gib_per_gpu needs the GPUs of a replica, as cache.tensor_parallel_size=N, "
+                "even if that is 1"
+            )
         tell("The model is taken to be on one GPU; for more, give cache.tensor_parallel_size")
     if plan.reason and plan.groups:
         tell(f"Warning: a server would leave this model stock, because {plan.reason}")

@@ -9,11 +9,12 @@ from typing import Any
 from wakman.cache.layout import Layout, PlannedLayout
 from wakman.cache.size import pool_blocks, replayed_block_size
 from wakman.conf.schema import PolicyRunSettings
-from wakman.conf.traffic_schema import TraceSettings, TrafficSettings
+from wakman.conf.traffic_schema import ModelSettings, TraceSettings, TrafficSettings
 from wakman.envs.server_engine import ServerEngine
 from wakman.errors import WakmanError
 from wakman.names import ARM_SETS
 from wakman.runs.invocation import Invocation
+from wakman.scripts.inputs.context import check_workload, within_context
 from wakman.scripts.inputs.costs import require_costs
 from wakman.scripts.inputs.pool import model_plan, settle_pool, take_pool
 from wakman.scripts.inputs.telling import tell
@@ -51,6 +52,8 @@ def chosen_traffic(invocation: Invocation[TrafficSettings]) -> LoadedTraffic | W
         tell(f"The server has a pool of {tokens:,} tokens, in blocks of {block_size}")
     if suite_of(settings):
         _check_suite(invocation)
+    elif isinstance(traffic, Workload):
+        check_workload(traffic, settings)
     if isinstance(settings, PolicyRunSettings):
         _warn_of_late_users(settings.load, traffic, USER_GAP_SECONDS / settings.fleet.replicas)
     block_size = (
@@ -96,12 +99,13 @@ def first_trace(invocation: Invocation[TrafficSettings]) -> Trace:
     return traffic.replicas[0].trace
 
 
-def chosen_trace(invocation: Invocation[TraceSettings]) -> LoadedTraffic:
+def chosen_trace(invocation: Invocation[ModelSettings]) -> LoadedTraffic:
     """Read the trace, and tell the user what was inferred."""
     settings = invocation.settings
     if settings.trace is None:
         raise WakmanError("name a file or a folder of traffic, as trace=PATH")
     traffic = read_traffic(settings.trace, ReadOptions(**_given_options(settings)))
+    traffic = within_context(traffic, settings)
     if invocation.verb == "plan" or (invocation.verb == "compare" and invocation.fleet_keys):
         traffic = _to_route(invocation, traffic)
     for finding in traffic.findings:

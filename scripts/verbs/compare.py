@@ -23,9 +23,13 @@ cache.cpu_tokens=N  a CPU tier, or cache.cpu_gib with a model; it evicts as the 
                   cache.cpu_policy=NAME
 fleet.replicas=N  that many of the pool and tier, each with its own selector; recordings of several
                   replicas are then routed anew
-fleet.router=NAME cache_aware (the default), sticky or round_robin
+fleet.router=NAME cache_aware (the default), cache_aware_fixed_ties, sticky, sticky_least_loaded
+                  or round_robin
 timing=NAME       paced (the default), serial, or batched: vLLM's steps, and users who wait
-timing.costs=NAME in batched timing, what a step takes: reference, a preset or a costs.json
+timing.costs=NAME in batched timing, what a step takes: reference, a preset or a costs.json;
+                  a model needs these, or a recording to fit them to, or
+gpu=NAME          its GPUs, such as h100 or a100-80gb, with cache.tensor_parallel_size of them
+max_model_len=N   the server's context, if it is not the model's own
 load.users=N      N users go through the conversations, which seeds other than 0 shuffle
 load.scale=X      or conversations start X times as often
 load.seconds=S    when the run ends; turns count from load.warm_up_seconds (0) until then

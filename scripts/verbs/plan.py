@@ -5,15 +5,21 @@ trace=PATH        today's traffic, read as `wakman analyze --help` tells; the re
 skip_bad_rows=true  leave out the rows of a log that cannot be used, and count them
 model=PATH        the model's folder, its config.json, or what `wakman doctor --json` printed;
                   a name serves for the lines to paste alone
-cache.gib_per_gpu=X  a replica's pool, or cache.gib, cache.blocks or cache.tokens, as for `analyze`
+cache.gib_per_gpu=X  a replica's pool, or cache.gib, cache.blocks or cache.tokens, as for `analyze`;
+                  with no pool, it shows the capacity over several sizes, and gives no advice
 cache.cpu_gib=X   its CPU tier, if it has one today, or cache.cpu_tokens
-timing.costs=NAME what a step takes: the costs.json of `wakman calibrate`, a preset or reference
+timing.costs=NAME what a step takes: the costs.json of `wakman calibrate`, a preset or reference;
+                  without it the costs are fitted to a recording, or come from the model and
+gpu=NAME          its GPUs, such as h100 or a100-80gb, with cache.tensor_parallel_size of them
+max_model_len=N   the server's context, if it is not the model's own
 slo.ttft=S        turns must get their first token within this many seconds (5),
 percentile=P      and this many percent of them: 50, 90 (the default) or 99
 load.users=N      today's load is N users, who go through the trace's conversations
 load.scale=X      or it is X times the trace's own rate (1)
-fleet.replicas=N  today's replicas (1, or as many as were recorded)
-fleet.router=NAME today's router: cache_aware (the default), sticky or round_robin
+pause=S           for a log with no clock: the mean time from a reply to the next turn
+fleet.replicas=N  today's replicas, unless recordings tell
+fleet.router=NAME today's router: cache_aware, cache_aware_fixed_ties, sticky, sticky_least_loaded
+                  or round_robin
 tiers=[X]         the CPU tiers to try, as multiples of the pool ([2,4,8])
 max_hold=S        after this wait, admission lets no later request go first (300)
 workers=N         processes for the simulator (one a core)
@@ -26,32 +32,41 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from joblib import cpu_count
 
-from wakman.agents.planning import plan_capacity
+from wakman.agents.planning import Planner
 from wakman.agents.trials import PlanTask
+from wakman.arrays import NONE
 from wakman.cache.layout import FULL
 from wakman.conf.schema import Planning
 from wakman.errors import WakmanError
 from wakman.report.cautions import costs_facts, extrapolations
 from wakman.report.plain_text import printable
 from wakman.report.plan_page import render_plan
+from wakman.report.plan_pools import PoolsText
+from wakman.report.plan_terms import Terms
 from wakman.report.plan_text import PlanText
-from wakman.report.wording import duration, served_name
-from wakman.runs.capacity import ADMISSION, STOCK, Capacities, Setup, Sizing
+from wakman.report.wording import served_name
+from wakman.runs.capacity import ADMISSION, CLOCK, LOADS, REPLIES, STOCK, Capacities, Doubt, Setup
 from wakman.runs.folder import RunFolder, run_folder
 from wakman.runs.invocation import Invocation
 from wakman.runs.provenance import provenance
 from wakman.scripts.hydra_bridge.grammar import words_of
-from wakman.scripts.inputs.costs import require_costs
+from wakman.scripts.inputs.context import REJECTED
+from wakman.scripts.inputs.costs import SettledCosts, require_costs
 from wakman.scripts.inputs.pool import model_plan, settle_pool
 from wakman.scripts.inputs.traffic import check_pool, chosen_trace
+from wakman.traffic import Trace
 from wakman.traffic.conversations import with_turns
-from wakman.traffic.costs import REFERENCE, costs_json, load_costs
+from wakman.traffic.costs import REFERENCE, costs_json
 from wakman.traffic.load import clock_tick
+from wakman.traffic.reading.reader import LoadedTraffic
+from wakman.traffic.timing import Timing
 
-_COSTS = "costs-with-loads.json"
+_COSTS, _FITTED, _DOUBTS = "costs-with-loads.json", "costs.json", "doubts.csv"
 _UNMEASURED_ERROR, _MIN_ERROR = 0.2, 0.05
+_ATTENTION_ERROR = 2.5  # Costs from short requests and a roofline differ by up to this in per_pair.
 _NOT_FOR_COMPARE = ("out", "overwrite", "percentile", "tiers", "timing", "workers")
 
 
@@ -60,64 +75,103 @@ def run(invocation: Invocation[Planning]) -> Path:
     traffic = chosen_trace(invocation)
     (replica,), cache = traffic.replicas, settings.cache
     is_recorded = replica.cache_tokens is not None
-    is_given = settle_pool(invocation, model, replica.trace.block_size, is_recorded)
-    layout, tier = cache.layout(), cache.tier()
-    check_pool(cache.tokens, replica.trace.block_size, layout)
+    has_pool = settle_pool(invocation, model, replica.trace.block_size, is_recorded) or is_recorded
+    layout, tier, trace = cache.layout(), cache.tier(), _conversations(settings, traffic)
+    check_pool(cache.tokens, trace.block_size, layout)
+    costs = require_costs(invocation, traffic)
     today = Setup(STOCK, cache.tokens, tier.tokens if tier else 0, settings.fleet.router)
-    sizes = sorted({0, *(round(times * cache.tokens) for times in settings.tiers)})
-    settled = require_costs(invocation, traffic)
-    error, assumptions = settled.error, []
-    if not (is_given or is_recorded):
-        assumptions.append(
-            "That pool is assumed, and the answer depends on it: give yours as cache.tokens, or "
-            "with a model as cache.gib_per_gpu."
-        )
-    if layout != FULL:
-        sizes = []
-        assumptions.append(
-            "wakman cannot model a CPU tier for this model's cache, so none is tried."
-        )
-    if not (traffic.tells_replies or settings.replies):
-        assumptions.append("Replies are taken to return intact; if not, add replies=rewritten.")
-    if not traffic.has_clock:
-        if not settings.load.users:
-            raise WakmanError("the log has no clock to scale; give today's load as load.users")
-        assumptions.append("The log has no clock, so its pauses are made up.")
-    elif not settings.load.users and (tick := clock_tick(replica.trace.arrival)):
-        assumptions.append(
-            f"The trace's clock ticks only every {duration(tick)}, so at its own rate requests "
-            "come in bursts that the server may not have had."
-        )
+    tiers = sorted({0, *(round(times * cache.tokens) for times in settings.tiers)})
+    tiers = tiers if has_pool and layout == FULL else []
+    facts = costs_facts(settings.timing, int((trace.prompt_tokens + trace.output_tokens).max()))
+    extrapolated, obstacle = extrapolations([facts]), model.reason if model else ""
+    notes = [f"{finding}." for finding in traffic.findings if finding.startswith(REJECTED)]
+    notes += [costs.note, *extrapolated]
+    if has_pool and layout != FULL:
+        notes.append("wakman cannot model a CPU tier for this model's cache, so none is tried.")
+    doubts = _doubts(settings, traffic, costs)
+    if Doubt(name=REPLIES) in doubts:
+        notes.append("The figures are for replies that return intact; or give replies=rewritten.")
 
-    with run_folder(invocation, ["report.html", "plan.csv", _COSTS]) as folder:
-        timing, costs = settings.timing, load_costs(settings.timing.costs)
-        if sizes and not costs.per_loaded:
-            per_loaded = costs.per_token * REFERENCE.per_loaded / REFERENCE.per_token
-            folder.write(_COSTS, costs_json(costs._replace(per_loaded=per_loaded)))
-            timing = replace(timing, costs=str(folder.path / _COSTS))
-            assumptions.append(
-                "These costs have no time for a load from the CPU, so that is taken to be "
-                f"{REFERENCE.per_token / REFERENCE.per_loaded:.0f} times as fast as a prefill."
-            )
+    with run_folder(invocation, ["report.html", "plan.csv", _COSTS, _FITTED, _DOUBTS]) as folder:
+        timing = settings.timing
+        if (any(tiers) or tier) and not costs.costs.per_loaded:
+            timing = _with_loads(timing, costs, folder, notes)
+            doubts.append(Doubt(name=LOADS))
+        elif costs.origin == "recording":  # The line that checks the advice needs them in a file.
+            folder.write(_FITTED, costs_json(costs.costs))
+            timing = replace(timing, costs=str(folder.path / _FITTED))
         task = PlanTask(
-            *(with_turns(replica.trace), timing, layout, settings.load, settings.fleet.replicas),
-            *(settings.slo, settings.percentile, settings.max_hold),
+            *(trace, timing, layout, settings.load, settings.fleet.replicas, settings.slo),
+            *(settings.percentile, settings.max_hold, _ATTENTION_ERROR if extrapolated else 1.0),
         )
-        obstacle, workers = model.reason if model else "", settings.workers or cpu_count()
-        spread = _UNMEASURED_ERROR if error is None else max(error, _MIN_ERROR)
-        found = plan_capacity(task, today, sizes, spread, not obstacle, workers)
-        facts = costs_facts(settings.timing, found.today.longest_tokens)
-        plan = PlanText(
-            *(found, settings.slo.ttft, settings.percentile, settings.max_hold),
-            *(served_name(settings.model), model.token_bytes if model else None, obstacle),
-            [*assumptions, settled.note, *extrapolations([facts])],
-            cpu_token_bytes=model.cpu_token_bytes if model else None,
-            options=_vllm_options(settings),
+        terms = Terms(
+            *(settings.slo.ttft, settings.percentile, settings.max_hold, task.level),
+            bool(settings.load.users),
+            *((model.token_bytes, model.cpu_token_bytes) if model else (None, None)),
+            task.attention_error,
         )
-        plan = replace(plan, check=_check(invocation, task, plan.way, found.ways[plan.way]))
-        _write(folder, invocation, plan, traffic.findings, facts | {"costs_error": error})
+        planner = Planner(task, not obstacle, settings.workers or cpu_count())
+        plan: PlanText | PoolsText
+        if has_pool:
+            trusts_costs = not extrapolated and costs.origin != "roofline"
+            knows_router = "fleet.router" in invocation.given
+            found = planner.plan(today, tiers, doubts, trusts_costs, knows_router)
+            plan = PlanText(
+                *(found, terms, obstacle),
+                knows_replicas=is_recorded or "fleet.replicas" in invocation.given,
+                knows_router=knows_router,
+                model=served_name(settings.model),
+                assumptions=notes,
+                check=_check(invocation, task, found, costs.origin == "recording"),
+                options=_vllm_options(settings),
+            )
+        else:
+            notes += [f"wakman leaves this model stock, because {obstacle}."] * bool(obstacle)
+            plan = PoolsText(planner.over_pools(today), terms, notes)
+        facts |= {"costs_origin": costs.origin, "costs_error": costs.error}
+        _write(folder, invocation, plan, traffic.findings, facts)
     print(f"{plan.text()}\n\nWrote report.html and plan.csv to {printable(str(folder.path))}")
     return folder.path
+
+
+def _conversations(settings: Planning, traffic: LoadedTraffic) -> Trace:
+    """Return the trace with its turns. Where no clock tells their pauses, the user must."""
+    trace = with_turns(traffic.replicas[0].trace)
+    if traffic.has_clock:
+        if settings.pause is not None:
+            raise WakmanError("the trace's clock tells its pauses; leave out pause")
+        return trace
+    if not settings.load.users or settings.pause is None:
+        raise WakmanError(
+            "the log has no clock; give today's load as load.users, and the mean seconds from a "
+            "reply to the next turn as pause"
+        )
+    assert trace.turns is not None
+    pauses = np.random.default_rng(0).exponential(settings.pause, len(trace))
+    return replace(trace, turns=trace.turns._replace(pause=pauses * (trace.turns.previous != NONE)))
+
+
+def _doubts(settings: Planning, traffic: LoadedTraffic, costs: SettledCosts) -> list[Doubt]:
+    trace = traffic.replicas[0].trace
+    slowdown = 1 + (_UNMEASURED_ERROR if costs.error is None else max(costs.error, _MIN_ERROR))
+    doubts = [Doubt(slowdown), Doubt(1 / slowdown)]
+    replies_fill_blocks = len(trace.hashes) > (trace.prompt_tokens // trace.block_size).sum()
+    if replies_fill_blocks and not (traffic.tells_replies or settings.replies):
+        doubts.append(Doubt(name=REPLIES))
+    if not settings.load.users and clock_tick(trace.arrival):
+        doubts.append(Doubt(name=CLOCK))
+    return doubts
+
+
+def _with_loads(timing: Timing, costs: SettledCosts, folder: RunFolder, notes: list[str]) -> Timing:
+    """Costs with no `per_loaded` would make a tier's loads free, so they get `reference`'s."""
+    times = REFERENCE.per_token / REFERENCE.per_loaded
+    folder.write(_COSTS, costs_json(costs.costs._replace(per_loaded=costs.costs.per_token / times)))
+    notes.append(
+        "These costs have no time for a load from the CPU. A tier's figures are for one "
+        f"{times:.0f} times as fast as a prefill, and its advice must hold with far slower loads."
+    )
+    return replace(timing, costs=str(folder.path / _COSTS))
 
 
 def _vllm_options(settings: Planning) -> list[str]:
@@ -127,22 +181,27 @@ def _vllm_options(settings: Planning) -> list[str]:
         "tensor-parallel-size": cache.tensor_parallel_size,
         "pipeline-parallel-size": cache.pipeline_parallel_size,
         "dtype" if "float" in str(cache.dtype) else "kv-cache-dtype": cache.dtype,
+        "max-model-len": settings.max_model_len,
         "max-num-seqs": timing.max_num_seqs,
         "max-num-batched-tokens": timing.max_num_batched_tokens,
     }
     return [word for name, value in values.items() if value for word in (f"--{name}", str(value))]
 
 
-def _check(invocation: Invocation[Planning], task: PlanTask, way: str, sizing: Sizing) -> str:
-    if not sizing.most:
+def _check(
+    invocation: Invocation[Planning], task: PlanTask, found: Capacities, is_fitted: bool
+) -> str:
+    way, sizing = found.way, found.ways[found.way]
+    if not sizing.most or invocation.settings.pause is not None:  # `compare` takes no pause.
         return ""
     load = task.load_at(sizing.load, task.replicas)
     keys = ("users" if load.users else "scale", "seconds", "warm_up_seconds")
     ours: dict[str, Any] = {f"load.{key}": value for key in keys if (value := getattr(load, key))}
     ours |= {"agents": ["lru" if way == STOCK else "auto"]}
     ours |= {"arms": "serving"} if way == ADMISSION else {}
-    ours |= {"fleet.replicas": task.replicas} if task.replicas > 1 else {}
-    if sizing.most.setup.cpu_tokens and task.timing != invocation.settings.timing:
+    if task.replicas > 1:
+        ours |= {"fleet.replicas": task.replicas, "fleet.router": found.base.router}
+    if task.timing != invocation.settings.timing and (found.base.cpu_tokens or is_fitted):
         ours["timing.costs"] = task.timing.costs
     kept = [
         word
@@ -158,28 +217,33 @@ def _check(invocation: Invocation[Planning], task: PlanTask, way: str, sizing: S
 def _write(
     folder: RunFolder,
     invocation: Invocation[Planning],
-    plan: PlanText,
+    plan: PlanText | PoolsText,
     findings: list[str],
     facts: dict[str, Any],
 ) -> None:
-    folder.write("plan.csv", plan.csv())
+    if isinstance(plan, PlanText):
+        found, trials = plan.found, plan.found.trials()
+        advice = {
+            "recommended": found.way,
+            "serve": plan.lines()[0][1],
+            "check": plan.check,
+            "router": found.base.router,
+            "capacity": {way: sizing.load for way, sizing in found.ways.items()},
+            "replicas_needed": {
+                way: sizing.fewest and sizing.fewest.replicas for way, sizing in found.ways.items()
+            },
+        }
+    else:
+        trials = sorted(trial for sizing in plan.found.values() for trial in sizing.trials)
+        curves = {
+            way: {tokens: sizing.load for tokens, sizing in curve.items()}
+            for way, curve in plan.curves().items()
+        }
+        advice = {"recommended": None, "capacity_by_pool": curves}
+    folder.write("plan.csv", plan.terms.csv(each for each in trials if not each.setup.doubt))
+    if doubted := [each for each in trials if each.setup.doubt]:
+        folder.write(_DOUBTS, plan.terms.csv(doubted))
     command = {"Command": printable(provenance(invocation.verb, invocation.arguments)["command"])}
     folder.write("report.html", render_plan(plan, list(map(printable, findings)), command))
-    folder.record(
-        answer=" ".join(plan.answer()),
-        recommended=plan.way,
-        serve=plan.lines()[0][1],
-        check=plan.check,
-        **_summary(plan.found),
-        **facts,
-    )
-
-
-def _summary(found: Capacities) -> dict[str, Any]:
-    return {
-        "load": "users" if found.by_users else "scale",
-        "capacity": {way: sizing.load for way, sizing in found.ways.items()},
-        "replicas_needed": {
-            way: sizing.fewest and sizing.fewest.replicas for way, sizing in found.ways.items()
-        },
-    }
+    unit = "users" if plan.terms.by_users else "scale"
+    folder.record(answer=" ".join(plan.paragraphs()), load=unit, **advice, **facts)

@@ -28,7 +28,14 @@ _READ_KEYS = {
     *("num_hidden_layers", "num_attention_heads", "num_key_value_heads", "head_dim", "hidden_size"),
     *("kv_lora_rank", "qk_rope_head_dim", "layer_types", "sliding_window", "text_config"),
     *("sliding_window_pattern", "use_sliding_window", "torch_dtype", "dtype"),
+    "max_position_embeddings",
 }
+_CONTEXT_KEYS = (
+    *("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "model_max_length"),
+    *("max_sequence_length", "max_seq_length", "seq_len", "max_model_len"),
+)
+"""The last is in the answer of `wakman doctor`."""
+_ORIGINAL = "original_max_position_embeddings"
 _MAX_CHARACTERS = 2**24
 _MAX_LAYERS = 10_000
 
@@ -61,6 +68,22 @@ def read_model(path: Path) -> dict[str, Any]:
     if (weights := path.with_name(QUANTIZATION)).is_file():
         config.setdefault("quantization_config", read_config(weights).get("quantization"))
     return config
+
+
+def context_length(config: dict[str, Any]) -> int:
+    """Return the `max_model_len` that vLLM takes by default, or 0 if the config does not tell."""
+    if isinstance(config.get("text_config"), dict):
+        config = config | config["text_config"]
+    told = {key: config[key] for key in _CONTEXT_KEYS if type(config.get(key)) is int}
+    length = told.get("model_max_length") or min(told.values(), default=0)
+    rope = config.get("rope_scaling") or config.get("rope_parameters")
+    if isinstance(rope, dict) and "gemma3" not in str(config.get("model_type")):
+        kind, factor = rope.get("rope_type", rope.get("type")), rope.get("factor")
+        if kind == "longrope" and type(config.get(_ORIGINAL)) is int:
+            length = config[_ORIGINAL]
+        elif kind in ("linear", "dynamic") and isinstance(factor, int | float) and 1 < factor < 1e6:
+            length *= factor  # For the other kinds, a config has the length that is scaled.
+    return int(min(max(length, 0), 2**40))
 
 
 def work_out(

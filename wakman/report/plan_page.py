@@ -1,40 +1,86 @@
-"""The page of a plan, with its figure of the cliff."""
+"""The page of a plan, with its figure: turns and waits by load, or capacity by the pool's size."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from wakman.report.drawing import drawing, line_style, svg_of
 from wakman.report.html import render_html
-from wakman.report.plan_text import NAMES, PlanText
+from wakman.report.plan_pools import PoolsText
+from wakman.report.plan_terms import NAMES, Terms
+from wakman.report.plan_text import PlanText
+from wakman.report.wording import duration
+
+_PLAIN = FuncFormatter(lambda value, _: f"{value:,.10g}")
 
 
-def render_plan(plan: PlanText, findings: Sequence[str], facts: Mapping[str, str]) -> str:
-    texts = {"findings": findings, "facts": facts}
-    return render_html("plan.html.jinja", plan=plan, cliff=_cliff(plan), **texts)
+def render_plan(
+    plan: PlanText | PoolsText, findings: Sequence[str], facts: Mapping[str, str]
+) -> str:
+    if isinstance(plan, PlanText):
+        svg, caption = _loads(plan), "Turns and waits against the load, for each way"
+    else:
+        svg, caption = _pools(plan), "What a replica carries against its pool, for each way"
+    texts = {"caption": caption, "findings": findings, "facts": facts}
+    return render_html("plan.html.jinja", plan=plan, svg=svg, **texts)
 
 
-def _cliff(plan: PlanText) -> bytes:
-    found, today = plan.found, plan.found.today
-    unit = today.replicas * (1 if found.by_users else today.load / 100)
-    plain = FuncFormatter(lambda value, _: f"{value:,.10g}")
+def _loads(plan: PlanText) -> bytes:
+    found, terms, replicas = plan.found, plan.terms, plan.found.today.replicas
+    with drawing(6, 7) as figure:
+        turns, good, waits = figure.subplots(3, sharex=True)
+        good.sharey(turns)
+        for index, (way, sizing) in enumerate(found.ways.items()):
+            tried = {
+                t.load: t for t in (*sizing.trials, *found.curves[way]) if t.replicas == replicas
+            }
+            trials, style = [tried[load] for load in sorted(tried)], line_style(index)
+            loads = [_of_a_replica(terms, trial.load, replicas) for trial in trials]
+            turns.plot(loads, [trial.turns_a_minute / replicas for trial in trials], **style)
+            good.plot(loads, [trial.goodput / replicas for trial in trials], **style)
+            waits.plot(loads, [trial.ttft for trial in trials], label=NAMES[way], **style)
+        waits.axhline(terms.slo_ttft, color="0.4", linestyle=":", label="the SLO")
+        for axes in (turns, good, waits):
+            today = _of_a_replica(terms, terms.load, replicas)
+            axes.axvline(today, color="0.85", linewidth=6, zorder=0, label="today")
+        turns.set(ylabel="Turns a minute", ylim=(0, None))
+        good.set_ylabel(f"Those within {duration(terms.slo_ttft)}")
+        waits.set(xscale="log", yscale="log", xlabel=_load_label(terms))
+        waits.set_ylabel(f"First token, p{terms.percentile}, s")
+        low, high = waits.get_xlim()
+        waits.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high > 5 * low else "all"))
+        _plain_numbers(waits.xaxis, waits.yaxis)
+        figure.legend(*waits.get_legend_handles_labels(), loc="outside upper center", ncols=3)
+        return svg_of(figure)
+
+
+def _pools(plan: PoolsText) -> bytes:
     with drawing(6, 3.8) as figure:
         axes = figure.subplots()
-        for index, (way, sizing) in enumerate(found.ways.items()):
-            trials = {*sizing.trials, *[today] * (index == 0)}
-            points = sorted((t.load / unit, t.ttft) for t in trials if t.replicas == today.replicas)
-            axes.plot(*zip(*points, strict=True), label=NAMES[way], **line_style(index))
-        axes.axhline(plan.slo_ttft, color="0.4", linestyle=":", label="the SLO")
-        axes.axvline(today.load / unit, color="0.85", linewidth=6, zorder=0, label="today")
-        axes.set(xscale="log", yscale="log")
-        axes.set_xlabel(
-            "Users of a replica" if found.by_users else "A replica's load, in % of today's"
-        )
-        axes.set_ylabel(f"Seconds to the first token, p{plan.percentile}")
-        low, high = axes.get_xlim()
-        axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high > 5 * low else "all"))
-        for axis in (axes.xaxis, axes.yaxis):
-            axis.set_major_formatter(plain)
-            axis.set_minor_formatter(NullFormatter())
+        for index, (way, curve) in enumerate(plan.curves().items()):
+            loads = [
+                _of_a_replica(plan.terms, each.load, each.most.replicas if each.most else 1)
+                for each in curve.values()
+            ]
+            axes.plot(list(curve), loads, label=NAMES[way], clip_on=False, **line_style(index))
+        axes.set(xscale="log", xlabel="A replica's pool, in tokens", ylim=(0, None))
+        axes.set_ylabel(_load_label(plan.terms))
+        axes.set_xticks(list(curve))
+        _plain_numbers(axes.xaxis)
         figure.legend(loc="outside upper center", ncols=3)
         return svg_of(figure)
+
+
+def _of_a_replica(terms: Terms, load: float, replicas: int) -> float:
+    return load / replicas / (1 if terms.by_users else terms.load / 100)
+
+
+def _load_label(terms: Terms) -> str:
+    return "Users of a replica" if terms.by_users else "A replica's load, in % of today's"
+
+
+def _plain_numbers(*axes: Any) -> None:
+    for axis in axes:
+        axis.set_major_formatter(_PLAIN)
+        axis.set_minor_formatter(NullFormatter())

@@ -1,13 +1,31 @@
-"""What a plan has found: the load that each set-up carries, and the replicas that it needs."""
+"""What a plan has found, and the advice that follows from it."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 STOCK, EVICTION, ADMISSION = WAYS = ("stock", "eviction", "admission")
 """A server runs stock vLLM, `auto` over the default arms, or `auto` over `arms=serving`."""
 
+REPLIES, CLOCK, LOADS = "replies", "clock", "loads"
+"""Under these doubts, replies return rewritten, a coarse clock hides requests that came apart,
+and loads from a CPU tier are slow."""
+
+SPREAD_TIES, FIXED_TIES = "cache_aware", "cache_aware_fixed_ties"
+"""vllm-router 0.1.17 has the second of these routers, under the name of the first."""
+
 WORTHWHILE = 1.08
 """Capacities are found to 4%, so a smaller ratio than this counts as a tie."""
+
+SLOW_LOADS = 10
+"""Under the doubt `LOADS`, a load takes this many times as long."""
+
+
+class Doubt(NamedTuple):
+    """A doubt is the other way in which something may be, that the plan was not told."""
+
+    slowdown: float = 1.0
+    name: str = ""
 
 
 class Setup(NamedTuple):
@@ -17,6 +35,10 @@ class Setup(NamedTuple):
     router: str
     slowdown: float = 1.0
     """Steps take this many times as long as the costs say."""
+    doubt: str = ""
+
+    def under(self, doubt: Doubt) -> "Setup":
+        return self._replace(slowdown=doubt.slowdown, doubt=doubt.name)
 
 
 class Trial(NamedTuple):
@@ -51,40 +73,127 @@ class Sizing(NamedTuple):
     def load(self) -> float:
         return self.most.load if self.most else 0.0
 
+    @property
+    def replicas(self) -> float:
+        return self.fewest.replicas if self.fewest else math.inf
+
+    def saves_replicas(self, other: "Sizing") -> bool:
+        """One replica fewer may be luck."""
+        return bool(self.fewest) and other.replicas >= max(
+            self.replicas + 2, WORTHWHILE * self.replicas
+        )
+
+    def pays(self, other: "Sizing") -> bool:
+        """Tell whether this carries more or needs fewer replicas, and is worse in neither."""
+        if self.replicas > other.replicas or beats(other.load, self.load):
+            return False
+        # Where the other's search found no fleet, there is no number to save on.
+        return beats(self.load, other.load) or (bool(other.fewest) and self.saves_replicas(other))
+
 
 @dataclass(frozen=True)
 class Capacities:
     today: Trial
     """Stock, on today's set-up and under today's load."""
-    admitting: Trial | None
-    """The same with admission, if stock fails the SLO."""
+    base: Setup
+    """All are compared with this: today's set-up, behind the router that suits stock."""
     by_users: bool
-    ways: dict[str, Sizing]
-    memories: list[tuple[Setup, Sizing, Sizing]]
-    routers: list[tuple[Setup, Sizing, Sizing]]
-    """Each change to today's set-up, under stock and under the `best` way."""
-    spreads: dict[str, tuple[Sizing, Sizing]]
-    """For those two ways, with steps that are slower and faster by `cost_error`."""
-    cost_error: float
+    sizings: dict[Setup, Sizing] = field(default_factory=dict)
+    """Each way, and each other memory under stock and under the `best` way."""
+    routers: dict[str, Sizing] = field(default_factory=dict)
+    """The replicas that stock needs behind each router."""
+    curves: dict[str, list[Trial]] = field(default_factory=dict)
+    """Each way on today's replicas, at rising loads that end with today's."""
+    doubts: dict[Doubt, dict[Setup, Sizing]] = field(default_factory=dict)
+    """The base and the `contenders`, as they are under each doubt."""
+    trusts_costs: bool = True
+    """Whether the costs' error only gives a range, and cannot overturn the advice."""
+
+    @property
+    def stock(self) -> Sizing:
+        return self.sizings[self.base]
+
+    @property
+    def ways(self) -> dict[str, Sizing]:
+        setups = {way: self.base._replace(way=way) for way in WAYS}
+        return {way: self.sizings[each] for way, each in setups.items() if each in self.sizings}
 
     @property
     def best(self) -> str:
-        return best_way(self.ways)
+        """The better way to run wakman. Admission may have a price, so it must gain on both."""
+        ways = self.ways
+        if ADMISSION not in ways:
+            return STOCK
+        eviction, admission = ways[EVICTION], ways[ADMISSION]
+        pays = {way: ways[way].pays(self.stock) for way in (EVICTION, ADMISSION)}
+        if pays[EVICTION] != pays[ADMISSION]:
+            return EVICTION if pays[EVICTION] else ADMISSION
+        return ADMISSION if admission.pays(eviction) else EVICTION
+
+    @property
+    def memories(self) -> list[Setup]:
+        """Each other memory, under stock. A CPU tier goes before a pool, which takes more GPUs."""
+        return sorted(each for each in self.sizings if each.way == STOCK and each != self.base)
+
+    @property
+    def memory(self) -> Setup | None:
+        """The least memory that does about all that any does, with the way under which it pays."""
+        for way in (STOCK, self.best):
+            setups = (each._replace(way=way) for each in self.memories)
+            paying = [each for each in setups if self.sizings[each].pays(self.stock)]
+            tiers = [each for each in paying if each.cache_tokens == self.base.cache_tokens]
+            most = max((self.sizings[each].load for each in tiers), default=0.0)
+            enough = [each for each in tiers if not beats(most, self.sizings[each].load)]
+            if paying or self.ways[self.best].pays(self.stock):
+                return next(iter([*enough, *paying]), None)
+        return None
+
+    def contenders(self) -> list[Setup]:
+        """Return the way and the memory that pay, or else those that come nearest."""
+        nearest = max(self.memories, key=lambda each: self.sizings[each].load, default=None)
+        setups = self.base._replace(way=self.best), self.memory or nearest
+        return [each for each in setups if each and each != self.base]
+
+    def overturning(self, setup: Setup) -> Doubt | None:
+        """Return a doubt under which a gain is gone, or a clear one appears where none was."""
+        pays = self.sizings[setup].pays(self.stock)
+        for doubt, sizings in self.doubts.items():
+            if setup not in sizings or (self.trusts_costs and not doubt.name):
+                continue
+            stock, ours = sizings[self.base], sizings[setup]
+            if stock.is_open or not (stock.load or ours.load):  # Then it tells nothing.
+                continue
+            if not beats(self.sizings[setup].load, self.stock.load):
+                if beats(stock.load, ours.load) if pays else beats(ours.load, 1.1 * stock.load):
+                    return doubt
+            elif pays and ours.load <= stock.load:
+                return doubt
+        return None
+
+    def is_advised(self, setup: Setup) -> bool:
+        return self.sizings[setup].pays(self.stock) and not self.overturning(setup)
+
+    @property
+    def way(self) -> str:
+        """The way to run today's memory."""
+        return self.best if self.is_advised(self.base._replace(way=self.best)) else STOCK
 
     def trials(self) -> list[Trial]:
-        changes = (each for _, *both in (*self.memories, *self.routers) for each in both)
-        spread = (each for both in self.spreads.values() for each in both)
-        sizings = (*self.ways.values(), *changes, *spread)
+        doubted = (each for sizings in self.doubts.values() for each in sizings.values())
+        sizings = (*self.sizings.values(), *self.routers.values(), *doubted)
         trials = {trial for each in sizings for trial in each.trials}
-        return sorted(trials.union(filter(None, (self.today, self.admitting))))
+        return sorted(trials.union([self.today], *self.curves.values()))
+
+
+def best_released(routers: dict[str, Sizing]) -> str:
+    """Return the policy of vllm-router that needs the fewest replicas. Its default wins a tie."""
+
+    def rank(name: str) -> tuple[float, bool, float]:
+        fewest = routers[name].fewest
+        return routers[name].replicas, name != FIXED_TIES, -fewest.hit_rate if fewest else 0.0
+
+    return min((name for name in routers if name != SPREAD_TIES), key=rank)
 
 
 def beats(load: float, other: float) -> bool:
     return load > 0 and load >= WORTHWHILE * other
-
-
-def best_way(ways: dict[str, Sizing]) -> str:
-    """Return the better way to run wakman. Admission has a price, so it must gain to be chosen."""
-    if ADMISSION not in ways:
-        return STOCK
-    return ADMISSION if beats(ways[ADMISSION].load, ways[EVICTION].load) else EVICTION

@@ -20,7 +20,7 @@ ADDED_KEYS: dict[str, Any] = {
     **{f"cache.cpu_{key}": None for key in ("tokens", "gib", "policy")},
     "fleet.replicas": 1,
     "fleet.router": "cache_aware",
-    **dict.fromkeys(("model", "gpu", "max_model_len")),
+    **dict.fromkeys(("model", "gpu", "max_model_len", "pause")),
     "guard_seconds": None,
     "timing.costs": "reference",
     "timing.max_num_seqs": 256,

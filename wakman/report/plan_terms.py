@@ -1,0 +1,143 @@
+"""The words in which a plan names its ways, loads, memories and doubts."""
+
+import textwrap
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from wakman.report.tables import Table
+from wakman.report.wording import duration, figure
+from wakman.runs.capacity import (
+    ADMISSION,
+    CLOCK,
+    EVICTION,
+    LOADS,
+    REPLIES,
+    SLOW_LOADS,
+    STOCK,
+    Doubt,
+    Setup,
+    Sizing,
+    Trial,
+)
+from wakman.runs.tables import rows_csv
+
+NAMES = {STOCK: "stock vLLM", EVICTION: "wakman", ADMISSION: "wakman with admission"}
+
+_WIDTH = 100
+
+
+class Unknown(NamedTuple):
+    subject: str
+    case: str
+    remedy: str
+
+
+_UNKNOWNS = {
+    REPLIES: Unknown(
+        "how replies return in later prompts",
+        "replies rewritten",
+        "Give replies=intact or replies=rewritten",
+    ),
+    CLOCK: Unknown(
+        "bursts that the trace's coarse clock may have made",
+        "requests spread within each tick",
+        "Give a trace with a finer clock, or today's load as load.users",
+    ),
+    LOADS: Unknown(
+        "the speed of a load from the CPU",
+        f"loads from the CPU {SLOW_LOADS} times as slow",
+        "Put a token's seconds as per_loaded in a costs.json",
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Terms:
+    """These are what the user asked, and what is known of the model."""
+
+    slo_ttft: float
+    percentile: int
+    max_hold: float
+    load: float
+    """This is today's: a number of users, or else a `load.scale`."""
+    by_users: bool
+    token_bytes: float | None = None
+    cpu_token_bytes: float | None = None
+    attention_error: float = 1.0
+
+    def slo(self) -> str:
+        return (
+            f"The SLO is that {self.percentile}% of turns get their first token within "
+            f"{duration(self.slo_ttft)}."
+        )
+
+    def share(self, sizing: Sizing, is_short: bool = False) -> str:
+        """Return what one replica carries."""
+        if not sizing.most:
+            return "no load"
+        load, least = sizing.load / sizing.most.replicas, "at least " * sizing.is_open
+        if self.by_users:
+            return f"{least}{figure(load)} user{'s' * (load != 1)}"
+        return f"{least}{figure(100 * load / self.load)}%" + " of today's load" * (not is_short)
+
+    def memory(self, setup: Setup, today: Setup) -> str:
+        if setup.cache_tokens != today.cache_tokens:
+            return "twice the GPU pool"
+        mark = " (today)" * (setup.cpu_tokens == today.cpu_tokens)
+        if not setup.cpu_tokens:
+            return f"no CPU tier{mark}"
+        amount = (
+            f"{self.gib(setup)} GiB" if self.cpu_token_bytes else f"{setup.cpu_tokens:,} tokens"
+        )
+        return f"a CPU tier of {amount}{mark}"
+
+    def gib(self, setup: Setup) -> str:
+        each = self.cpu_token_bytes
+        return figure(setup.cpu_tokens * each / 2**30) if each else "GIB"
+
+    def unknown(self, doubt: Doubt) -> Unknown:
+        if doubt.name:
+            return _UNKNOWNS[doubt.name]
+        side = "slower" if doubt.slowdown > 1 else "faster"
+        case = f"steps {max(doubt.slowdown, 1 / doubt.slowdown) - 1:.0%} {side}"
+        if self.attention_error != 1:
+            case += f", and attention {self.attention_error:g} times {side} still"
+        return Unknown(
+            "costs that were not measured on such requests",
+            case,
+            "Record the server and plan on that recording, or run `wakman calibrate`",
+        )
+
+    def csv(self, trials: Iterable[Trial]) -> str:
+        unit, rows = "load_users" if self.by_users else "load_scale", []
+        for trial in trials:
+            setup, replicas, load, meets_slo, ttft, *_ = trial
+            row: dict[str, Any] = {**setup._asdict(), "replicas": replicas, unit: load}
+            if not setup.doubt:
+                del row["doubt"]
+            row |= {"meets_slo": int(meets_slo), f"ttft_p{self.percentile}": ttft}
+            rows.append(row | {name: getattr(trial, name) for name in Trial._fields[5:]})
+        return rows_csv(rows)
+
+
+def replicas_of(sizing: Sizing, unit: bool = False) -> str:
+    if not (sizing.most or sizing.fewest or len({each.replicas for each in sizing.trials}) > 1):
+        return "an unknown number of replicas" if unit else "-"
+    count = (sizing.fewest or max(sizing.trials, key=lambda trial: trial.replicas)).replicas
+    return "over " * (not sizing.fewest) + str(count) + f" replica{'s' * (count > 1)}" * unit
+
+
+def printed(
+    answer: Sequence[str],
+    tables: Sequence[Table],
+    notes: Sequence[str],
+    lines: Sequence[tuple[str, str]] = (),
+) -> str:
+    """Lay a plan out for the terminal."""
+    bullets = (textwrap.fill(f"- {note}", _WIDTH, subsequent_indent="  ") for note in notes)
+    parts = [textwrap.fill(paragraph, _WIDTH) for paragraph in answer]
+    parts += [f"{table.title}\n{table.text()}" for table in tables]
+    parts.append("\n".join(["Notes", *bullets]))
+    pasted = (f"{textwrap.fill(purpose, _WIDTH)}:\n    {command}" for purpose, command in lines)
+    return "\n\n".join(filter(None, [*parts, "\n".join(pasted)]))
