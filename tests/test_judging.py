@@ -4,11 +4,12 @@ import json
 
 import numpy as np
 import pytest
-from support import read_csv
+from support import PACED, hits, read_csv
 
 from wakman.agents.hold_out import hold_out
 from wakman.report.summary import Estimate, Summary
 from wakman.scripts.main import main
+from wakman.traffic import read_trace
 from wakman.traffic.load import Load
 from wakman.traffic.reading.reader import read_traffic
 
@@ -59,6 +60,14 @@ def test_the_stretches_of_a_paced_trace_count_each_later_request_once(log):
     assert [(each.first_counted, len(each.traffic)) for (each,) in parts] == [
         (first, first + 6) for first in range(90, 120, 6)
     ]
+
+
+def test_the_stretches_add_up_to_the_hits_of_the_held_out_requests(log):
+    out = log.with_name("run")
+    assert main([*TRAIN, "arms=paper", f"trace={log}", "cache.tokens=9000", f"out={out}"]) == 0
+    found = [int(r["hit_tokens"]) for r in read_csv(out / "results.csv") if r["agent"] == "lru"]
+    assert len(found) == 5
+    assert sum(found) == hits("lru", read_trace(log), 9000, PACED)[84:].sum() > 0
 
 
 def test_one_conversation_cannot_be_held_out(tmp_path, capsys):

@@ -10,8 +10,10 @@ from support import ROOT, read_csv
 from wakman.report import service_tables
 from wakman.report.cautions import overload
 from wakman.report.load_curves import load_panels
+from wakman.report.page import Report
 from wakman.report.scores import service_map
 from wakman.report.service import ServiceSummary, batched_rows
+from wakman.report.study import read_study
 from wakman.report.verdict import verdict_on
 from wakman.runs.tables import Result, read_table, rows_csv
 from wakman.scripts.main import main
@@ -161,6 +163,8 @@ def test_a_report_on_several_training_seeds_draws_one_run_of_each_agent(loads, t
     assert main(["report", f"runs={tmp_path}"]) == 0
     assert "arc is that of training seed 0." in (tmp_path / "report.html").read_text()
     assert "includes the variation over its training seeds" in capsys.readouterr().out
+    alone = Report(read_study(tmp_path / "seed=0")).files()["figures/timeline.svg"]
+    assert (tmp_path / "figures/timeline.svg").read_bytes() == alone
 
 
 def test_a_sweep_over_timings_keeps_every_column_and_both_answers(tmp_path, capsys):
