@@ -39,13 +39,13 @@ class Server(NamedTuple):
     pool_tokens: Sequence[int]
     layout: Layout
     timing: Timing
-    costs: Costs | None
+    costs: Costs | None = None
     cost_error: float = 0.0
     is_managed: bool = True
     """A model that wakman leaves stock has no other way to run."""
 
 
-def backlog_of(sent: Floats, started: Floats) -> Backlog | None:
+def backlog_of(sent: Floats, started: Floats, requests: int = _STANDING_REQUESTS) -> Backlog | None:
     """Return the standing queues of the requests with these times, or None if they are too few."""
     order = np.argsort(sent, kind="stable")
     sent, waits, emptied = (
@@ -56,7 +56,7 @@ def backlog_of(sent: Floats, started: Floats) -> Backlog | None:
     firsts = np.flatnonzero(np.append(True, sent[1:] > emptied[:-1]))
     counts = np.diff(firsts, append=len(sent))
     seconds, waited = emptied[firsts + counts - 1] - sent[firsts], np.add.reduceat(waits, firsts)
-    stands = counts >= np.clip(len(sent) // 2, _FEWEST_REQUESTS, _STANDING_REQUESTS)
+    stands = counts >= np.clip(len(sent) // 2, _FEWEST_REQUESTS, requests)
     stands &= (seconds >= _STANDING_SECONDS) & (waited >= _STANDING_WAIT * counts)
     if (count := int(counts[stands].sum())) < _LEAST_SHARE * len(sent):
         return None
@@ -114,13 +114,15 @@ def check_load(replicas: Sequence[ReplicaTrace], found: Analysis, server: Server
     )
     stock, error = trial.run(LRU), 1 + server.cost_error
     if not check.backlog:
-        if backlog := _simulated_backlog(stock):
+        # A few users who wait make no long queue, even where the log's pace is out of reach.
+        requests = _FEWEST_REQUESTS if check.outruns_costs else _STANDING_REQUESTS
+        if backlog := _simulated_backlog(stock, requests):
             other = trial._replace(trace=trace).slowed(1 / error)
         elif is_measured:
             return check
         else:
             other = trial.slowed(error)
-        is_marginal = bool(_simulated_backlog(other.run(LRU))) != bool(backlog)
+        is_marginal = bool(_simulated_backlog(other.run(LRU), requests)) != bool(backlog)
         check = replace(check, backlog=backlog, is_measured=False, is_marginal=is_marginal)
     return replace(check, served=_ways(trial, stock, server.is_managed)) if check.backlog else check
 
@@ -158,10 +160,13 @@ def _served(engine: SimEngine) -> Served:
     )
 
 
-def _simulated_backlog(engine: SimEngine) -> Backlog | None:
+def _simulated_backlog(engine: SimEngine, requests: int) -> Backlog | None:
     assert engine.waiting
     progress = engine.waiting.progress[engine.waiting.fits]
-    return backlog_of(progress["sent"], progress["admitted"]) if len(progress) else None
+    # The queue for admission may empty though the prefills never end.
+    return (
+        backlog_of(progress["sent"], progress["first_token"], requests) if len(progress) else None
+    )
 
 
 def _sent(trace: Trace) -> Floats:

@@ -281,6 +281,8 @@ def test_replicas_are_merged_only_where_they_share_a_key(capsys):
     alone = sum(hits("infinite", read_trace(path), POOL).sum() for path in paths)
     assert (len(merged.trace), merged.cache_tokens) == (120, 2 * POOL)
     assert hits("infinite", merged.trace, POOL).sum() > 1.1 * alone
+    printed, _ = analyzed(capsys, "trace=pods", "replicas=merged")
+    assert "so leave out replicas=merged" in printed and Run("run").record["overloaded"] is None
     record(Path("pods/r.rec"), engine=2)
     assert main(["analyze", "trace=pods", "replicas=merged"]) == 2
     assert "r.engine2.rec have different keys" in capsys.readouterr().err

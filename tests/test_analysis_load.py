@@ -14,7 +14,7 @@ from wakman.api import Run
 from wakman.cache.events import ADMIT, FINISH
 from wakman.cache.size import Shape
 from wakman.envs.sim_engine import SimEngine
-from wakman.runs.overload import Backlog
+from wakman.runs.overload import Backlog, LoadCheck, Served, Stretch
 from wakman.scripts.main import main
 from wakman.traffic import read_trace
 from wakman.traffic.costs import Costs, costs_json
@@ -153,12 +153,29 @@ def test_a_recording_shows_its_overload_with_no_costs(capsys):
     assert "Try admission" in printed and ADMITTING in printed and "Keep LRU" not in printed
 
 
+@pytest.mark.parametrize(
+    ("changes", "helps"),
+    [
+        ({"good_share": 0.8}, True),
+        ({"good_share": 0.8, "ttft_p99": 45}, False),
+        ({"good_share": 0.8, "ttft_p99": 45, "hit_rate": 0.4}, True),
+        ({"good_share": 0.8, "turns_a_minute": 90}, False),
+        ({"good_share": 0.52}, False),
+    ],
+)
+def test_admission_must_do_more_than_move_the_wait(changes, helps):
+    stock, stretch = Served(100, 0.5, 0.1, 5, 10, 13, 15), Stretch(300, 500, 10**6, 400)
+    served = {"stock": stock, "eviction": stock, "admission": stock._replace(**changes)}
+    assert LoadCheck("log", stretch, stretch, 0.5, served=served).admission_helps is helps
+
+
 def test_only_a_queue_that_stands_is_a_backlog():
     sent = np.arange(100.0)
     assert backlog_of(sent, sent + 0.9) is None
     assert backlog_of(sent, sent + 1.5) is None
     assert backlog_of(sent, sent + 4 * (sent >= 60)) == Backlog(0.4, 4.0, 43.0)
     assert backlog_of(sent, sent + 4 * (sent % 30 < 20)) is None
+    assert backlog_of(sent, sent + 4 * (sent % 30 < 20), requests=5).longest_seconds == 23
 
 
 def test_at_half_its_capacity_a_server_has_no_backlog_however_long_its_prefills():

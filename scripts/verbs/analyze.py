@@ -57,7 +57,7 @@ from wakman.report.overload_text import OverloadText
 from wakman.report.plain_text import printable
 from wakman.report.survey_text import SurveyText
 from wakman.report.wording import served_name
-from wakman.runs.analysis import Survey
+from wakman.runs.analysis import Analysis, Survey
 from wakman.runs.folder import remove_files, run_folder
 from wakman.runs.invocation import Invocation
 from wakman.runs.provenance import provenance
@@ -96,18 +96,7 @@ def run(invocation: Invocation[Analyze]) -> Path:
         how = replies, settings.timing, layout, workers, settings.exact
         if pools:
             found = analyze(traffic, pools, *how, _variants(invocation, traffic, costs))
-            load = None
-            if not open_clock:
-                known_costs = (costs.costs, costs.error or 0.0) if costs else (None, 0.0)
-                server = Server(pools, layout, settings.timing, *known_costs, not obstacle)
-                load = OverloadText(
-                    check_load(traffic.replicas, found, server),
-                    _OTHER_WAYS if traffic.replicas[0].cache_tokens else WAYS_TO_COSTS,
-                    settings.prefill_rate,
-                    plan.gpus if plan and settings.cache.tensor_parallel_size else None,
-                    len(pools) > 1,
-                    obstacle,
-                )
+            load = _load(settings, plan, traffic, found, pools, costs)
             name, rate = served_name(settings.model), settings.prefill_rate
             advice = AnalysisText(found, *known, name, rate, costs.name if costs else "", load)
             folder.write(_PREDICTOR, found.learned().predictor)
@@ -153,6 +142,31 @@ def _costs(
     if not (costs := settle_costs(invocation, traffic if needs_fit else None)):
         del invocation.values["timing"]["costs"]
     return costs
+
+
+def _load(
+    settings: Analyze,
+    plan: Plan | None,
+    traffic: LoadedTraffic,
+    found: Analysis,
+    pools: Sequence[int],
+    costs: SettledCosts | None,
+) -> OverloadText | None:
+    """Check the load, unless the log's clock is a guess or its pool is that of several replicas."""
+    first, obstacle = traffic.replicas[0], plan.reason if plan else ""
+    if _open_clock(traffic) or (first.cache_tokens and first.hit_tokens is None):
+        return None
+    server = Server(pools, settings.cache.layout(), settings.timing, is_managed=not obstacle)
+    if costs:
+        server = server._replace(costs=costs.costs, cost_error=costs.error or 0.0)
+    return OverloadText(
+        check_load(traffic.replicas, found, server),
+        _OTHER_WAYS if first.cache_tokens else WAYS_TO_COSTS,
+        settings.prefill_rate,
+        plan.gpus if plan and settings.cache.tensor_parallel_size else None,
+        len(pools) > 1,
+        obstacle,
+    )
 
 
 def _open_clock(traffic: LoadedTraffic) -> str:

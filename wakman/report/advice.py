@@ -25,7 +25,7 @@ class AnalysisText(SurveyText[Analysis]):
     """One GPU prefills this many tokens a second."""
     costs_name: str = ""
     load: OverloadText | None = None
-    """There is no load to speak of where the log's clock is open."""
+    """There is no load to speak of where the log's clock is open, or replicas are merged."""
 
     @property
     def overload(self) -> OverloadText | None:
@@ -101,6 +101,8 @@ class AnalysisText(SurveyText[Analysis]):
     def savings(self) -> list[str]:
         if self.obstacle:
             return ["The other policies' figures would hold only once that is no longer so."]
+        if self._is_mostly_rejected():
+            return []
         if self.recommended is None:
             return [] if self.overload else [self._load_line()]
         lines = []
@@ -117,13 +119,15 @@ class AnalysisText(SurveyText[Analysis]):
     def _load_line(self) -> str:
         if self.load:
             return self.load.diagnosis()
-        return (
-            f"Whether a server keeps up, and what admission would do, depends on {self.open_clock}."
-        )
+        unknown = self.open_clock or "each replica's own traffic, so leave out replicas=merged"
+        return f"Whether a server keeps up, and what admission would do, depends on {unknown}."
+
+    def _is_mostly_rejected(self) -> bool:
+        return 2 * self.found.outcome("lru").rejected > len(self.found.prompt_tokens)
 
     def _cause_of_no_gain(self) -> str:
-        found = self.found
-        if 2 * (rejected := found.outcome("lru").rejected) > len(found.prompt_tokens):
+        found, rejected = self.found, self.found.outcome("lru").rejected
+        if self._is_mostly_rejected():
             return f"{rejected:,} of the {len(found.prompt_tokens):,} requests do not fit the pool."
         return self.cause() if found.rate("infinite") - found.rate("lru") < _NEARLY_ALL else ""
 

@@ -76,14 +76,15 @@ class OverloadText:
                 f"{self._queue(False)}"
             )
         if check.whole.prefill_seconds is not None:
-            return f"One replica keeps up: {self._needs()} No queue stands for long."
+            because = ", if its users wait for their replies" * check.outruns_costs
+            return f"One replica keeps up{because}: {self._needs()} No queue stands for long."
         if check.is_measured:
             return f"{where}{'t' if where else 'T'}he server kept up: no queue stood for long."
         rates = f"{self._rates()} {recomputed}"
         if self.is_overloaded:
             return f"Overloaded: {rates} {self._gpus_needed()}, and a replica has {self.gpus}."
         gpus = f" {self._gpus_needed()}." if self.prefill_rate else ""
-        cure = " If it cannot, it is overloaded, and admission may do far more than any eviction."
+        cure = " On a slower replica, which is overloaded, admission may do more than eviction."
         return (
             f"To keep up, {rates}{gpus}{cure * check.recomputes_much} To learn whether yours "
             f"keeps up, and what admission would do, {self.ways_to_costs}."
@@ -105,19 +106,20 @@ class OverloadText:
         stock, ours = served[STOCK], served[ADMISSION]
         effect = (
             f"{ours.good_share:.0%} of the turns get a first token within {Slo.ttft:g} s, against "
-            f"{stock.good_share:.0%} under stock. The median wait goes from "
-            f"{duration(stock.ttft_p50)} to {duration(ours.ttft_p50)}, and the turns a minute from "
-            f"{figure(stock.turns_a_minute)} to {figure(ours.turns_a_minute)}."
+            f"{stock.good_share:.0%} under stock. The median turn waits "
+            f"{duration(ours.ttft_p50)} against {duration(stock.ttft_p50)}, and a replica serves "
+            f"{figure(ours.turns_a_minute)} turns a minute against {figure(stock.turns_a_minute)}."
         )
-        if not check.admission_helps:
-            does = "do harm" if stock.beats(ours) else "not help much"
-            does = "help no more than eviction alone" if ours.beats(stock) else does
-            return f"Admission would {does} here. With it, {effect} {_PLAN}."
         tail = f"{duration(ours.ttft_p99)} or more, against {duration(stock.ttft_p99)} under stock."
         if ours.ttft_p99 > _LONGER * stock.ttft_p99:
             effect += f" The held requests pay: the slowest hundredth wait {tail}"
         else:
             effect += f" The slowest hundredth wait {tail}"
+        if not check.admission_helps:
+            does = "do harm" if stock.beats(ours) else "not help much"
+            does = "help no more than eviction alone" if ours.beats(stock) else does
+            does = "only move the wait to others" if ours.only_reorders(stock) else does
+            return f"Admission would {does} here. With it, {effect} {_PLAN}."
         if check.admission_suffices:
             return f"Run auto with admission. With it, {effect}"
         return (

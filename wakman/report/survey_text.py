@@ -51,7 +51,7 @@ class SurveyText(Generic[Found_co]):
             "A recording tells its own."
         )
         left = f"wakman leaves this model stock, because {self.obstacle}." * bool(self.obstacle)
-        return list(filter(None, [left, self.cause(), self._load_by_pool(), ask]))
+        return list(filter(None, [ask, left, self.cause(), self._load_by_pool()]))
 
     def command(self) -> str | None:
         return None

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from wakman.runs.capacity import ADMISSION, EVICTION, STOCK
 
 _CLEAR_GAIN, _CLEAR_LOSS, _CLEAR_POINTS = 1.05, 0.97, 0.05
-_ENOUGH = 0.9
+_ENOUGH, _MUCH_LONGER = 0.9, 1.5
 _MUCH_RECOMPUTED = 0.25
 
 
@@ -54,6 +54,12 @@ class Served(NamedTuple):
         is_faster = self.turns_a_minute >= _CLEAR_GAIN * other.turns_a_minute
         return is_faster or lead >= _CLEAR_POINTS or 2 * self.ttft_p50 < other.ttft_p50
 
+    def only_reorders(self, other: "Served") -> bool:
+        """Tell whether the slowest turns wait far longer, though no work is saved."""
+        saves = self.turns_a_minute >= _CLEAR_GAIN * other.turns_a_minute
+        saves |= self.hit_rate - other.hit_rate >= _CLEAR_POINTS
+        return not saves and self.ttft_p99 > _MUCH_LONGER * other.ttft_p99
+
 
 @dataclass(frozen=True)
 class LoadCheck:
@@ -78,11 +84,20 @@ class LoadCheck:
         if ADMISSION not in self.served:
             return False
         stock, eviction = self.served[STOCK], self.served[EVICTION]
+        if self.served[ADMISSION].only_reorders(stock):
+            return False
         return self.served[ADMISSION].beats(eviction if eviction.beats(stock) else stock)
 
     @property
     def admission_suffices(self) -> bool:
         return self.admission_helps and self.served[ADMISSION].good_share >= _ENOUGH
+
+    @property
+    def outruns_costs(self) -> bool:
+        """Tell whether the prefill of the log, or of its busiest stretch, outlasts it."""
+        return any(
+            (each.prefill_seconds or 0) > each.seconds for each in (self.whole, self.busiest)
+        )
 
     @property
     def recomputes_much(self) -> bool:
