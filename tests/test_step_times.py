@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -20,6 +21,7 @@ from wakman.traffic.costs import REFERENCE, Costs
 
 TABLE = ROOT / "results" / "gpu-steps" / "results.csv"
 REPEAT = TABLE.parent / "repeat" / "results.csv"
+SAMPLE = TABLE.parent / "sampled.csv"
 MANUAL = (ROOT / "docs" / "costs.md").read_text()
 PLANNED = sorted(time_steps.planned_steps(LLAMA_8B.pool_tokens))
 
@@ -177,3 +179,10 @@ def test_steps_that_cannot_be_timed_are_refused(rows, complaint, tmp_path, capsy
     with pytest.raises(SystemExit):
         time_steps.main([str(tmp_path / "steps.csv"), "--tiny", f"--steps={drawn}"])
     assert complaint in capsys.readouterr().err
+
+
+def test_the_stored_sample_fits_the_shard_and_stands_for_each_whole_schedule():
+    shares = Counter()
+    for row, _ in time_steps.read_samples(SAMPLE, time_steps.LLAMA_70B_SHARD.pool_tokens):
+        shares[row["agent"]] += float(row["share"])
+    assert shares == pytest.approx({"lru": 1, "auto": 1, "paced": 1}, abs=1e-4)
