@@ -133,9 +133,11 @@ class Planner:
         }
         routers = {today.router: stock} | self._run(others)
         best = best_released(routers)
-        # A count that nobody asked for must be one that the line to paste achieves.
-        is_out_of_reach = not is_known and stock.replicas < routers[best].replicas < math.inf
-        if not (routers[best].saves_replicas(stock) or is_out_of_reach):
+        # Where the user named no router, the counts are those behind the one to paste.
+        is_other = (
+            not is_known and routers[best].fewest and routers[best].replicas != stock.replicas
+        )
+        if not (routers[best].saves_replicas(stock) or is_other):
             return today, stock, routers
         base = today._replace(router=best)
         routers[best] = self._stock(task.run(base, task.replicas, task.level))

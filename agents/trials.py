@@ -15,9 +15,11 @@ from wakman.envs.sim_engine import SimEngine
 from wakman.policies.registry import LRU
 from wakman.runs.capacity import (
     ADMISSION,
+    ATTENTION,
     CLOCK,
     LOADS,
     REPLIES,
+    SLOW_ATTENTION,
     SLOW_LOADS,
     STOCK,
     Setup,
@@ -53,8 +55,6 @@ class PlanTask:
     slo: Slo
     percentile: int
     max_hold: float
-    attention_error: float = 1.0
-    """With slower or faster steps, attention is off by this factor besides."""
 
     @property
     def level(self) -> float:
@@ -105,11 +105,9 @@ class PlanTask:
         costs = load_costs(self.timing.costs)
         if setup.doubt == LOADS:
             costs = costs._replace(per_loaded=SLOW_LOADS * costs.per_loaded)
-        if setup.slowdown != 1:
-            costs = costs.scaled(setup.slowdown)
-            factor = self.attention_error ** (1 if setup.slowdown > 1 else -1)
-            costs = costs._replace(per_pair=factor * costs.per_pair)
-        return replace(self.timing, costs=costs)
+        elif setup.doubt == ATTENTION:
+            costs = costs._replace(per_pair=SLOW_ATTENTION * costs.per_pair)
+        return replace(self.timing, costs=costs.scaled(setup.slowdown))
 
     def _trace(self, doubt: str) -> Trace:
         if doubt == CLOCK:

@@ -12,6 +12,9 @@ from wakman import api
 from wakman.cache.size import Shape
 from wakman.calibration import hold_out
 from wakman.calibration.replay import Deployment
+from wakman.scripts.hydra_bridge.composition import compose_verb
+from wakman.scripts.inputs.costs import require_costs
+from wakman.scripts.inputs.traffic import chosen_trace
 from wakman.scripts.main import main
 from wakman.traffic.costs import load_costs
 from wakman.traffic.recording.recorder import Recorder, StepLimits, Timeline
@@ -102,3 +105,8 @@ def test_a_recording_tells_its_limits_and_its_pool(words):
     measured = run.table("calibration")[0]["measured"]
     assert measured == pytest.approx(np.mean(held["first_token"] - held["sent"]))
     assert abs(errors_of(run)["ttft_mean"]) < 0.08 and abs(errors_of(run)["tpot_mean"]) < 0.08
+    if not words:  # `plan` fits the same costs by itself.
+        invocation = compose_verb("plan", [f"trace={recorder.path}"]).invocation
+        settled = require_costs(invocation, chosen_trace(invocation))
+        assert (settled.origin, settled.costs) == ("recording", load_costs(run))
+        assert settled.costs.per_token == pytest.approx(TRUE.per_token, rel=0.1)

@@ -60,6 +60,7 @@ def text_of(stock, eviction, admission, tier=None, ours_with_tier=None, **more):
         ((1, 1.3, 1.3, 3), "More memory does more than wakman", "--scheduler-cls"),
         ((0, 0, 0, 1), "More memory is the answer", ""),
         (((1, 10), (1, 10), (1.2, 11)), "Keep stock vLLM", ""),
+        (((1, 10), (1, 10), (1.2, 10)), "Keep stock vLLM", ""),
         (((1, 10), (1.1, 9), (1.3, 11)), "Run wakman: on the same GPUs", "--scheduler-cls"),
         (((1, 4), (1, 4), (1, 3)), "Neither wakman nor more memory", ""),
         (
@@ -189,7 +190,7 @@ def test_the_advice_never_contradicts_the_table(seed):
     better = [
         name
         for name in users
-        if users[name] >= 1.08 * users[stock] and replicas[name] <= replicas[stock]
+        if users[name] >= 1.08 * users[stock] and replicas[name] < replicas[stock]
     ]
     assert advised != stock or not better
     assert advised == stock or users[advised] > users[stock] or replicas[advised] < replicas[stock]

@@ -48,7 +48,17 @@ from wakman.report.plan_pools import PoolsText
 from wakman.report.plan_terms import Terms
 from wakman.report.plan_text import PlanText
 from wakman.report.wording import served_name
-from wakman.runs.capacity import ADMISSION, CLOCK, LOADS, REPLIES, STOCK, Capacities, Doubt, Setup
+from wakman.runs.capacity import (
+    ADMISSION,
+    ATTENTION,
+    CLOCK,
+    LOADS,
+    REPLIES,
+    STOCK,
+    Capacities,
+    Doubt,
+    Setup,
+)
 from wakman.runs.folder import RunFolder, run_folder
 from wakman.runs.invocation import Invocation
 from wakman.runs.provenance import provenance
@@ -66,7 +76,6 @@ from wakman.traffic.timing import Timing
 
 _COSTS, _FITTED, _DOUBTS = "costs-with-loads.json", "costs.json", "doubts.csv"
 _UNMEASURED_ERROR, _MIN_ERROR = 0.2, 0.05
-_ATTENTION_ERROR = 2.5  # Costs from short requests and a roofline differ by up to this in per_pair.
 _NOT_FOR_COMPARE = ("out", "overwrite", "percentile", "tiers", "timing", "workers")
 
 
@@ -88,7 +97,7 @@ def run(invocation: Invocation[Planning]) -> Path:
     notes += [costs.note, *extrapolated]
     if has_pool and layout != FULL:
         notes.append("wakman cannot model a CPU tier for this model's cache, so none is tried.")
-    doubts = _doubts(settings, traffic, costs)
+    doubts = _doubts(settings, traffic, costs) + [Doubt(name=ATTENTION)] * bool(extrapolated)
     if Doubt(name=REPLIES) in doubts:
         notes.append("The figures are for replies that return intact; or give replies=rewritten.")
 
@@ -102,18 +111,17 @@ def run(invocation: Invocation[Planning]) -> Path:
             timing = replace(timing, costs=str(folder.path / _FITTED))
         task = PlanTask(
             *(trace, timing, layout, settings.load, settings.fleet.replicas, settings.slo),
-            *(settings.percentile, settings.max_hold, _ATTENTION_ERROR if extrapolated else 1.0),
+            *(settings.percentile, settings.max_hold),
         )
         terms = Terms(
             *(settings.slo.ttft, settings.percentile, settings.max_hold, task.level),
             bool(settings.load.users),
             *((model.token_bytes, model.cpu_token_bytes) if model else (None, None)),
-            task.attention_error,
         )
         planner = Planner(task, not obstacle, settings.workers or cpu_count())
         plan: PlanText | PoolsText
         if has_pool:
-            trusts_costs = not extrapolated and costs.origin != "roofline"
+            trusts_costs = costs.origin != "roofline"
             knows_router = "fleet.router" in invocation.given
             found = planner.plan(today, tiers, doubts, trusts_costs, knows_router)
             plan = PlanText(

@@ -1,5 +1,6 @@
 """The paragraphs that a plan opens with: what to do, what a replica carries, and today's state."""
 
+import math
 from dataclasses import dataclass
 
 from wakman.report.plan_terms import NAMES, Terms, replicas_of
@@ -159,6 +160,12 @@ class Answer:
             needed += f", and {replicas_of(ours)} under {NAMES[found.best]}"
         needed += f", behind the router {found.base.router} and" if found.routers else ","
         sentences = [self.terms.slo(), f"{carried}.", f"{needed} with none to spare."]
+        evenly = (
+            math.ceil(found.today.replicas * found.today.load / stock.load) if stock.load else 0
+        )
+        if stock.fewest and evenly and abs(evenly - stock.replicas) > 1 and not stock.is_open:
+            why = "shares its bursts" if evenly > stock.replicas else "cannot be filled evenly"
+            sentences.append(f"Stock's capacity alone would suggest {evenly}, but a fleet {why}.")
         doubted = [stock, *(sizings[found.base] for sizings in found.doubts.values())]
         least, most = (pick(doubted, key=lambda each: each.load) for pick in (min, max))
         if least.load < most.load:

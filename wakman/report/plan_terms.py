@@ -9,10 +9,12 @@ from wakman.report.tables import Table
 from wakman.report.wording import duration, figure
 from wakman.runs.capacity import (
     ADMISSION,
+    ATTENTION,
     CLOCK,
     EVICTION,
     LOADS,
     REPLIES,
+    SLOW_ATTENTION,
     SLOW_LOADS,
     STOCK,
     Doubt,
@@ -25,6 +27,7 @@ from wakman.runs.tables import rows_csv
 NAMES = {STOCK: "stock vLLM", EVICTION: "wakman", ADMISSION: "wakman with admission"}
 
 _WIDTH = 100
+_CALIBRATE = "Record the server and plan on that recording, or run `wakman calibrate`"
 
 
 class Unknown(NamedTuple):
@@ -43,6 +46,11 @@ _UNKNOWNS = {
         "bursts that the trace's coarse clock may have made",
         "requests spread within each tick",
         "Give a trace with a finer clock, or today's load as load.users",
+    ),
+    ATTENTION: Unknown(
+        "the time of attention, which was measured only on far shorter requests",
+        f"attention {SLOW_ATTENTION} times as slow",
+        _CALIBRATE,
     ),
     LOADS: Unknown(
         "the speed of a load from the CPU",
@@ -64,7 +72,6 @@ class Terms:
     by_users: bool
     token_bytes: float | None = None
     cpu_token_bytes: float | None = None
-    attention_error: float = 1.0
 
     def slo(self) -> str:
         return (
@@ -101,13 +108,7 @@ class Terms:
             return _UNKNOWNS[doubt.name]
         side = "slower" if doubt.slowdown > 1 else "faster"
         case = f"steps {max(doubt.slowdown, 1 / doubt.slowdown) - 1:.0%} {side}"
-        if self.attention_error != 1:
-            case += f", and attention {self.attention_error:g} times {side} still"
-        return Unknown(
-            "costs that were not measured on such requests",
-            case,
-            "Record the server and plan on that recording, or run `wakman calibrate`",
-        )
+        return Unknown("costs that are an estimate", case, _CALIBRATE)
 
     def csv(self, trials: Iterable[Trial]) -> str:
         unit, rows = "load_users" if self.by_users else "load_scale", []

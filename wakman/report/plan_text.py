@@ -70,12 +70,10 @@ class PlanText(Answer):
             *self.assumptions,
         ]
         if found.routers:
-            notes += [
-                "The replicas needed are simulated as a fleet, which shares its bursts and loses "
-                "some hits to its router. So they may differ from today's load over one replica's.",
+            notes.append(
                 f"{SPREAD_TIES} spreads new prompts over replicas that are equally busy. That "
-                f"policy of vllm-router 0.1.17 does not, and is {FIXED_TIES} here.",
-            ]
+                f"policy of vllm-router 0.1.17 does not, and is {FIXED_TIES} here."
+            )
         if today.rejected:
             share = figure(100 * today.rejected, 2)
             notes.append(f"{share}% of the requests are too large for the pool, and miss the SLO.")

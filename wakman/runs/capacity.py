@@ -7,9 +7,9 @@ from typing import NamedTuple
 STOCK, EVICTION, ADMISSION = WAYS = ("stock", "eviction", "admission")
 """A server runs stock vLLM, `auto` over the default arms, or `auto` over `arms=serving`."""
 
-REPLIES, CLOCK, LOADS = "replies", "clock", "loads"
+REPLIES, CLOCK, LOADS, ATTENTION = "replies", "clock", "loads", "attention"
 """Under these doubts, replies return rewritten, a coarse clock hides requests that came apart,
-and loads from a CPU tier are slow."""
+loads from a CPU tier are slow, and so is attention over long contexts."""
 
 SPREAD_TIES, FIXED_TIES = "cache_aware", "cache_aware_fixed_ties"
 """vllm-router 0.1.17 has the second of these routers, under the name of the first."""
@@ -17,8 +17,12 @@ SPREAD_TIES, FIXED_TIES = "cache_aware", "cache_aware_fixed_ties"
 WORTHWHILE = 1.08
 """Capacities are found to 4%, so a smaller ratio than this counts as a tie."""
 
+_LARGE_FLEET = 10  # In a fleet this large, a gain that is worth having saves a replica.
+
 SLOW_LOADS = 10
 """Under the doubt `LOADS`, a load takes this many times as long."""
+SLOW_ATTENTION = 2.5
+"""A roofline's `per_pair` is up to about this many times that of costs fitted on short requests."""
 
 
 class Doubt(NamedTuple):
@@ -86,6 +90,8 @@ class Sizing(NamedTuple):
     def pays(self, other: "Sizing") -> bool:
         """Tell whether this carries more or needs fewer replicas, and is worse in neither."""
         if self.replicas > other.replicas or beats(other.load, self.load):
+            return False
+        if _LARGE_FLEET <= self.replicas == other.replicas < math.inf:
             return False
         # Where the other's search found no fleet, there is no number to save on.
         return beats(self.load, other.load) or (bool(other.fewest) and self.saves_replicas(other))
