@@ -13,7 +13,8 @@ from wakman.traffic import read_trace
 from wakman.traffic.load import Load
 from wakman.traffic.reading.reader import read_traffic
 
-TRAIN = ["train", "agent=linucb", "steps=4", "cache.tokens=4096", "report=false", "workers=1"]
+TRAIN = ["train", "agent=linucb", "steps=4", "report=false", "workers=1"]
+POOL = "cache.tokens=4096"
 
 
 def write_chats(path, turns):
@@ -88,15 +89,19 @@ def test_a_selector_that_only_ties_with_auto_on_other_conversations_is_not_advis
 
 
 @pytest.mark.parametrize(
-    ("words", "advised"),
+    ("words", "ending"),
     [
-        ([], True),
-        (["judge_seeds=[0]"], False),
-        (["judge_seeds=[]"], False),
-        (["hold_out=0"], False),
+        ([POOL], "Trained. Next: wakman export"),
+        ([POOL, "timing=batched", "timing.costs=reference"], "Trained. Next: wakman export"),
+        ([POOL, "judge_seeds=[0]"], "A single run is no evidence"),
+        ([POOL, "judge_seeds=[]"], "not judged. Keep auto"),
+        ([POOL, "hold_out=0"], "not judged. Keep auto"),
+        ([], "with the default cache.tokens, and says nothing"),
+        ([POOL, "timing=batched"], "with the default timing.costs, and says nothing"),
     ],
 )
-def test_an_export_is_advised_only_on_a_clear_lead(log, words, advised, monkeypatch, capsys):
+def test_an_export_is_advised_only_on_a_clear_lead(words, ending, tmp_path, monkeypatch, capsys):
+    log = write_chats(tmp_path / "log.jsonl", [1 + chat % 7 for chat in range(40)])
     measured = Summary.advantage
 
     def improved(summary, agent, rival):
@@ -106,4 +111,4 @@ def test_an_export_is_advised_only_on_a_clear_lead(log, words, advised, monkeypa
     monkeypatch.setattr(Summary, "advantage", improved)  # Four steps of training teach nothing.
     assert main([*TRAIN, "arms=paper", f"trace={log}", *words, f"out={log.with_name('run')}"]) == 0
     told = capsys.readouterr().out
-    assert ("Next: wakman export" in told, "keep auto" in told.lower()) == (advised, not advised)
+    assert ending in told and ("wakman export" in told) == ("export" in ending)

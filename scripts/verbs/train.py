@@ -47,6 +47,7 @@ from wakman.agents.scenarios import scenarios_of
 from wakman.agents.tabulation import OUTPUTS, Tabulation
 from wakman.agents.training import Training
 from wakman.conf.schema import Train
+from wakman.conf.traffic_schema import SIZE_KEYS
 from wakman.envs import EngineSettings, PolicySwitchEnv
 from wakman.errors import WakmanError
 from wakman.policies.registry import Arm, names_admission
@@ -61,6 +62,7 @@ from wakman.scripts.inputs.traffic import chosen_traffic, suite_of
 from wakman.selection import Auto, LearnedSelector, load_selector
 from wakman.selection.registry import make_arms
 from wakman.traffic import Trace, Workload
+from wakman.traffic.reading.reader import LoadedTraffic
 from wakman.traffic.reading.replicas import in_sequence
 from wakman.traffic.scenario import Scenario
 
@@ -84,7 +86,8 @@ def plan(invocation: Invocation[Train]) -> tuple[Arm, ...]:
 
 def run(invocation: Invocation[Train]) -> Path:
     settings = invocation.settings
-    arms, (traffic, judged) = plan(invocation), _split_traffic(invocation)
+    arms, whole = plan(invocation), chosen_traffic(invocation)
+    traffic, judged = _split_traffic(invocation, whole)
     training = _training(invocation, traffic, arms)
     with (
         resumable_folder(invocation, [CHECKPOINT, EPISODES, _UPDATES, *OUTPUTS]) as folder,
@@ -112,7 +115,8 @@ def run(invocation: Invocation[Train]) -> Path:
         if judged:
             tabulation = _judging(settings, selector, judged)
             tabulation.run(folder, settings.workers or cpu_count())
-            facts |= {"held_out": settings.hold_out} if settings.trace else {}
+            if isinstance(whole, LoadedTraffic):
+                facts |= {"held_out": settings.hold_out, "assumed": _assumed(invocation, whole)}
             report = tabulation.finish(folder, tracker, settings.report, longest, **facts)
         else:
             remove_files(folder.path, OUTPUTS)  # An overwritten run may have been judged.
@@ -129,9 +133,21 @@ def run(invocation: Invocation[Train]) -> Path:
     return folder.path
 
 
-def _split_traffic(invocation: Invocation[Train]) -> tuple[Trace | Workload, _Judged]:
+def _assumed(invocation: Invocation[Train], traffic: LoadedTraffic) -> list[str]:
+    """Return the keys that a verdict on a user's trace needs, and that nothing has told."""
+    settings, given = invocation.settings, invocation.given
+    is_told = traffic.replicas[0].cache_tokens or settings.engine.url
+    has_pool = is_told or any(f"cache.{key}" in given for key in SIZE_KEYS)
+    has_costs = settings.timing.costs != "reference" or "timing.costs" in given
+    known = {"cache.tokens": has_pool, "timing.costs": has_costs or not settings.timing.batched}
+    return [key for key, is_known in known.items() if not is_known]
+
+
+def _split_traffic(
+    invocation: Invocation[Train], traffic: LoadedTraffic | Workload
+) -> tuple[Trace | Workload, _Judged]:
     """Return what to train on and what to judge on. A workload draws new traffic for both."""
-    settings, traffic = invocation.settings, chosen_traffic(invocation)
+    settings = invocation.settings
     seeds = list(dict.fromkeys(settings.judge_seeds))
     if isinstance(traffic, Workload):
         if "hold_out" in invocation.given:

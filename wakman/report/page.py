@@ -72,8 +72,11 @@ class Report:
         summary, rows = self.service or self.summary, self._rows["results"]
         autos = {row["run"]: row["agent"] for row in rows if row["name"] == "auto"}
         pairs = {row["agent"]: autos.get(row["run"]) for row in rows if row["trained"] is not None}
+        assumed = sorted(
+            {str(key) for run in self._study.records for key in run.get("assumed", ())}
+        )
         return [
-            verdict_on(summary, learner, auto)
+            verdict_on(summary, learner, auto, assumed)
             for learner, auto in pairs.items()
             if auto and {learner, auto} <= set(summary.agents)
         ]

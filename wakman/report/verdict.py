@@ -1,5 +1,6 @@
 """Says whether a selector that was just trained should take the place of `auto`."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from wakman.report.service import ServiceSummary
@@ -12,8 +13,11 @@ class Verdict(NamedTuple):
     text: str
 
 
-def verdict_on(summary: Summary, learner: str, auto: str) -> Verdict:
-    """Judge a learner against `auto` over the same arms, by the measure that ranks `summary`."""
+def verdict_on(summary: Summary, learner: str, auto: str, assumed: Sequence[str] = ()) -> Verdict:
+    """Judge a learner against `auto` over the same arms, by the measure that ranks `summary`.
+
+    `assumed` are the keys that stood for a user's server at their defaults. No gain rests on them.
+    """
     lead = summary.advantage(learner, auto)
     found = (
         f"By {summary.measure} on traffic that it did not train on, "
@@ -24,6 +28,11 @@ def verdict_on(summary: Summary, learner: str, auto: str) -> Verdict:
         return Verdict(False, f"{found}. {reason}, so keep {auto}, or judge on more traffic.")
     if not lead.is_clear_gain:
         return Verdict(False, f"{found}. Keep {auto}, the default.")
+    if assumed:
+        reason = (
+            f"That is with the default {' and '.join(assumed)}, and says nothing of your server"
+        )
+        return Verdict(False, f"{found}. {reason}. Keep {auto}, or train again with your own.")
     if isinstance(summary, ServiceSummary):
         lost = summary.lead(auto, learner, "turns_per_minute")
         found += f", but it serves {lost} fewer turns a minute" * lost.is_clear_gain
