@@ -102,13 +102,13 @@ def test_a_selector_that_only_ties_with_auto_on_other_conversations_is_not_advis
 )
 def test_an_export_is_advised_only_on_a_clear_lead(words, ending, tmp_path, monkeypatch, capsys):
     log = write_chats(tmp_path / "log.jsonl", [1 + chat % 7 for chat in range(40)])
-    measured = Summary.advantage
+    measured = Summary.estimate
 
-    def improved(summary, agent, rival):
-        lead = measured(summary, agent, rival)
+    def improved(summary, *runs):
+        lead = measured(summary, *runs)
         return Estimate(lead.mean + 100, lead.margin)
 
-    monkeypatch.setattr(Summary, "advantage", improved)  # Four steps of training teach nothing.
+    monkeypatch.setattr(Summary, "estimate", improved)  # Four steps of training teach nothing.
     assert main([*TRAIN, "arms=paper", f"trace={log}", *words, f"out={log.with_name('run')}"]) == 0
     told = capsys.readouterr().out
     assert ending in told and ("wakman export" in told) == ("export" in ending)
