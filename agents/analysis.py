@@ -18,7 +18,7 @@ from wakman.agents.replays import ReplayInput, Replays
 from wakman.cache.layout import FULL, Layout
 from wakman.cache.size import replayed_block_size, tokens_to_serve
 from wakman.policies.registry import BUILT_IN_POLICIES
-from wakman.runs.analysis import Analysis, Case, Doubt, Reuse, Survey
+from wakman.runs.analysis import Analysis, Case, OtherGain, Reuse, Survey
 from wakman.selection.auto import Auto
 from wakman.traffic.kinds import Kinds, kinds_of
 from wakman.traffic.reading.reader import LoadedTraffic
@@ -185,7 +185,7 @@ def analyze(
     for setting, remedy, replicas, pace in variants:
         other = _Bench(replicas, pool_tokens, pace, layout, workers, stride, exact)
         others.append((setting, other.gain(contender, quoted), remedy))
-    doubts = [Doubt(*other, overturns(other[1], gain)) for other in others]
+    doubts = [OtherGain(*other, overturns(other[1], gain)) for other in others]
     is_open = any(doubt.overturns for doubt in doubts)
 
     scales = list(_CURVE_SCALES)

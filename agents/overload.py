@@ -33,8 +33,8 @@ _FEWEST_REQUESTS, _LEAST_SHARE = 5, 0.01
 _MAX_STEPS = 20_000
 
 
-class Server(NamedTuple):
-    """A server is what the load is checked against."""
+class ServerSetup(NamedTuple):
+    """This set-up is what the load is checked against."""
 
     pool_tokens: Sequence[int]
     layout: Layout
@@ -70,7 +70,7 @@ def measured_backlog(replica: ReplicaTrace) -> Backlog | None:
     return None if trace.waited_seconds is None else backlog_of(_sent(trace), trace.arrival)
 
 
-def check_load(replicas: Sequence[ReplicaTrace], found: Analysis, server: Server) -> LoadCheck:
+def check_load(replicas: Sequence[ReplicaTrace], found: Analysis, server: ServerSetup) -> LoadCheck:
     """Check the load on the replica whose queue stood longest, or else that prefills most."""
     edges = offsets_of(np.array([len(each.trace) for each in replicas]))[1:-1]
     hits, most = (np.split(found.outcome(name).hits, edges) for name in ("lru", "infinite"))

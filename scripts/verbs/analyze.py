@@ -44,7 +44,7 @@ from typing import Any
 from joblib import cpu_count
 
 from wakman.agents.analysis import Variant, analyze, survey
-from wakman.agents.overload import Server, check_load, measured_backlog
+from wakman.agents.overload import ServerSetup, check_load, measured_backlog
 from wakman.cache.layout import Layout
 from wakman.cache.size import replayed_block_size, shape_of
 from wakman.conf.traffic_schema import Analyze
@@ -156,7 +156,7 @@ def _load(
     first, obstacle = traffic.replicas[0], plan.reason if plan else ""
     if _open_clock(traffic) or (first.cache_tokens and first.hit_tokens is None):
         return None
-    server = Server(pools, settings.cache.layout(), settings.timing, is_managed=not obstacle)
+    server = ServerSetup(pools, settings.cache.layout(), settings.timing, is_managed=not obstacle)
     if costs:
         server = server._replace(costs=costs.costs, cost_error=costs.error or 0.0)
     return OverloadText(

@@ -65,8 +65,8 @@ class Reuse(NamedTuple):
     block_size: int
 
 
-class Doubt(NamedTuple):
-    """A doubt is the contender's gain under another value of something that nobody gave."""
+class OtherGain(NamedTuple):
+    """The contender has this gain under another value of something that nobody gave."""
 
     setting: str
     gain: float
@@ -134,7 +134,7 @@ class Analysis(Survey):
     """The recommendation is the contender or `lru`, or None if a doubt overturns it."""
     is_worthwhile: bool
     """This tells whether the contender gains enough on LRU, whatever its worst case."""
-    doubts: list[Doubt]
+    doubts: list[OtherGain]
     matching_scale: float | None
     """LRU needs this many times the pool to match the contender. It is None if none is enough."""
     median_wait: float
