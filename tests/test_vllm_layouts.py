@@ -1,7 +1,6 @@
 """States, and groups with their own block sizes and windows, on the real vLLM engine."""
 
 from contextlib import closing
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -21,6 +20,7 @@ from support import (
     POLICIES,
     PRESETS,
     SERIAL,
+    build_trace,
     hits,
     outputs_of,
     preset,
@@ -120,13 +120,14 @@ def test_under_load_and_admission_every_event_equals_the_simulators(name):
 
 
 def test_a_reply_that_resumes_in_several_chunks_keeps_the_simulators_states():
+    """Where its last chunk passes a boundary, it holds on to the state from the chunk before."""
+    lengths = np.random.default_rng(0).integers([17, 60], [32, 200], (40, 2)).tolist()
+    requests = [(0.2 * at, *each, [at % 20]) for at, each in enumerate(lengths)]
+    trace, arms = build_trace(requests, 16, "intact"), parse_arms(["lru", "return_time"])
     with closing(make_engine("vllm")) as vllm:
-        trace, arms = renamed(crowded_trace(1, 100)), parse_arms(["lru", "return_time"])
-        timing = replace(TIMING, max_num_seqs=8, max_num_batched_tokens=40)
-        kinds = assert_same_events(
-            (vllm, make_engine()), trace, 16 * 14, timing, PLANNED["states"], arms
-        )
-        assert kinds.count(PREEMPT) > 20
+        engines = vllm, make_engine()
+        kinds = assert_same_events(engines, trace, 16 * 12, TIMING, PLANNED["states"], arms)
+        assert kinds.count(PREEMPT) > 20 and not vllm.rejected
 
 
 class TestServer:
