@@ -203,6 +203,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if schedules:
         if STOCK not in schedules:
             parser.error(f"{path} has no steps of {STOCK}, which every gain is measured against")
+        for agent, schedule in schedules.items():
+            if abs((share := sum(step.share for step in schedule.steps)) - 1) > 1e-3:
+                parser.error(f"{path} is not whole: it has {share:.1%} of the time of {agent}")
         print(*tables_of_schedules(schedules), sep="\n\n")
         return
     parts = (part for split in splits_of(steps).values() for part in split)

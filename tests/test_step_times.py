@@ -1,5 +1,6 @@
 """The scripts that sample and time a transformer's steps, and what the docs say of their tables."""
 
+import json
 import subprocess
 import sys
 from collections import Counter
@@ -95,6 +96,7 @@ def test_the_fit_finds_the_costs_that_made_the_times():
         (",".join(fit_steps.TimedStep._fields), "too few steps"),
         ('agent,turns,share,requests\nlru,5,1,"[[9,1]]"', "KeyError('seconds')"),
         ('agent,turns,share,requests,seconds\nauto,5,1,"[[9,1]]",1', "no steps of lru"),
+        ('agent,turns,share,requests,seconds\nlru,5,0.4,"[[9,1]]",1', "40.0% of the time of lru"),
     ],
 )
 def test_a_wrong_table_is_refused(text, complaint, tmp_path, capsys):
@@ -186,3 +188,18 @@ def test_the_stored_sample_fits_the_shard_and_stands_for_each_whole_schedule():
     for row, _ in time_steps.read_samples(SAMPLE, time_steps.LLAMA_70B_SHARD.pool_tokens):
         shares[row["agent"]] += float(row["share"])
     assert shares == pytest.approx({"lru": 1, "auto": 1, "paced": 1}, abs=1e-4)
+
+
+def test_times_that_follow_other_costs_are_refitted_and_give_their_gain(tmp_path, capsys):
+    true = Costs(step=0.004, weights=0.01, per_token=6e-5, per_pair=1e-9, per_context=3e-8)
+    lines = ["agent,turns,share,requests,seconds"]
+    for row in read_csv(SAMPLE):
+        seconds = SampledStep(json.loads(row["requests"]), 0).predicted(true)
+        lines.append(f'{row["agent"]},{row["turns"]},{row["share"]},"{row["requests"]}",{seconds}')
+    (tmp_path / "steps.csv").write_text("\n".join(lines))
+    fit_steps.main([str(tmp_path / "steps.csv")])
+    errors, gains, terms = map(rows_of, capsys.readouterr().out.split("\n\n"))
+    assert {row[-1].lstrip("+-") for row in errors[1:]} == {"0%"}
+    agent, modelled, measured, refitted = gains[1]
+    assert (agent, modelled) == ("`auto`", f"{1305 / 506:.2f}") and modelled > measured == refitted
+    assert list(map(float, terms[1])) == pytest.approx(true[:5])
