@@ -10,4 +10,4 @@ agents: [lru, arc, auto]
 hydra:
   sweeper:
     params:
-      fleet.router: round_robin,sticky,cache_aware
+      fleet.router: round_robin,sticky,cache_aware,cache_aware_fixed_ties

@@ -231,7 +231,7 @@ def _write(
 ) -> None:
     if isinstance(plan, PlanText):
         found, trials = plan.found, plan.found.trials()
-        advice = {
+        advice: dict[str, Any] = {
             "recommended": found.way,
             "serve": plan.lines()[0][1],
             "check": plan.check,
@@ -249,6 +249,7 @@ def _write(
         }
         advice = {"recommended": None, "capacity_by_pool": curves}
     folder.write("plan.csv", plan.terms.csv(each for each in trials if not each.setup.doubt))
+    (folder.path / _DOUBTS).unlink(missing_ok=True)  # An overwritten run may have had one.
     if doubted := [each for each in trials if each.setup.doubt]:
         folder.write(_DOUBTS, plan.terms.csv(doubted))
     command = {"Command": printable(provenance(invocation.verb, invocation.arguments)["command"])}
