@@ -4,7 +4,7 @@ from wakman.arrays import Int64s
 from wakman.report.plain_text import printable
 from wakman.traffic import Trace, Workload
 from wakman.traffic.conversations import with_turns
-from wakman.traffic.kinds import infer_kinds
+from wakman.traffic.kinds import kinds_of
 from wakman.traffic.reading.reader import LoadedTraffic
 from wakman.traffic.scenario import Scenario
 from wakman.traffic.serving import scenarios_in
@@ -27,4 +27,4 @@ def scenarios_of(traffic: LoadedTraffic | Workload, timing: Timing | None = None
 
 
 def _kinds(trace: Trace) -> Int64s | None:
-    return infer_kinds(trace).kinds if len(trace.hashes) <= _MAX_BLOCKS_TO_SORT else None
+    return kinds_of(trace).kinds if len(trace.hashes) <= _MAX_BLOCKS_TO_SORT else None

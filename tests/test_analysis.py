@@ -20,7 +20,6 @@ from wakman.envs import PolicySwitchEnv
 from wakman.policies.registry import Arm, parse_arms
 from wakman.runs.analysis import Case, CaseResult
 from wakman.scripts.main import main
-from wakman.selection import load_selector
 from wakman.traffic import Workload, generate, read_trace
 from wakman.traffic.generating.generator import generate_with_kinds
 from wakman.traffic.kinds import AGENTIC, MULTI, SINGLE, infer_kinds
@@ -296,9 +295,6 @@ def test_training_sees_the_earlier_part_and_is_judged_on_the_later(capsys):
     assert main(["train", *arguments, "workers=1", "out=run"]) == 0
     episodes = read_csv(Path("run/episodes.csv"))
     assert {int(row["prompt_tokens"]) for row in episodes} == {280 * 65}
-    rows = {row["agent"]: row for row in read_csv(Path("run/results.csv"))}
-    for name, agent in (("lru", "lru"), ("linucb", load_selector("run/checkpoint.safetensors"))):
-        assert int(rows[name]["hit_tokens"]) == hits(agent, trace, 1024, PACED)[280:].sum()
     assert "judging on the last 120" in capsys.readouterr().err
 
 

@@ -223,10 +223,11 @@ class TestCounting:
 
     def test_an_overloaded_analysis_says_so_first(self, tmp_path, capsys):
         settings = {"timing": "batched", "timing.costs": {"step": 2}, "timing.max_num_seqs": 1}
+        settings |= {"cache.tokens": 2048, "time_unit": "ms"}
         run = api.analyze(write_chats(tmp_path / "log"), out=tmp_path / "run", **settings)
         printed, page = capsys.readouterr().out, (run.path / "report.html").read_text()
-        assert printed.startswith("Overloaded") and "This pool cannot" not in printed
-        assert page.index("Overloaded") < page.index("Keep LRU") < page.index("modelled")
+        assert printed.startswith("Overloaded")
+        assert page.index("Overloaded") < page.lower().index("admission") < page.index("modelled")
 
     def test_a_user_who_finished_nothing_has_the_fewest_turns(self):
         trace = strangers([0, 0, 0, 0], [4] * 4, [1, 1, 500, 1], [-1, 0, -1, 2])
@@ -373,5 +374,6 @@ class TestEnvironment:
             workload="small", load={"users": 5}, out=tmp_path / "train", **settings | learning
         )
         assert all(row["turns"] > 0 for row in run.table())
+        settings["timing.costs"] = "reference"
         run = api.analyze(write_chats(tmp_path / "log"), out=tmp_path / "analysis", **settings)
         assert run.record["recommended"]

@@ -88,11 +88,11 @@ def test_a_comparison_stores_and_shows_the_seconds(words, costs, spent, saved, c
 
 @pytest.mark.parametrize(
     ("words", "costs", "spent", "saved"),
-    [([], "reference", 3.075, 0.875), (BATCHED, "round.json", 75, 15)],
+    [(["timing.costs=reference"], "reference", 3.075, 0.875), (BATCHED, "round.json", 75, 15)],
     ids=["paced", "batched"],
 )
 def test_an_analysis_stores_and_shows_the_seconds(words, costs, spent, saved, capsys):
-    assert main(["analyze", *TRACE, *words, "out=run"]) == 0
+    assert main(["analyze", *TRACE, "cache.tokens=524288", *words, "out=run"]) == 0
     assert seconds_in(read_csv(Path("run/analysis.csv"))[-1]) == pytest.approx([spent, saved])
     printed = " ".join(capsys.readouterr().out.split())
     sentence = f"Of {spent + saved:g} s of modelled prefill, LRU saves {saved} s and auto {saved} s"

@@ -10,7 +10,7 @@ import pytest
 import yaml
 from served import BEARER, TOKEN, WEIGHTLESS_OPTIONS, eventually, served
 
-from wakman.rig.in_process import WEIGHTLESS_COSTS, WEIGHTLESS_MODEL
+from wakman.rig.in_process import WEIGHTLESS_COSTS, WEIGHTLESS_MODEL, prepare_environment
 from wakman.traffic.costs import Costs
 
 pytestmark = pytest.mark.vllm
@@ -28,6 +28,7 @@ BODIES = {
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     """The last test stops this server, which lets one conversation run at a time."""
+    prepare_environment(weightless=True)
     from vllm import envs
 
     folder = tmp_path_factory.mktemp("operation")

@@ -5,7 +5,7 @@ log=PATH          a file or folder of requests, plain or gzipped: OpenAI's, Anth
 model=NAME        whose tokenizer and chat template to apply: a folder, or a name on the hub
 out=FILE          the trace, as Mooncake JSON Lines; gzipped if its name ends in .gz
 block_size=N      tokens a block (16, as in vLLM)
-time_unit=UNIT    s, ms, us or ns, for times that are neither dates nor since the epoch (s)
+time_unit=UNIT    s, ms, us or ns, for times that are neither dates nor since the epoch
 renderer=NAME     vllm, or transformers for the chat template alone (vllm, if it is installed)
 skip_bad_rows=true
                   leave out and count the rows that are no usable request, such as embeddings

@@ -101,7 +101,7 @@ def _start(engine: int, scheduler: Any, config: Any, given: Mapping[str, Any]) -
     return plugin
 
 
-def _control(core: Any, command: dict[str, Any], hurry: bool) -> dict[str, Any]:
+def _control(core: Any, command: dict[str, Any], hurry: bool = True) -> dict[str, Any]:
     """Answer the route. This runs on the scheduler's thread, between steps."""
     plugin = core.scheduler.wakman
 
