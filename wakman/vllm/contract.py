@@ -64,11 +64,12 @@ def warn_if_untested() -> None:
 
 def _difference(owner: Any, entry: str) -> str:
     names, is_call, parameters = entry.removesuffix(")").partition("(")
+    title = getattr(owner, "__qualname__", owner.__name__)
     if not any(hasattr(owner, name) or _is_field(owner, name) for name in names.split("|")):
-        return f"has no {owner.__name__}.{names.replace('|', ' or ')}"
+        return f"has no {title}.{names.replace('|', ' or ')}"
     if is_call and not _takes(method := getattr(owner, names), parameters.split(",")):
         taken = ", ".join(list(inspect.signature(method).parameters)[1:])
-        return f"has {owner.__name__}.{names}({taken}), which is not as we know it"
+        return f"has {title}.{names}({taken}), which is not as we know it"
     return ""
 
 

@@ -35,13 +35,19 @@ CONTRACT: dict[str, dict[str, str]] = {
             single_type_managers retention_interval enable_partial_hash_hits""",
         f"{_MANAGERS}.SingleTypeKVCacheManager": """
             block_size num_cached_block manager_config prefix_cacheable""",
+        f"{_MANAGERS}.SlidingWindowManager.Params": "sliding_window",
+        f"{_MANAGERS}.ChunkedLocalAttentionManager.Params": "attention_chunk_size",
+        f"{_MANAGERS}.MambaManager.Params": "num_prefill_checkpoint_blocks",
+        "v1.kv_cache_interface.ManagerConfig": "params",
         "v1.core.block_pool.BlockPool": """
             cache_full_blocks(request,blocks,num_cached_blocks,num_full_blocks,block_size,kv_cache_group_id)
-            cache_partial_block _maybe_evict_cached_block(block) deprioritize_blocks(blocks)
+            cache_partial_block(request,block,num_tokens,kv_cache_group_id,block_size)
+            _maybe_evict_cached_block(block) deprioritize_blocks(blocks) unpin_blocks
             evict_blocks(block_ids) free_blocks(ordered_blocks) touch(blocks) reset_prefix_cache()
             get_num_free_blocks() blocks free_block_queue hash_block_size num_gpu_blocks""",
         "v1.core.kv_cache_utils.FreeKVCacheBlockQueue": """
-            popleft_n(n) remove(block) get_all_free_blocks() num_free_blocks""",
+            popleft_n(n) remove(block) get_all_free_blocks() num_free_blocks
+            insert_before_cached iter_blocks_after""",
         "v1.core.kv_cache_utils.KVCacheBlock": "block_id block_hash block_hash_num_tokens ref_cnt",
         "v1.request.Request": """
             request_id arrival_time block_hashes cache_salt lora_request priority status
@@ -143,6 +149,7 @@ CONTRACT: dict[str, dict[str, str]] = {
         "platforms.interface": "CpuArchEnum",
         "sampling_params": "RequestOutputKind SamplingParams",
         "v1.attention.backend": "AttentionBackend AttentionImpl AttentionMetadataBuilder",
+        "v1.core.sched.output.NewRequestData": "prefill_token_ids",
         "v1.executor.abstract.Executor": "_init_executor get_kv_cache_layer_configs",
         "v1.kv_cache_interface": "AttentionSpec KVCacheLayout MambaSpec",
         "v1.outputs": "KVConnectorOutput ModelRunnerOutput",

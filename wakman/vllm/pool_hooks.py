@@ -21,6 +21,7 @@ from wakman.cache.pool import PolicyFactory, Pool
 from wakman.errors import WakmanError
 from wakman.policies.lru import Lru
 from wakman.vllm.blocks import RESERVED_BLOCKS, OutOfStepError, contents_of, keys_of
+from wakman.vllm.internals import EVICT_CACHED_BLOCK
 from wakman.vllm.mirror import Mirror
 from wakman.vllm.patches import NewArgumentError, Patches, reraise
 from wakman.vllm.request_hooks import RequestHooks
@@ -91,7 +92,7 @@ class PoolHooks:
             hints = _ORDER_HINTS
             self._stock_demote = wrap(self._blocks, "deprioritize_blocks", self._deprioritize)
             self._stock_partial = wrap(self._blocks, "cache_partial_block", self._cache_partial)
-            self._stock_drop = wrap(self._blocks, "_maybe_evict_cached_block", self._drop_content)
+            self._stock_drop = wrap(self._blocks, EVICT_CACHED_BLOCK, self._drop_content)
         for owner, names in ((self._blocks, hints), (self._queue, _ORDER_USES)):
             for name in names:
                 wrap(owner, name, partial(self._stand_aside, name, getattr(owner, name)))
