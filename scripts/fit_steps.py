@@ -72,7 +72,7 @@ class SampledStep(NamedTuple):
         return costs.floor(tokens) + costs.attention(pairs, context)
 
 
-class Schedule(NamedTuple):
+class TimedSchedule(NamedTuple):
     """An agent's run under `reference`."""
 
     turns: int
@@ -86,14 +86,14 @@ def read_steps(path: Path) -> list[TimedStep]:
     return sorted(TimedStep(int(a), int(b), int(c), int(d), float(s)) for a, b, c, d, s in rows)
 
 
-def read_schedules(path: Path) -> dict[str, Schedule]:
+def read_schedules(path: Path) -> dict[str, TimedSchedule]:
     """Return each agent's timed steps, with stock's first. A table of the grid has none."""
-    schedules: dict[str, Schedule] = {}
+    schedules: dict[str, TimedSchedule] = {}
     with path.open(newline="") as file:
         rows = [row for row in csv.DictReader(file) if "requests" in row]
     for row in sorted(rows, key=lambda row: (row["agent"] != STOCK, row["agent"], row["requests"])):
         requests = tuple((int(c), int(n)) for c, n in json.loads(row["requests"]))
-        schedule = schedules.setdefault(row["agent"], Schedule(int(row["turns"]), []))
+        schedule = schedules.setdefault(row["agent"], TimedSchedule(int(row["turns"]), []))
         schedule.steps.append(SampledStep(requests, float(row["seconds"]), float(row["share"])))
     return schedules
 
@@ -158,14 +158,14 @@ def time_of(steps: Sequence[SampledStep], costs: Costs | None = None) -> float:
     )
 
 
-def gain_of(schedule: Schedule, stock: Schedule, costs: Costs | None = None) -> float:
+def gain_of(schedule: TimedSchedule, stock: TimedSchedule, costs: Costs | None = None) -> float:
     """Return the turns a second over stock's, if both take the same steps at other speeds."""
     return (
         schedule.turns / stock.turns * time_of(stock.steps, costs) / time_of(schedule.steps, costs)
     )
 
 
-def tables_of_schedules(schedules: dict[str, Schedule]) -> list[str]:
+def tables_of_schedules(schedules: dict[str, TimedSchedule]) -> list[str]:
     """Return the errors on each kind of step, the gains, and the terms that fit all the steps."""
     fitted = fit_steps([step for schedule in schedules.values() for step in schedule.steps])
     errors, gains = [], []

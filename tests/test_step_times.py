@@ -157,8 +157,8 @@ def test_a_gain_falls_by_the_time_that_its_steps_take_longer():
         )
 
     decode, prefill = ((50_000, 1),), ((0, 8192),)
-    stock = fit_steps.Schedule(100, [step(decode, 2, 0.1), step(prefill, 0.5, 0.9)])
-    ours = fit_steps.Schedule(300, [step(decode, 2, 0.5), step(prefill, 0.5, 0.5)])
+    stock = fit_steps.TimedSchedule(100, [step(decode, 2, 0.1), step(prefill, 0.5, 0.9)])
+    ours = fit_steps.TimedSchedule(300, [step(decode, 2, 0.5), step(prefill, 0.5, 0.5)])
     assert fit_steps.gain_of(ours, stock, REFERENCE) == pytest.approx(3)
     assert fit_steps.gain_of(ours, stock) == pytest.approx(3 * 0.65 / 1.25)
 

@@ -106,7 +106,14 @@ def compared(servers, arm, users, chats, folder):
     """Return the real hit rate, the simulator's, and the servers' statuses."""
     trace, texts = conversations(users, chats)
     simulator, setting = SimEngine(), (16 * POOL_BLOCKS, Timing("batched", costs=COSTS))
-    evaluate(make_agent(arm, ()), simulator, trace, *setting, max_hold=5, fleet=Fleet(2))
+    evaluate(
+        make_agent(arm, ()),
+        simulator,
+        trace,
+        *setting,
+        max_hold=5,
+        fleet=Fleet(2, "cache_aware_fixed_ties"),
+    )
     with routed(servers, folder) as router:
         for server in servers:
             server.control(policy=arm, reset=True)

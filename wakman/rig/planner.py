@@ -86,6 +86,7 @@ def plan_here(arguments: Sequence[str]) -> Plan:
         ),
         unknown_connector(config, layout),
         bool(config.model_config.use_mla) and pool.kv_tp_replicas == gpus > 1,
+        config.model_config.max_model_len,
     )
 
 

@@ -31,7 +31,6 @@ from wakman.vllm.internals import (
 from wakman.vllm.patches import Patches, reraise
 from wakman.vllm.pool_hooks import PoolHooks
 from wakman.vllm.request_hooks import FIRST_TOKEN, RequestHooks
-from wakman.vllm.status import held_tickets
 
 _TICKETS = 32_768  # A request beyond these starts when it is at the head of vLLM's queue.
 _MAX_SKIPS = 32  # Each costs a decision, so the rest of such a step goes in order of arrival.
@@ -94,7 +93,7 @@ class AdmissionHooks:
         self._stock_add = self._patches.wrap(scheduler, "add_request", self._add_request)
         self._stock_free = self._patches.wrap(scheduler, FREE_REQUEST, self._free_request)
         self._stock_next = self._patches.wrap(scheduler, NEXT_WAITING_QUEUE, self._next_queue)
-        self._backlog = BacklogHooks(scheduler, self._out_of_backlog) if allows(BACKLOG) else None
+        self._backlog = BacklogHooks(scheduler, self._held_back) if allows(BACKLOG) else None
 
     def detach(self) -> None:
         """Let every held request go."""
@@ -109,15 +108,12 @@ class AdmissionHooks:
 
     def may_be_held(self) -> list[Any]:
         """Return the requests that have yet to start, unless stock vLLM would have them as well."""
-        is_stock = self.gate.is_stock and not len(held_tickets(self.gate))
+        is_stock = self.gate.is_stock and not len(self.gate.held_tickets())
         return [] if is_stock else list(self._in_line.values())
 
-    def _out_of_backlog(self) -> set[Any]:
-        """Return the held requests, less the one that is chosen and waits only for room."""
-        if self.gate.is_stock or not self._in_line:
-            return set()
-        tickets = set(held_tickets(self.gate).tolist()) - {self.gate.compiled.state["choice"][0]}
-        return {self._in_line[ticket] for ticket in tickets & self._in_line.keys()}
+    def _held_back(self) -> set[Any]:
+        tickets = self.gate.held_back() & self._in_line.keys() if self._in_line else ()
+        return {self._in_line[ticket] for ticket in tickets}
 
     def _compile(self) -> None:
         """See to it that no request waits for the compiler, on a gate that is then thrown away."""

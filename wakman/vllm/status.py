@@ -14,15 +14,9 @@ def base_status(engine: int, mode: str, reason: str) -> dict[str, Any]:
     return status | {"switches": 0, "recent_switches": [], "fallbacks": 0}
 
 
-def held_tickets(gate: Any) -> Any:
-    compiled = gate.compiled
-    is_held = (compiled.stages == 1) & (compiled.line.numbers <= compiled.state["last_held"][0])
-    return is_held.nonzero()[0]
-
-
 def admission_status(gate: Any, now: float) -> dict[str, Any]:
     """Return what a gate holds now, and has held so far."""
-    held, tallies = gate.compiled.line.entries[held_tickets(gate)], gate.tallies()
+    held, tallies = gate.compiled.line.entries[gate.held_tickets()], gate.tallies()
     return {
         "max_hold": gate.compiled.max_hold,
         "holding": len(held),
