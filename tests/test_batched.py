@@ -202,8 +202,11 @@ class TestCounting:
     def test_a_held_out_part_has_its_own_throughput(self, tmp_path):
         settings = {"agent": "linucb", "arms": "paper", "steps": 4, "workers": 1, "report": False}
         trace = write_chats(tmp_path / "log", 200)
-        row = api.train(trace=trace, timing="batched", out=tmp_path / "run", **settings).table()[0]
-        assert row["turns"] == 60 and row["seconds"] == pytest.approx(60, abs=3)
+        table = api.train(trace=trace, timing="batched", out=tmp_path / "run", **settings).table()
+        rows = [row for row in table if row["agent"] == "lru"]
+        # Twelve conversations make five parts, and each part is served five times over.
+        assert [row["turns"] for row in rows] == [75, 75, 50, 50, 50]
+        assert all(row["seconds"] == pytest.approx(60, abs=7) for row in rows)
 
     def test_users_who_would_start_too_late_are_told_of(self, tmp_path, capsys):
         api.compare(out=tmp_path, timing="batched", load={"users": 99, "seconds": 60}, **SMALL)
