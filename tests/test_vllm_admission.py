@@ -291,10 +291,11 @@ def test_behind_a_connector_nothing_is_held():
     with (
         start(kv_transfer_config=connector) as vllm,
         logged() as lines,
-        plugged(vllm, selector=HOLD),
+        plugged(vllm, selector=HOLD) as plugin,
     ):
         vllm.submit(prompt(1), [1] * 200)
         name = vllm.submit(prompt(2), [1])
+        assert plugin.admission_hooks.may_be_held() == []  # A shutdown would let these drain.
         assert run_for(vllm) == [name] and "holds none behind this KV connector" in lines[-1]
         vllm.clear()
         assert serve(vllm, prompt(3)) == [4]

@@ -3,7 +3,7 @@
 from concurrent.futures import Future
 
 import pytest
-from plugged import command, plugged, prompt
+from plugged import Clock, command, plugged, prompt
 from test_vllm_admission import HOLD, holding_one, run_for, start
 
 pytestmark = pytest.mark.vllm
@@ -24,6 +24,17 @@ def test_only_a_request_that_waits_for_room_turns_the_prefill_interval_off(vllm)
         vllm.submit(prompt(3, 44), [1])
         run_for(vllm)
         assert vllm.scheduler.prefill_capacity_bound
+
+
+def test_requests_that_were_held_and_may_now_start_are_a_backlog(vllm):
+    with plugged(vllm, clock := Clock(), selector=HOLD, max_hold=9.0):
+        holding_one(vllm)
+        for number in range(3, 6):
+            vllm.submit(prompt(number, 24), [1])
+        assert run_for(vllm) == [] and not vllm.scheduler.prefill_capacity_bound
+        clock.now = 10
+        run_for(vllm, 1)
+        assert vllm.scheduler.waiting and vllm.scheduler.prefill_capacity_bound
 
 
 def test_a_held_prompt_does_not_lift_the_cap_on_a_microbatch(vllm, monkeypatch):

@@ -88,6 +88,7 @@ def test_one_module_alone_uses_vllms_private_names_and_lists_each():
     [
         ("v1.core.block_pool.BlockPool", "free_list", "has no BlockPool.free_list"),
         ("v1.core.block_pool.BlockPool", "touch(group)", "has BlockPool.touch(blocks), which"),
+        ("v1.core.block_pool.BlockPool", "touch(blocks,why=)", "has BlockPool.touch(blocks), "),
         ("v1.core.block_pool", "a|b", "has no vllm.v1.core.block_pool.a or b"),
         ("v1.core.pool.BlockPool", "touch", "cannot import vllm.v1.core.pool.BlockPool"),
         ("v1.core.block_pool.BlockPool?", "free_list", "has no BlockPool.free_list"),

@@ -109,7 +109,7 @@ class AdmissionHooks:
     def may_be_held(self) -> list[Any]:
         """Return the requests that have yet to start, unless stock vLLM would have them as well."""
         is_stock = self.gate.is_stock and not len(self.gate.held_tickets())
-        return [] if is_stock else list(self._in_line.values())
+        return list(self._in_line.values()) if self.may_hold and not is_stock else []
 
     def _held_back(self) -> set[Any]:
         tickets = self.gate.held_back() & self._in_line.keys() if self._in_line else ()

@@ -35,9 +35,9 @@ class BacklogHooks:
         finally:
             self._is_scheduling = False
 
-    def _request_counts(self) -> tuple[int, int]:
+    def _request_counts(self, *arguments: Any, **keywords: Any) -> tuple[int, int]:
         """Outside a step these counts keep the engine awake and feed its metrics, so all count."""
-        running, waiting = self._stock_counts()
+        running, waiting = self._stock_counts(*arguments, **keywords)
         return running, waiting - (len(self._held()) if self._is_scheduling else 0)
 
     def _without_held(self, stock: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
@@ -61,8 +61,9 @@ def discount_held(client: Any, held: Callable[[str], int]) -> None:
     def check_admission(n: int = 1, *more: Any, **named: Any) -> Any:
         return stock_check(n - min(held("holding"), config.max_num_queued_reqs), *more, **named)
 
-    def queued_tokens() -> int:
-        return stock_tokens() - min(held("holding_tokens"), config.max_num_queued_tokens)
+    def queued_tokens(*more: Any, **named: Any) -> int:
+        share = held("holding_tokens") // client.client_count  # Each API server counts its own.
+        return stock_tokens(*more, **named) - min(share, config.max_num_queued_tokens)
 
     if config.max_num_queued_reqs:
         stock_check = wrap(client, "check_admission", check_admission)

@@ -87,8 +87,10 @@ def _is_field(owner: Any, name: str) -> bool:
 
 def _takes(method: Any, expected: Sequence[str]) -> bool:
     """A further parameter may be optional. The hooks fall back if vLLM ever gives it."""
+    keywords = {name[:-1]: name[:-1] for name in expected if name.endswith("=")}
+    leading = [name for name in expected if name.isidentifier()]
     try:
-        bound = inspect.signature(method).bind("self", *filter(None, expected)).arguments
+        bound = inspect.signature(method).bind("self", *leading, **keywords).arguments
     except TypeError:
         return False
     # A tracer's wrapper may take them all as *args, and then it has no names to compare.

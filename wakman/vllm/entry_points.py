@@ -8,6 +8,7 @@ import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from importlib import import_module
+from pathlib import Path
 
 from wakman.names import CPU_PLATFORM_VARIABLE
 from wakman.vllm.platforms import finds_a_device
@@ -18,7 +19,7 @@ SCHEDULER = "wakman.vllm.Scheduler"
 ROUTES = "wakman.vllm.Routes"
 WEIGHTLESS_EXECUTOR = "wakman.rig.weightless.WeightlessExecutor"
 CPU_WORKER = "wakman.rig.cpu_worker.PlainWorker"
-ENGINE_METHOD = "wakman_control"
+ENGINE_METHOD, REFUSE_METHOD = "wakman_control", "wakman_refuse_held"
 
 
 def cpu_platform() -> str | None:
@@ -45,18 +46,19 @@ def add_routes() -> None:
         # would change the key of its compile cache. This module does not import Ray.
         with suppress(ImportError, AttributeError):
             import_module("vllm.ray.ray_env").DEFAULT_ENV_VAR_PREFIXES.add("WAKMAN_")
-    if SCHEDULER in values or os.environ.get("WAKMAN_RECORD") or os.environ.get("WAKMAN_PREDICTOR"):
+    keeps_files = os.environ.get("WAKMAN_RECORD") or os.environ.get("WAKMAN_PREDICTOR")
+    if (SCHEDULER in values or keeps_files) and not Path("/dev/kfd").exists():
         # Only if this is set does vLLM wait for its engines after SIGTERM, so that they can refuse
-        # their held requests and close their files. The value is its own.
+        # their held requests and close their files. The value is its own. On ROCm it waits longer.
         os.environ.setdefault("VLLM_WORKER_SHUTDOWN_TIMEOUT_SECONDS", "5")
 
 
 def with_config(words: Sequence[str]) -> list[str]:
     """Return the options in the `--config` file of a `vllm serve` command, and then its words."""
     if "--config" in words:
-        from vllm.utils.argparse_utils import FlexibleArgumentParser
-
         with suppress(Exception):  # vLLM reads the file next, and says what is wrong with it.
+            from vllm.utils.argparse_utils import FlexibleArgumentParser
+
             path = words[words.index("--config") + 1]
             return [*FlexibleArgumentParser().load_config_file(path), *words]
     return list(words)
@@ -67,4 +69,4 @@ def _has_python_front_end(words: Sequence[str]) -> bool:
     from vllm import envs
 
     has_grpc_port = any(word.replace("_", "-").startswith("--grpc-port") for word in words)
-    return not (envs.VLLM_USE_RUST_FRONTEND or has_grpc_port)
+    return not (getattr(envs, "VLLM_USE_RUST_FRONTEND", False) or has_grpc_port)

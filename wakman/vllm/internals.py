@@ -23,13 +23,14 @@ _OFFLOADING = "distributed.kv_transfer.kv_connector.v1.offloading"
 _ANTHROPIC = "entrypoints.anthropic"
 
 # By feature, and then by a module or class under `vllm`, these are the names that it must have.
-# A method shows the leading parameters that we pass or read. `a|b` takes either name, and an owner
-# that ends in `?` is checked only in a release that has it.
+# A method shows the leading parameters that we pass or read, and then any `keyword=`. `a|b` takes
+# either name, and an owner that ends in `?` is checked only in a release that has it.
 CONTRACT: dict[str, dict[str, str]] = {
     EVICTION: {
         _SCHEDULER: "kv_cache_manager connector vllm_config schedule shutdown",
         "v1.core.kv_cache_manager.KVCacheManager": """
-            allocate_slots(request,num_new_tokens,num_new_computed_tokens) free(request)
+            allocate_slots(request,num_new_tokens,num_new_computed_tokens)
+            allocate_slots(request,num_new_tokens,num_external_computed_tokens=) free(request)
             pop_blocks_for_free(request) reset_prefix_cache() block_pool coordinator""",
         "v1.core.kv_cache_coordinator.KVCacheCoordinator": """
             single_type_managers retention_interval enable_partial_hash_hits""",
@@ -54,9 +55,10 @@ CONTRACT: dict[str, dict[str, str]] = {
             num_computed_tokens num_output_tokens num_prompt_tokens num_tokens is_finished()
             prefix_cache_hit_limit""",
         "v1.request.RequestStatus": "FINISHED_ABORTED",
-        "v1.engine.core.EngineCore": "scheduler reset_prefix_cache",
+        "v1.engine.core.EngineCore": "scheduler reset_prefix_cache(reset_connector=)",
         "config.VllmConfig": "additional_config diffusion_config kv_transfer_config",
         "config.CacheConfig": "prefix_cache_retention_interval prefix_match_unit",
+        "config.SchedulerConfig": "get_scheduler_cls() max_num_batched_tokens max_num_seqs",
         "config.ParallelConfig": "data_parallel_index",
     },
     ADMISSION: {
@@ -64,6 +66,7 @@ CONTRACT: dict[str, dict[str, str]] = {
             add_request(request) _free_request(request) _next_waiting_queue(take_async_kv)
             _handle_blocked_waiting_request(request) async_kv_waiting current_step policy
             max_num_scheduled_tokens requests running waiting""",
+        "v1.core.sched.request_queue.SchedulingPolicy": "PRIORITY",
         "v1.core.sched.request_queue.RequestQueue": """
             peek_request() pop_request() remove_request(request)""",
         "v1.core.kv_cache_manager.KVCacheManager": "prefix_cache_lookup_enabled(request)",
@@ -86,6 +89,7 @@ CONTRACT: dict[str, dict[str, str]] = {
         "v1.engine.core.EngineCoreProc": """
             _handle_shutdown() is_running()
             _send_finish_outputs_to_client(req_ids,client_index,finish_reason,error)""",
+        "v1.engine.async_llm.AsyncLLM": "client_count errored shutdown",
         "v1.engine.FinishReason": "ERROR",
         "v1.request.Request": "client_index",
         "v1.request.RequestStatus": "FINISHED_ERROR",
@@ -99,7 +103,7 @@ CONTRACT: dict[str, dict[str, str]] = {
         "v1.core.sched.pp_utils.PPMicrobatchCap": "apply",
         "v1.core.sched.dp_prefill_hold.PrefillHold?": "local_row",
         "v1.engine.async_llm.AsyncLLM": """
-            check_admission(n) get_num_queued_tokens() scheduler_config""",
+            check_admission(n) get_num_queued_tokens() client_count scheduler_config""",
     },
     ROUTES: {
         "v1.engine.async_llm.AsyncLLM": "engine_core",

@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from wakman.cache.layout import Layout, groups_in
+from wakman.cache.layout import groups_in
 from wakman.cache.pool import Pool
 from wakman.cache.tier import Tier
 from wakman.control.controller import Decision, Orders
@@ -105,7 +105,12 @@ class Plugin:
             logger.warning("wakman models no seconds of prefill, because %s.", prefill.problem)
         model = EngineModel(_timing_of(prefill.costs or REFERENCE, limits), settings.max_hold)
         try_selectors(registry, hooks.block_size, model)
-        cpu_blocks = _cpu_blocks(scheduler, hooks.layout)
+        self._connector = (
+            unknown_connector(scheduler.vllm_config, hooks.layout) if scheduler else ""
+        )
+        if self._connector:
+            logger.warning("wakman %s.", doubt_about(self._connector))
+        cpu_blocks = None if self._connector else tier_blocks(scheduler) if scheduler else 0
         if cpu_blocks and hasattr(tier_policy := tier_policy_of(scheduler), "hooks"):
             hooks.tier_policy = tier_policy
         management = Management(scheduler, hooks, registry, settings.max_hold, self.fall_back)
@@ -236,15 +241,15 @@ class Plugin:
         """Tell an operator how to turn admission on, unless it is on. The worker calls this."""
         if self.reason:
             return f"But wakman cannot manage this server, because {self.reason}"
+        if self._connector:
+            return f"But wakman holds no request behind {self._connector}"
         if not names_admission(self._registry.policies.values()):
             return "To turn it on, restart with WAKMAN_ARMS=serving"
-        if not (hooks := self.admission_hooks):
+        if not (self._management and self._management.admission_hooks):
             return "To turn it on, set the mode to manage"
-        if not hooks.may_hold:
-            return "But wakman holds no request behind this KV connector"
-        orders = self._orders()
-        is_on = names_admission([orders.pinned] if orders.pinned else orders.selector.arms)
-        return "" if is_on else "To turn it on, hand control to the selector auto"
+        if self._management.arm.admission:
+            return ""
+        return "The arm that governs has no admission policy: check the pin and the hold guard"
 
     def _possible(self, mode: str) -> str:
         return OBSERVE if mode == MANAGE and self.reason else mode
@@ -374,13 +379,6 @@ class Plugin:
     def _refusal(self) -> dict[str, Any]:
         cause = self.reason or f"its mode is {OBSERVE if self.mode == 'observing' else OFF}"
         return {"code": 409, "error": f"wakman is not managing this server: {cause}"}
-
-
-def _cpu_blocks(scheduler: Any, layout: Layout) -> int | None:
-    if scheduler and (connector := unknown_connector(scheduler.vllm_config, layout)):
-        logger.warning("wakman %s.", doubt_about(connector))
-        return None
-    return tier_blocks(scheduler) if scheduler else 0
 
 
 def _timing_of(costs: Costs, limits: StepLimits) -> Timing:

@@ -45,6 +45,9 @@ class StatusPoller:
             self._text = metrics.render(self._statuses, self._model_name) if self._statuses else b""
         return self._text
 
+    def is_admitting(self) -> bool:
+        return any(each.get("admission") for each in self._statuses)
+
     def held(self, key: str) -> int:
         """Return the sum over the engines of a count in their `admission`."""
         return sum(each["admission"][key] for each in self._statuses if each.get("admission"))

@@ -15,9 +15,10 @@ from wakman.control.log import describe, logger
 from wakman.control.settings import ADMIN_TOKEN_VARIABLE
 from wakman.vllm.backlog import discount_held
 from wakman.vllm.contract import allows, fault_in
-from wakman.vllm.internals import BACKLOG, ROUTES
+from wakman.vllm.internals import BACKLOG, DRAIN, ROUTES
 from wakman.vllm.polling import StatusPoller
 from wakman.vllm.refusals import with_error_event
+from wakman.vllm.shutdown import refuse_held_before_leaving
 
 PATH = "/v1/wakman"  # Under /v1, so that vLLM's --api-key guards it too.
 TOKEN_HEADER = "X-Wakman-Token"
@@ -61,8 +62,10 @@ class Routes:
             return
         self._poller = StatusPoller(client, app.state.vllm_config.model_config.served_model_name)
         await self._poller.start()
-        if not fault_in(BACKLOG):  # The engine warns of it.
+        if not fault_in(BACKLOG):  # The engine warns of these two.
             discount_held(client, self._poller.held)
+        if not fault_in(DRAIN) and client.client_count > 1:
+            refuse_held_before_leaving(client, self._poller.is_admitting)
         if self._token:
             app.router.routes.insert(0, Route(PATH, self._answer, methods=["GET", "PUT"]))
         self._is_on = True

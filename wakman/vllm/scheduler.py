@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Callable, Mapping
-from functools import cache
 from typing import Any
 
 from wakman.control.log import logger
@@ -11,7 +10,8 @@ from wakman.errors import WakmanError, one_line
 from wakman.vllm.connectors import our_tier_policy
 from wakman.vllm.contract import allows, require, warn_if_untested
 from wakman.vllm.entry_points import ENGINE_METHOD, SCHEDULER
-from wakman.vllm.internals import DRAIN, EVICTION, HANDLE_SHUTDOWN, refuse
+from wakman.vllm.internals import DRAIN, EVICTION
+from wakman.vllm.shutdown import refuse_held_at_shutdown
 from wakman.vllm.status import base_status
 from wakman.vllm.support import find_obstacle
 
@@ -86,7 +86,7 @@ def _start(engine: int, scheduler: Any, config: Any, given: Mapping[str, Any]) -
     require(EVICTION)
     warn_if_untested()
     if registry.has_gate and allows(DRAIN):
-        _refuse_held_at_shutdown()
+        refuse_held_at_shutdown()
     obstacle = find_obstacle(config, scheduler.kv_cache_manager)
     if obstacle:
         logger.warning("wakman leaves eviction stock, because %s.", obstacle.reason)
@@ -112,30 +112,6 @@ def _control(core: Any, command: dict[str, Any], hurry: bool = True) -> dict[str
         return not plugin.tier or core.reset_prefix_cache(reset_connector=True)
 
     return plugin.control(command, reset, hurry)
-
-
-@cache
-def _refuse_held_at_shutdown() -> None:
-    """Have an engine that gets SIGTERM refuse its held requests, so that their clients retry.
-
-    Let go together, they would thrash the pool, and most would still wait when the drain ends.
-    The engine is still being built and its scheduler cannot reach it, so this wraps its class.
-    """
-    from vllm.v1.engine.core import EngineCoreProc
-
-    stock = getattr(EngineCoreProc, HANDLE_SHUTDOWN)
-
-    def handle_shutdown(core: Any) -> Any:
-        if not core.is_running() and (hooks := core.scheduler.wakman.admission_hooks):
-            try:
-                if held := hooks.may_be_held():
-                    refuse(core, held, "The server is shutting down. Retry this request.")
-                    logger.info("wakman refused %d waiting requests for the shutdown.", len(held))
-            except Exception as error:
-                core.scheduler.wakman.fall_back(error)
-        return stock(core)
-
-    setattr(EngineCoreProc, HANDLE_SHUTDOWN, handle_shutdown)
 
 
 def _stock_class(config: Any, users_class: str | None) -> Any:
