@@ -62,7 +62,8 @@ def discount_held(client: Any, held: Callable[[str], int]) -> None:
         return stock_check(n - min(held("holding"), config.max_num_queued_reqs), *more, **named)
 
     def queued_tokens(*more: Any, **named: Any) -> int:
-        share = held("holding_tokens") // client.client_count  # Each API server counts its own.
+        # Each API server counts the tokens of its own requests alone.
+        share = held("holding_tokens") // client.engine_core.client_count
         return stock_tokens(*more, **named) - min(share, config.max_num_queued_tokens)
 
     if config.max_num_queued_reqs:

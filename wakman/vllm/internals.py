@@ -89,7 +89,7 @@ CONTRACT: dict[str, dict[str, str]] = {
         "v1.engine.core.EngineCoreProc": """
             _handle_shutdown() is_running()
             _send_finish_outputs_to_client(req_ids,client_index,finish_reason,error)""",
-        "v1.engine.async_llm.AsyncLLM": "client_count errored shutdown",
+        "v1.engine.async_llm.AsyncLLM": "errored shutdown",
         "v1.engine.FinishReason": "ERROR",
         "v1.request.Request": "client_index",
         "v1.request.RequestStatus": "FINISHED_ERROR",
@@ -103,11 +103,11 @@ CONTRACT: dict[str, dict[str, str]] = {
         "v1.core.sched.pp_utils.PPMicrobatchCap": "apply",
         "v1.core.sched.dp_prefill_hold.PrefillHold?": "local_row",
         "v1.engine.async_llm.AsyncLLM": """
-            check_admission(n) get_num_queued_tokens() client_count scheduler_config""",
+            check_admission(n) get_num_queued_tokens() scheduler_config""",
     },
     ROUTES: {
         "v1.engine.async_llm.AsyncLLM": "engine_core",
-        "v1.engine.core_client.AsyncMPClient": "core_engines _call_utility_async",
+        "v1.engine.core_client.AsyncMPClient": "client_count core_engines _call_utility_async",
         "utils.argparse_utils.FlexibleArgumentParser": "load_config_file(file_path)",
         "envs": "VLLM_USE_RUST_FRONTEND VLLM_WORKER_SHUTDOWN_TIMEOUT_SECONDS",
         "entrypoints.cli.main": "main",

@@ -64,7 +64,7 @@ class Routes:
         await self._poller.start()
         if not fault_in(BACKLOG):  # The engine warns of these two.
             discount_held(client, self._poller.held)
-        if not fault_in(DRAIN) and client.client_count > 1:
+        if not fault_in(DRAIN) and client.engine_core.client_count > 1:
             refuse_held_before_leaving(client, self._poller.is_admitting)
         if self._token:
             app.router.routes.insert(0, Route(PATH, self._answer, methods=["GET", "PUT"]))
