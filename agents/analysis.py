@@ -16,7 +16,8 @@ from wakman.agents.recommendation import (
 )
 from wakman.agents.replays import ReplayInput, Replays
 from wakman.cache.layout import FULL, Layout
-from wakman.cache.size import replayed_block_size, tokens_to_serve
+from wakman.cache.size import replayed_block_size
+from wakman.envs.engine import least_tokens
 from wakman.policies.registry import BUILT_IN_POLICIES
 from wakman.runs.analysis import Analysis, Case, OtherGain, Reuse, Survey
 from wakman.selection.auto import Auto
@@ -127,10 +128,7 @@ def survey(
 ) -> Survey:
     """Replay a log on pools from the least that serves its requests to one that holds its reuse."""
     (replica,) = traffic.replicas
-    trace = replica.trace
-    longest = int((trace.prompt_tokens + trace.output_tokens).max()) + 2 * trace.block_size
-    least = tokens_to_serve(longest, trace.block_size, layout, timing.max_num_batched_tokens)
-    least = 1 << int(least - 1).bit_length()
+    least = 1 << int(least_tokens(replica.trace, layout, timing) - 1).bit_length()
     stride = 1 if exact else _stride([replica], 4 * least, layout)
     bench = _Bench([replica], [least], timing, layout, workers, stride, exact)
     last = next(

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -10,17 +11,18 @@ from wakman.agents.evaluation import Agent, evaluate
 from wakman.agents.service import service_of
 from wakman.arrays import Floats, Int64s, offsets_of
 from wakman.cache.layout import Layout
+from wakman.control.overload import recomputes_much
 from wakman.envs.engine import ample_tokens
 from wakman.envs.sim_engine import SimEngine
 from wakman.policies.registry import LRU
 from wakman.runs.analysis import Analysis
-from wakman.runs.capacity import ADMISSION, EVICTION, STOCK
-from wakman.runs.overload import Backlog, LoadCheck, Served, Stretch
+from wakman.runs.capacity import ADMISSION, CLOCK, EVICTION, REPLIES, STOCK
+from wakman.runs.overload import COSTS, Backlog, LoadCheck, Served, Stretch
 from wakman.selection.auto import Auto
 from wakman.selection.monitor import STEP_SECONDS
 from wakman.traffic.conversations import with_turns
 from wakman.traffic.costs import Costs
-from wakman.traffic.load import Load, Slo
+from wakman.traffic.load import Load, Slo, clock_tick, spread_times
 from wakman.traffic.prefill import modelled_prefill
 from wakman.traffic.reading.replicas import ReplicaTrace
 from wakman.traffic.timing import Timing
@@ -91,13 +93,15 @@ def check_load(replicas: Sequence[ReplicaTrace], found: Analysis, server: Server
     replica, is_measured = replicas[index], are_measured[index]
     hit_tokens = replica.hit_tokens if is_measured else int(hits[index].sum())
     assert hit_tokens is not None
-    prefilled = max(int(replica.trace.prompt_tokens.sum()) - hit_tokens, 1)
+    prompt_tokens = int(replica.trace.prompt_tokens.sum())
+    recomputed = max(int(most[index].sum()) - hit_tokens, 0)
     check = LoadCheck(
         replica.name,
         *_stretches(replica.trace, hits[index], server.costs),
-        max(int(most[index].sum()) - hit_tokens, 0) / prefilled,
+        recomputed / max(prompt_tokens - hit_tokens, 1),
         backlogs[index],
         is_measured,
+        recomputes_much(recomputed / prompt_tokens),
     )
     if server.costs is None:
         return check
@@ -112,19 +116,40 @@ def check_load(replicas: Sequence[ReplicaTrace], found: Analysis, server: Server
         replace(timing, costs=server.costs),
         server.layout,
     )
-    stock, error = trial.run(LRU), 1 + server.cost_error
-    if not check.backlog:
-        # A few users who wait make no long queue, even where the log's pace is out of reach.
-        requests = _FEWEST_REQUESTS if check.outruns_costs else _STANDING_REQUESTS
-        if backlog := _simulated_backlog(stock, requests):
-            other = trial._replace(trace=trace).slowed(1 / error)
-        elif is_measured:
-            return check
-        else:
-            other = trial.slowed(error)
-        is_marginal = bool(_simulated_backlog(other.run(LRU), requests)) != bool(backlog)
-        check = replace(check, backlog=backlog, is_measured=False, is_marginal=is_marginal)
-    return replace(check, served=_ways(trial, stock, server.is_managed)) if check.backlog else check
+    stock = trial.run(LRU)
+    if check.backlog:
+        return replace(check, served=_ways(trial, stock, server.is_managed))
+    # A few users who wait make no long queue, even where the log's pace is out of reach.
+    requests = _FEWEST_REQUESTS if check.outruns_costs else _STANDING_REQUESTS
+    backlog = _simulated_backlog(stock, requests)
+    if is_measured and not backlog:
+        return check
+
+    # Each of these unknowns could lighten a load that queues, or add to one that does not.
+    unknowns = [COSTS] + [CLOCK] * bool(backlog and clock_tick(trace.arrival))
+    other_replies = "intact" if backlog else "rewritten"
+    if other_replies in {case.replies for case in found.outcomes} - {found.replies}:
+        unknowns.append(REPLIES)
+
+    @cache
+    def overturned(*names: str) -> tuple[_Trial, SimEngine] | None:
+        other = trial
+        if REPLIES in names:
+            other = other._replace(trace=trace if backlog else trace.with_replies_rewritten())
+        if CLOCK in names:
+            other = other._replace(trace=replace(other.trace, arrival=spread_times(trace.arrival)))
+        if COSTS in names:
+            other = other.slowed((1 + server.cost_error) ** (-1 if backlog else 1))
+        engine = other.run(LRU)
+        is_same = bool(_simulated_backlog(engine, requests)) == bool(backlog)
+        return None if is_same else (other, engine)
+
+    check = replace(check, backlog=backlog, is_measured=False)
+    if other_case := overturned(*unknowns):
+        alone = [name for name in unknowns if overturned(name)]
+        check = replace(check, depends_on=tuple(alone or unknowns))
+    queuing = (trial, stock) if backlog else other_case
+    return replace(check, served=_ways(*queuing, server.is_managed)) if queuing else check
 
 
 class _Trial(NamedTuple):

@@ -12,10 +12,10 @@ from joblib import Parallel, delayed
 from tqdm import tqdm
 
 from wakman.agents.trials import PlanTask, Search
-from wakman.cache.size import tokens_to_serve
-from wakman.envs.engine import ample_tokens
+from wakman.envs.engine import ample_tokens, least_tokens
 from wakman.errors import WakmanError
 from wakman.runs.capacity import (
+    CLOCK,
     LOADS,
     STOCK,
     WAYS,
@@ -28,6 +28,7 @@ from wakman.runs.capacity import (
 )
 from wakman.traffic.costs import load_costs
 from wakman.traffic.fleet import ROUTERS
+from wakman.traffic.load import clock_tick
 from wakman.traffic.prefill import modelled_prefill
 
 _LIGHTEST = 0.01  # At this share of what an engine could compute with no hit, requests seldom meet.
@@ -186,8 +187,7 @@ class Planner:
 def _pool_sizes(task: PlanTask) -> list[int]:
     """Return powers of two, up to one that holds all the traffic or is as large as any GPUs'."""
     trace, size = task.trace, task.trace.block_size
-    longest = int((trace.prompt_tokens + trace.output_tokens).max()) + 2 * size
-    least = tokens_to_serve(longest, size, task.layout, task.timing.max_num_batched_tokens)
+    least = least_tokens(trace, task.layout, task.timing)
     most = max(min(len(np.unique(trace.hashes)) * size, _LARGEST_POOL), 4 * least)
     powers = np.linspace(math.ceil(math.log2(max(least, most / 512))), math.log2(most), _POOLS)
     return sorted({2 ** round(power) for power in powers})
@@ -218,8 +218,14 @@ def _loads(task: PlanTask) -> tuple[float, float, float]:
 def _check_slo(task: PlanTask, today: Setup, lowest: float) -> None:
     """Refuse an SLO that fails even with no other request in the way, and nothing evicted."""
     ample = max(ample_tokens(task.trace, task.layout), today.cache_tokens)
-    alone = task.run(today._replace(cache_tokens=ample, cpu_tokens=0), 1, lowest)
-    if not alone.meets_slo:
+    roomy = today._replace(cache_tokens=ample, cpu_tokens=0)
+    if not (alone := task.run(roomy, 1, lowest)).meets_slo:
+        tick = 0.0 if task.load.users else clock_tick(task.trace.arrival)
+        if tick and task.run(roomy.under(Doubt(name=CLOCK)), 1, lowest).meets_slo:
+            raise WakmanError(
+                f"the answer depends on bursts that the log's clock, which ticks every {tick:g} s, "
+                "may have made; give a log with a finer clock, or today's load as load.users"
+            )
         raise WakmanError(
             f"no load can meet this SLO: even on an idle replica with memory to spare, "
             f"{100 - task.percentile}% of the turns take {alone.ttft:.3g} s or more to their first "

@@ -5,8 +5,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-import numpy as np
-
 from wakman.agents.evaluation import Agent, evaluate
 from wakman.agents.service import service_of
 from wakman.cache.layout import Layout
@@ -32,7 +30,7 @@ from wakman.simulator.load import USER_GAP_SECONDS
 from wakman.traffic import Trace
 from wakman.traffic.costs import load_costs
 from wakman.traffic.fleet import MAX_REPLICAS, Fleet
-from wakman.traffic.load import Load, Slo, clock_tick
+from wakman.traffic.load import Load, Slo, spread_times
 from wakman.traffic.timing import Timing
 
 _FEW_REPLICAS, _TIMES_THE_GUESS = 8, 4  # The search for a fleet gives up beyond both.
@@ -111,9 +109,7 @@ class PlanTask:
 
     def _trace(self, doubt: str) -> Trace:
         if doubt == CLOCK:
-            arrival = self.trace.arrival
-            late = clock_tick(arrival) * np.random.default_rng(0).random(len(arrival))
-            return replace(self.trace, arrival=np.sort(arrival + late))
+            return replace(self.trace, arrival=spread_times(self.trace.arrival))
         return self._rewritten if doubt == REPLIES else self.trace
 
     @cached_property

@@ -96,6 +96,19 @@ class ModelSettings(TraceSettings):
         if self.max_model_len is not None:
             require_positive("max_model_len", self.max_model_len)
 
+    def vllm_options(self, timing: Timing) -> list[str]:
+        """Return those that the simulated server has, so that a line to paste starts its like."""
+        cache = self.cache
+        values = {
+            "tensor-parallel-size": cache.tensor_parallel_size,
+            "pipeline-parallel-size": cache.pipeline_parallel_size,
+            "dtype" if "float" in str(cache.dtype) else "kv-cache-dtype": cache.dtype,
+            "max-model-len": self.max_model_len,
+            "max-num-seqs": timing.batched and timing.max_num_seqs,
+            "max-num-batched-tokens": timing.batched and timing.max_num_batched_tokens,
+        }
+        return [word for key, value in values.items() if value for word in (f"--{key}", str(value))]
+
 
 @dataclass
 class TrafficSettings(ModelSettings):

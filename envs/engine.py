@@ -12,7 +12,14 @@ from wakman.arrays import NONE, Floats, Int64s, Records
 from wakman.cache.events import ADMIT, Events
 from wakman.cache.layout import FULL, Layout, PlannedLayout, checked_layout
 from wakman.cache.pool import PolicyFactory
-from wakman.cache.size import Shape, ample_blocks, pool_blocks, replayed_block_size, shape_of
+from wakman.cache.size import (
+    Shape,
+    ample_blocks,
+    pool_blocks,
+    replayed_block_size,
+    shape_of,
+    tokens_to_serve,
+)
 from wakman.cache.tier import CpuTier
 from wakman.errors import WakmanError, require_positive, whole_number
 from wakman.jit import gil_kernel
@@ -287,6 +294,12 @@ class Engine(ABC):
 
     @abstractmethod
     def _next_event(self) -> float: ...
+
+
+def least_tokens(trace: Trace, layout: Layout, timing: Timing) -> int:
+    """Return the smallest pool that serves each of the requests."""
+    longest = int((trace.prompt_tokens + trace.output_tokens).max()) + 2 * trace.block_size
+    return tokens_to_serve(longest, trace.block_size, layout, timing.max_num_batched_tokens)
 
 
 def ample_tokens(trace: Trace, layout: Layout) -> int:

@@ -17,7 +17,6 @@ from wakman.report.publishing import publish
 from wakman.report.study import read_study
 from wakman.runs.folder import (
     CHECKPOINT,
-    CONFIG,
     EPISODES,
     find_checkpoint,
     hint_to_resume,
@@ -27,7 +26,8 @@ from wakman.runs.folder import (
 from wakman.runs.invocation import Invocation
 from wakman.runs.locks import locked
 from wakman.runs.provenance import outer_key
-from wakman.runs.record import RECORD, record_in, write_record
+from wakman.runs.record import CONFIG, RECORD, record_in, write_record
+from wakman.runs.revisions import check_revision
 from wakman.runs.tables import read_table, to_csv
 from wakman.scripts.hydra_bridge.composition import Composition, compose_verb
 from wakman.scripts.hydra_bridge.grammar import MULTIRUN, swept_values
@@ -125,8 +125,10 @@ def _sweep(verb: str, arguments: Sequence[str], jobs: Sequence[SweepJob], folder
             remove_files(place, [RECORD, CHECKPOINT, EPISODES, CONFIG, *OUTPUTS])
     else:
         _refuse_other_runs(folder, fingerprints)
+    if left := [task for task in tasks if not task.is_finished()]:
+        for task in tasks:  # The finished jobs too would be set beside the new ones.
+            check_revision(task.folder)
     record(finished=False)
-    left = [task for task in tasks if not task.is_finished()]
     print(f"{len(left)} of {len(jobs)} jobs to run, in {folder}.", file=sys.stderr)
     # Two vLLMs would fight over the GPU, or over the server's cache.
     is_real = any(job.invocation.settings.engine.name != "sim" for job in jobs)

@@ -95,6 +95,47 @@ def test_overload_within_the_error_of_the_costs_is_no_verdict(capsys):
         assert words in analyzed(capsys, *TIMED)[0] and Run("run").record["overloaded"] is None
 
 
+def test_costs_that_were_never_measured_leave_a_slight_overload_open(capsys):
+    write_log(0.55 * np.arange(301), prefixes=40)
+    printed, _ = analyzed(capsys, *TIMED)
+    record = Run("run").record
+    assert printed.startswith("At the limit") and "What to run is open" in printed
+    assert record["overloaded"] is record["serve"] is record["recommended"] is None
+    assert not record["admission"] and not re.search("Run |vllm serve", printed)
+
+
+def test_whether_a_replica_keeps_up_does_not_rest_on_a_guess_at_the_replies(capsys):
+    """Each prompt is little but the long replies before it."""
+    rows = [
+        {"timestamp": 3001 * chat + 30_000 * turn, "time_unit": "ms", "output_length": 2048}
+        | {"input_length": 64 * (count := 1 + 33 * turn)}
+        | {"hash_ids": list(range(100 * chat, 100 * chat + count))}
+        | ({"output_length": 2} if turn == 2 else {})
+        for chat in range(60)
+        for turn in range(3)
+    ]
+    save(Path("log"), lines(rows))
+    words = ["trace=log", "cache.tokens=1000000", "timing.costs=costs.json"]
+    assert "depends on how replies return" in analyzed(capsys, *words)[0]
+    assert Run("run").record["overloaded"] is None
+    analyzed(capsys, *words, "replies=intact")
+    assert Run("run").record["overloaded"] is False
+
+
+def test_the_bursts_of_a_coarse_clock_are_no_overload(capsys):
+    write_log(1.5 * np.arange(400) // 60 * 60, prefixes=40)
+    printed, _ = analyzed(capsys, *TIMED)
+    assert "coarse clock" in printed and Run("run").record["overloaded"] is None
+    write_log(0.3 * np.arange(400) // 60 * 60)
+    assert analyzed(capsys, *TIMED)[0].startswith("Overloaded")
+
+
+def test_the_papers_pool_is_not_the_users(capsys):
+    write_log(np.arange(20.0))
+    printed, _ = analyzed(capsys, "trace=log", "cache=paper")
+    assert "yours" not in printed and Run("run").record["cache_tokens"] is None
+
+
 def test_with_no_costs_the_rate_is_given_and_no_time(capsys):
     write_log(0.5 * np.arange(301), prefixes=40)
     printed, found = analyzed(capsys, *LOG)
@@ -112,6 +153,7 @@ def test_with_no_costs_the_rate_is_given_and_no_time(capsys):
     printed, _ = analyzed(capsys, *LOG, *gpus, "prefill_rate=500")
     assert printed.startswith("Overloaded")
     assert f"takes {missed / 150 / 500:.2g} GPUs, and a replica has 2." in printed
+    assert Run("run").record["serve"] == ADMITTING.replace("L ", "L --tensor-parallel-size 2 ")
 
 
 def test_a_guessed_clock_is_asked_for_and_overloads_nothing(capsys):

@@ -17,6 +17,7 @@ from wakman.scripts.hydra_bridge.composition import compose_verb
 from wakman.scripts.inputs.costs import settle_costs
 from wakman.scripts.inputs.traffic import chosen_trace, chosen_traffic
 from wakman.scripts.main import main
+from wakman.scripts.verbs import plan
 from wakman.traffic.costs import REFERENCE, costs_json, load_costs
 from wakman.traffic.reading.recordings import read_recording
 
@@ -57,7 +58,7 @@ def invoked(verb, words):
         ("timing.costs=reference gpu=h100", "given", "reference"),
         ("timing.costs.step=1", "given", "custom"),
         ("gpu=H100 cache.tensor_parallel_size=4", "preset", "qwen3-32b-h100-sxm-tp4"),
-        ("gpu=h100", "roofline", "estimated for 1 of h100-sxm"),
+        ("gpu=h100 cache.tensor_parallel_size=1", "roofline", "estimated for 1 of h100-sxm"),
         ("gpu=h200 cache.tensor_parallel_size=4", "roofline", "estimated for 4 of h200"),
         ("gpu=h100 cache.tensor_parallel_size=4 cache.dtype=fp8", "roofline", "estimated for 4"),
     ],
@@ -68,6 +69,27 @@ def test_the_costs_are_the_users_or_else_the_models_own(verb, words, origin, nam
     assert settled.origin == origin and settled.name.startswith(name)
     assert load_costs(invocation.settings.timing.costs) == settled.costs
     assert ("estimate" in settled.note) == (origin == "roofline")
+
+
+def test_a_plan_for_gpt_oss_on_two_h100s_takes_that_models_preset():
+    config = dict(zip(SIZES, (36, 2880, 64, 8), strict=True)) | {"model_type": "gpt_oss"}
+    config |= {"head_dim": 64, "intermediate_size": 2880, "vocab_size": 201088}
+    config |= {"num_local_experts": 128, "num_experts_per_tok": 4, "sliding_window": 128}
+    config |= {"layer_types": ["sliding_attention", "full_attention"] * 18}
+    config |= {"quantization_config": {"quant_method": "mxfp4"}}
+    Path("oss.json").write_text(json.dumps(config))
+    words = "trace=log.jsonl time_unit=ms model=oss.json gpu=h100 cache.tensor_parallel_size=2"
+    words += " cache.tokens=8192 load.users=1 load.seconds=60 slo.ttft=0.001 workers=1 out=run"
+    invocation = invoked("plan", words)
+    with pytest.raises(WakmanError, match="no load can meet this SLO"):  # That spares the searches.
+        plan.run(invocation)
+    assert invocation.settings.timing.costs == "gpt-oss-120b-h100-sxm-fp4-nvfp4-tp2"
+
+
+@pytest.mark.parametrize(("error", "margin"), [(None, 0.2), (0.01, 0.05), (0.3, 0.3)])
+def test_no_costs_are_taken_to_be_exact(error, margin):
+    Path("costs.json").write_text(costs_json(REFERENCE, error={"ttft": error}))
+    assert settle_costs(invoked("analyze", "timing.costs=costs.json")).margin == margin
 
 
 def test_a_model_alone_gives_no_costs():
@@ -91,7 +113,11 @@ def test_no_verb_takes_a_dense_70bs_costs_for_a_model(words, capsys):
 @pytest.mark.parametrize(
     ("words", "cause"),
     [
-        ("model=qwen.json gpu=l4", "64 GB of weights do not fit on 1 of l4"),
+        ("model=qwen.json gpu=h100", "gpu needs the GPUs of a replica"),
+        (
+            "model=qwen.json gpu=l4 cache.tensor_parallel_size=1",
+            "64 GB of weights do not fit on 1 of l4",
+        ),
         ("gpu=h100", "needs model=PATH"),
         ("model=short.json gpu=h100", "intermediate_size must be"),
         ("model=qwen.json gpu=h100 cache.pipeline_parallel_size=2", "a pipeline"),
@@ -102,8 +128,9 @@ def test_what_cannot_be_estimated_is_refused(words, cause):
         settle_costs(invoked("plan", words))
 
 
-def test_a_pool_for_each_gpu_needs_their_number(capsys):
-    assert main(["plan", "trace=log.jsonl", "model=short.json", "cache.gib_per_gpu=1"]) == 2
+@pytest.mark.parametrize("verb", ["analyze", "plan", "compare", "train"])
+def test_a_pool_for_each_gpu_needs_their_number(verb, capsys):
+    assert main([verb, "trace=log.jsonl", "model=short.json", "cache.gib_per_gpu=1"]) == 2
     assert "as cache.tensor_parallel_size=N" in capsys.readouterr().err
 
 

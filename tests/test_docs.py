@@ -113,6 +113,7 @@ def lay_out_what_the_pages_name(page):
     ]
     Path("log.csv.gz").write_bytes(gzip.compress("\n".join(table).encode()))
     shape = {"num_hidden_layers": 32, "hidden_size": 4096, "num_attention_heads": 32}
+    shape |= {"intermediate_size": 14336, "vocab_size": 128256}
     Path("config.json").write_text(json.dumps(shape))
     Path("docs").symlink_to(ROOT / "docs")
     if page == "costs":

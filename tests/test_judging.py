@@ -97,6 +97,7 @@ def test_a_selector_that_only_ties_with_auto_on_other_conversations_is_not_advis
         ([POOL, "judge_seeds=[]"], "not judged. Keep auto"),
         ([POOL, "hold_out=0"], "not judged. Keep auto"),
         ([], "with the default cache.tokens, and says nothing"),
+        (["cache=paper"], "with the default cache.tokens, and says nothing"),
         ([POOL, "timing=batched"], "with the default timing.costs, and says nothing"),
     ],
 )
@@ -112,3 +113,10 @@ def test_an_export_is_advised_only_on_a_clear_lead(words, ending, tmp_path, monk
     assert main([*TRAIN, "arms=paper", f"trace={log}", *words, f"out={log.with_name('run')}"]) == 0
     told = capsys.readouterr().out
     assert ending in told and ("wakman export" in told) == ("export" in ending)
+
+
+def test_a_guessed_clock_is_among_what_training_assumed(tmp_path):
+    turns = [{"t": 5 * n, "in": 256, "out": 2, "hash_ids": [0, 1, 2, 3]} for n in range(2)]
+    (log := tmp_path / "log").write_text((json.dumps({"requests": turns}) + "\n") * 10)
+    assert main([*TRAIN, "arms=paper", f"trace={log}", POOL, f"out={tmp_path / 'run'}"]) == 0
+    assert json.loads((tmp_path / "run/run.json").read_text())["assumed"] == ["start_gap"]

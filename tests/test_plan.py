@@ -5,15 +5,23 @@ import shlex
 
 import numpy as np
 import pytest
+from logs import lines, save
 from support import read_csv
 
 from wakman import api
 from wakman.agents.trials import PlanTask, _last_true
+from wakman.conf.schema import Planning
+from wakman.errors import WakmanError
 from wakman.scripts.main import main
+from wakman.scripts.verbs.plan import _conversations
 from wakman.traffic.costs import Costs, costs_json
 from wakman.traffic.load import Load, Slo, clock_tick, scaled_times
+from wakman.traffic.reading.reader import read_traffic
+from wakman.traffic.timing import Timing
 
 COSTS = Costs(0.25, 0, 2e-3, 0, 0)
+BATCHED = Timing("batched")
+ROW, TURN = {"input_length": 64, "output_length": 2}, {"in": 64, "out": 2, "hash_ids": [0]}
 
 
 def write_chats(path, conversations=240, tick=0.001, shared=0):
@@ -137,6 +145,7 @@ def test_slower_traffic_keeps_no_bursts_that_only_a_coarse_clock_made():
     assert np.array_equal(scaled_times(arrival, 2), arrival / 2)
     assert np.array_equal(scaled_times(slow, 0.5), slow / 0.5)
     assert np.array_equal(scaled_times(200 * arrival, 0.5), 400 * arrival)
+    assert clock_tick(20 * arrival) == 60 and clock_tick(23 * arrival) == 0
 
 
 @pytest.mark.parametrize(
@@ -177,6 +186,37 @@ def test_a_log_with_no_clock_is_planned_with_the_pauses_that_the_user_gives(
     # A chat of five turns has four pauses, and takes about 7 s of the engine.
     assert turns[20] == pytest.approx(2 * 5 * 60 / (4 * 20 + 7), rel=0.25)
     assert turns[2] > 3 * turns[20]
+
+
+@pytest.mark.parametrize(
+    ("rows", "cause"),
+    [
+        ([{"requests": [TURN | {"t": 0}, TURN | {"t": 5}]}] * 60, "so set start_gap"),
+        ([ROW | {"timestamp": 50 * n, "hash_ids": [n]} for n in range(10)], "so set time_unit"),
+        (
+            [ROW | {"timestamp_s": n // 100 * 60, "hash_ids": [n]} for n in range(1000)],
+            "ticks every 60 s",
+        ),
+    ],
+)
+def test_no_plan_rests_on_a_guessed_clock(rows, cause, words, tmp_path, capsys):
+    log = save(tmp_path / "log", lines(rows))
+    assert main(["plan", f"trace={log}", *words[1:], "workers=1", f"out={tmp_path / 'run'}"]) == 2
+    assert cause in capsys.readouterr().err.splitlines()[-1]
+
+
+def test_only_the_turns_with_no_delay_are_given_a_pause(tmp_path):
+    def pauses(delays, **keys):
+        rows = [ROW | {"session_id": 1, "hash_ids": [n]} | each for n, each in enumerate(delays)]
+        traffic = read_traffic(save(tmp_path / "log", lines(rows)))
+        return _conversations(Planning(load=Load(users=2), timing=BATCHED, **keys), traffic)
+
+    stated = [{}, {"delay": 30_000}]
+    assert pauses(stated).turns.pause.tolist() == [0, 30]
+    first, delayed, drawn = pauses([*stated, {}], pause=0.01).turns.pause[[0, -2, -1]]
+    assert (first, delayed) == (0, 30) and 0 < drawn < 0.1
+    with pytest.raises(WakmanError, match="as pause"):
+        pauses([*stated, {}])
 
 
 def test_with_no_pool_it_shows_the_curve_and_gives_no_verdict(words, tmp_path, open_page):

@@ -7,13 +7,14 @@ import numpy as np
 import pytest
 
 from wakman.agents.planning import Planner
-from wakman.agents.trials import PlanTask
+from wakman.agents.trials import PlanTask, Search
 from wakman.cache.layout import FULL
 from wakman.report.plan_terms import NAMES, Terms
 from wakman.report.plan_text import PlanText
 from wakman.runs.capacity import WAYS, Capacities, Doubt, Setup, Sizing, Trial
 from wakman.traffic import Trace, Turns
 from wakman.traffic.costs import Costs
+from wakman.traffic.fleet import Fleet
 from wakman.traffic.load import Load, Slo
 from wakman.traffic.timing import Timing
 
@@ -139,6 +140,14 @@ def test_a_trace_that_shows_no_more_than_todays_load_is_said_to_be_too_short():
     assert "too short to tell" in plan.paragraphs()[0] and "cliff" not in plan.paragraphs()[2]
 
 
+def test_change_nothing_comes_with_stocks_line_though_a_way_needs_fewer_replicas():
+    plan = text_of((3, 8), (3, 8), (3, 5))
+    plan.found.sizings[TODAY] = plan.found.stock._replace(is_open=True)
+    verdict = plan.paragraphs()[0]
+    assert verdict.startswith("Change nothing") and "fleet.replicas=5" in verdict
+    assert plan.found.way == "stock" and plan.lines()[0][1] == "vllm serve org/model"
+
+
 def random_task(seed):
     """Return chats of random sizes, with an opening in common or none, and a pool for a few."""
     rng, rows = np.random.default_rng(seed), []
@@ -194,4 +203,23 @@ def test_the_advice_never_contradicts_the_table(seed):
     ]
     assert advised != stock or not better
     assert advised == stock or users[advised] > users[stock] or replicas[advised] < replicas[stock]
+    print("RATIO", replicas[stock], users[stock], task.level)
     assert 0.4 <= replicas[stock] * users[stock] / task.level <= 2.5
+
+
+def test_behind_the_default_router_agents_need_about_the_replicas_that_capacity_suggests():
+    """Their pools fill while their engines idle, so a router that favours the first fails this."""
+    count, rng = 60 * 10, np.random.default_rng(0)
+    turn = np.arange(count) % 10
+    chains = [1000 * (index // 10) + np.arange(60 + turn[index]) for index in range(count)]
+    previous = np.where(turn, np.arange(count) - 1, -1)
+    turns = Turns(previous, rng.exponential(60, count), np.full(count, -1))
+    columns = np.zeros(count), 64 * (60 + turn), np.full(count, 2), np.concatenate(chains)
+    timing = Timing("batched", costs=Costs(0.01, 0, 2e-4, 0, 0))
+    load = Load(users=24, seconds=3000, warm_up_seconds=600)
+    task = PlanTask(Trace(*columns, 64, turns=turns), timing, FULL, load, 1, Slo(0.5), 50, 300.0)
+    today = TODAY._replace(cache_tokens=4 * 64 * 70, router=Fleet().router)
+    stock = Search(task, today, 1, 24).sizing(4)
+    fixed = Search(task, today._replace(router="cache_aware_fixed_ties"), 1, 24).replicas_alone(6)
+    print("RATIO", stock.load, stock.replicas, fixed.replicas)
+    assert 0.75 <= stock.replicas * stock.load / 24 <= 1.35 and fixed.replicas > 2 * stock.replicas

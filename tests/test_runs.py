@@ -1,5 +1,6 @@
 """A run's fingerprint, and two commands that are given the same place to write."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -36,6 +37,48 @@ def test_a_run_has_the_fingerprint_that_the_first_release_gave_it(command, relea
     invocation = invocation_of(verb, words)
     invocation.set_default("cache.dense", True)
     assert invocation.fingerprint == released
+
+
+def as_begun_by_an_earlier_release(folder):
+    record = json.loads((path := Path(folder, "run.json")).read_text())
+    del record["revision"]
+    path.write_text(json.dumps(record | {"finished": False}))
+
+
+COMPARE = "compare agents=[lru] arms=[lru]"
+TRAIN = "train agent=linucb steps=2 arms=paper judge_seeds=[0]"
+
+
+@pytest.mark.parametrize(
+    ("command", "change"),
+    [
+        (f"{COMPARE} timing=batched fleet.replicas=2", "breaks its ties"),
+        (f"{COMPARE} timing=batched fleet.replicas=2 fleet.router=sticky", ""),
+        (f"{COMPARE} cache=qwen3.5", "caches states"),
+        (f"{COMPARE} cache=gpt-oss", ""),
+        (f"{TRAIN} timing=batched", "holds out"),
+        (f"{TRAIN} timing=batched hold_out=0", ""),
+        (TRAIN, ""),
+    ],
+)
+def test_an_earlier_releases_run_resumes_unless_its_rules_have_changed(command, change, capsys):
+    rows = [{"timestamp_s": n, "input_length": 64, "output_length": 2} for n in range(10)]
+    save(Path("log"), lines(row | {"hash_ids": [n]} for n, row in enumerate(rows)))
+    words = [*command.split(), "trace=log", "workers=1", "report=false", "out=run"]
+    assert main(words) == 0
+    as_begun_by_an_earlier_release("run")
+    capsys.readouterr()
+    assert main(words) == (2 if change else 0)
+    assert (change or "Resuming") in capsys.readouterr().err
+
+
+def test_a_sweep_adds_no_job_to_those_of_other_rules(capsys):
+    words = [*COMPARE.split(), "--multirun", "workload=small", "cache=qwen3.5", "seeds=[0]"]
+    words += ["workload.seconds=20", "workers=1", "report=false", "out=run"]
+    assert main([*words, "cache.tokens=65536,131072"]) == 0
+    as_begun_by_an_earlier_release("run/cache.tokens=65536")
+    assert main([*words, "cache.tokens=65536,131072"]) == 2
+    assert "caches states" in capsys.readouterr().err
 
 
 def test_a_newer_key_changes_the_fingerprint_only_away_from_its_default(monkeypatch):

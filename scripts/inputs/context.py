@@ -48,6 +48,7 @@ def within_context(traffic: LoadedTraffic, settings: ModelSettings) -> LoadedTra
         replicas=[replica._replace(trace=trace.with_outputs(outputs))],
         findings=findings,
         labels={name: of._replace(codes=of.codes[fits]) for name, of in traffic.labels.items()},
+        has_delay=None if traffic.has_delay is None else traffic.has_delay[fits],
     )
 
 

@@ -16,6 +16,7 @@ from wakman.models.roofline import preset_for, roofline, roofline_error
 from wakman.report.cautions import costs_name, measured_error
 from wakman.report.plain_text import printable
 from wakman.runs.invocation import Invocation
+from wakman.scripts.inputs.pool import WAY_TO_GPUS
 from wakman.scripts.inputs.telling import tell
 from wakman.traffic.costs import NAME, Costs, load_costs
 from wakman.traffic.reading.reader import LoadedTraffic
@@ -31,6 +32,7 @@ WAYS_TO_COSTS = (
 """These words end a sentence that says that the costs are unknown."""
 
 _HOLD_OUT = 0.5
+_UNMEASURED_ERROR, _MIN_ERROR = 0.2, 0.05
 
 
 class SettledCosts(NamedTuple):
@@ -42,6 +44,11 @@ class SettledCosts(NamedTuple):
     """This is the largest relative error that a check found, or None if there was no check."""
     note: str
     """These sentences tell a reader where the times come from, and how far to trust them."""
+
+    @property
+    def margin(self) -> float:
+        """A verdict must allow for steps that are slower or faster by this share."""
+        return _UNMEASURED_ERROR if self.error is None else max(self.error, _MIN_ERROR)
 
 
 def settle_costs(
@@ -129,7 +136,7 @@ def _fitted(path: Path) -> SettledCosts | None:
 
 def _of_model(settings: Any) -> SettledCosts:
     cache, gpu = settings.cache, gpu_named(settings.gpu)
-    gpus, dtype = cache.tensor_parallel_size or 1, str(cache.dtype)
+    gpus, dtype = cache.tensor_parallel_size, str(cache.dtype)
     try:
         if not (config := settings.model and find_config(settings.model)):
             raise WakmanError("it needs model=PATH, of a model's config.json")
@@ -138,6 +145,8 @@ def _of_model(settings: Any) -> SettledCosts:
         model = read_architecture(config)
     except WakmanError as error:
         raise WakmanError(f"gpu gives no costs here: {error}. Give timing.costs") from None
+    if not gpus:
+        raise WakmanError(f"gpu needs {WAY_TO_GPUS}")
     if (gigabytes := (model.dense_bytes + model.expert_bytes) / 1e9) > gpus * gpu.gigabytes:
         raise WakmanError(
             f"the model's {gigabytes:,.0f} GB of weights do not fit on {gpus} of {gpu.name}; "

@@ -1,5 +1,6 @@
 """Settles the pool: its layout from a model, and its size from tokens, blocks or memory."""
 
+from pathlib import Path
 from typing import Any
 
 from wakman.cache.layout import Group, Layout, PlannedLayout, fields_of, is_alike
@@ -10,7 +11,10 @@ from wakman.models.config import find_config, read_config
 from wakman.models.plan import FORMAT, Plan
 from wakman.rig.ask import plan_config
 from wakman.runs.invocation import Invocation
+from wakman.runs.record import record_in
 from wakman.scripts.inputs.telling import tell
+
+WAY_TO_GPUS = "the GPUs of a replica, as cache.tensor_parallel_size=N, even if that is 1"
 
 _COUNTS = ("cache.full_groups", "cache.window_groups", "cache.window_tokens")
 _OF_A_MODEL = (
@@ -48,15 +52,26 @@ def model_plan(invocation: Invocation[Any]) -> Plan | None:
     ):
         raise WakmanError(f"{min(typed)} cannot describe this model's groups; leave it out")
     if cache.gib_per_gpu and plan.gpus == 1 and not cache.tensor_parallel_size:
-        if invocation.verb in _ADVISING and read_config(config).get("format") != FORMAT:
-            raise WakmanError(
-                "cache.gib_per_gpu needs the GPUs of a replica, as cache.tensor_parallel_size=N, "
-                "even if that is 1"
-            )
+        if not (read_config(config).get("format") == FORMAT or _has_begun(invocation)):
+            raise WakmanError(f"cache.gib_per_gpu needs {WAY_TO_GPUS}")
         tell("The model is taken to be on one GPU; for more, give cache.tensor_parallel_size")
     if plan.reason and plan.groups:
         tell(f"Warning: a server would leave this model stock, because {plan.reason}")
     return plan
+
+
+def _has_begun(invocation: Invocation[Any]) -> bool:
+    """Tell whether this run resumes. Then its settings must do, as another key would refuse it."""
+    out = invocation.settings.out
+    earlier = record_in(Path(out)) if out and not invocation.settings.overwrite else {}
+    return bool(earlier) and earlier.get("fingerprint") == invocation.fingerprint
+
+
+def is_pool_given(invocation: Invocation[Any]) -> bool:
+    """Tell whether the user gave the pool's size. That of `cache=paper` is nobody's own."""
+    keys = invocation.typed if "cache=paper" in invocation.arguments else invocation.given
+    cache = invocation.settings.cache
+    return "cache.tokens" in keys or any(getattr(cache, key) for key in SIZE_KEYS[1:])
 
 
 def settle_pool(
@@ -100,7 +115,7 @@ def settle_pool(
         for key in SIZE_KEYS:
             invocation.values["cache"][key] = None
         invocation.values["cache"]["tokens"] = cache.tokens = tokens
-    return tokens is not None or "cache.tokens" in invocation.given
+    return is_pool_given(invocation)
 
 
 def take_pool(invocation: Invocation[Any], tokens: int, layout: Layout) -> None:

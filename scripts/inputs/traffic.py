@@ -38,6 +38,10 @@ _OF_THE_TASK = (
     "timing.max_num_batched_tokens",
     "fleet.replicas",
 )
+_OPEN_CLOCKS = {
+    "time_unit": "the unit of the log's times, so set time_unit",
+    "start_gap": "how far apart the conversations start, so set start_gap",
+}
 
 
 def chosen_traffic(invocation: Invocation[TrafficSettings]) -> LoadedTraffic | Workload:
@@ -119,6 +123,18 @@ def chosen_trace(invocation: Invocation[ModelSettings]) -> LoadedTraffic:
     elif not (invocation.verb in ("analyze", "plan") or settings.replies or traffic.tells_replies):
         tell("Replies are taken to return intact")
     return traffic
+
+
+def open_keys(traffic: LoadedTraffic, users: int | None = None) -> list[str]:
+    """Return the keys at which the times are guessed. `users` start conversations themselves."""
+    return [key for key in traffic.open_keys if not (users and key == "start_gap")]
+
+
+def open_clock(traffic: LoadedTraffic, users: int | None = None) -> str:
+    """Say what the times depend on, if they are a guess, and how to settle it."""
+    if not traffic.has_clock:
+        return "the requests' times, which the log lacks"
+    return next((_OPEN_CLOCKS[key] for key in open_keys(traffic, users)), "")
 
 
 def _to_route(invocation: Invocation[Any], traffic: LoadedTraffic) -> LoadedTraffic:

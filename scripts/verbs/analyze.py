@@ -14,7 +14,8 @@ cache.dtype=NAME  fp8 and the like, if the server has --kv-cache-dtype
 prefill_rate=N    the tokens that one GPU prefills in a second, for GPU-hours
 timing.costs=NAME what a step takes, to find overload and simulate admission: a preset, or the
                   folder of `wakman calibrate`; a recording gives its own
-gpu=NAME          or the GPU that runs the model, for a preset's costs or an estimate
+gpu=NAME          or the model's GPUs, with cache.tensor_parallel_size of them, for a preset's
+                  costs or an estimate
 max_model_len=N   the server's context, where it is not the model's own
 timing=NAME       paced (the default), serial or batched
 exact=true        replay every block of a long trace, however long that takes
@@ -64,7 +65,7 @@ from wakman.runs.provenance import provenance
 from wakman.scripts.inputs.context import within_context
 from wakman.scripts.inputs.costs import WAYS_TO_COSTS, SettledCosts, require_costs, settle_costs
 from wakman.scripts.inputs.pool import model_plan, settle_pool
-from wakman.scripts.inputs.traffic import check_pool, chosen_trace
+from wakman.scripts.inputs.traffic import check_pool, chosen_trace, open_clock
 from wakman.traffic.reading.reader import LoadedTraffic, read_traffic
 from wakman.traffic.timing import Timing
 from wakman.traffic.trace import REPLIES
@@ -73,10 +74,6 @@ _PREDICTOR = "predictor.safetensors"
 _OTHER_WAYS = WAYS_TO_COSTS.removesuffix("; or a recording as the trace")
 _OTHER_PACES = (0.005, 0.06)  # Seconds a token, from a small model to a large and busy one.
 _AT_A_TIME = 16
-_OPEN_CLOCKS = {
-    "time_unit": "the unit of the log's times, so set time_unit",
-    "start_gap": "how far apart the conversations start, so set start_gap",
-}
 
 
 def run(invocation: Invocation[Analyze]) -> Path:
@@ -88,8 +85,8 @@ def run(invocation: Invocation[Analyze]) -> Path:
     check_pool(min(pools or [settings.cache.tokens]), traffic.replicas[0].trace.block_size, layout)
     costs = _costs(invocation, traffic, pools)
     replies = _ways_of_replying(settings, traffic.tells_replies)
-    obstacle, open_clock = plan.reason if plan else "", _open_clock(traffic)
-    known = (plan.token_bytes if plan else None, costs.note if costs else "", obstacle, open_clock)
+    obstacle, clock = plan.reason if plan else "", open_clock(traffic)
+    known = (plan.token_bytes if plan else None, costs.note if costs else "", obstacle, clock)
     written = ["report.html", "analysis.csv", _PREDICTOR]
     with run_folder(invocation, written) as folder:
         advice: SurveyText[Survey]
@@ -98,7 +95,11 @@ def run(invocation: Invocation[Analyze]) -> Path:
             found = analyze(traffic, pools, *how, _variants(invocation, traffic, costs))
             load = _load(settings, plan, traffic, found, pools, costs)
             name, rate = served_name(settings.model), settings.prefill_rate
-            advice = AnalysisText(found, *known, name, rate, costs.name if costs else "", load)
+            options, costs_name = (
+                settings.vllm_options(settings.timing),
+                costs.name if costs else "",
+            )
+            advice = AnalysisText(found, *known, name, rate, costs_name, load, options)
             folder.write(_PREDICTOR, found.learned().predictor)
         else:
             advice = SurveyText(survey(traffic, *how), *known)
@@ -154,11 +155,11 @@ def _load(
 ) -> OverloadText | None:
     """Check the load, unless the log's clock is a guess or its pool is that of several replicas."""
     first, obstacle = traffic.replicas[0], plan.reason if plan else ""
-    if _open_clock(traffic) or (first.cache_tokens and first.hit_tokens is None):
+    if open_clock(traffic) or (first.cache_tokens and first.hit_tokens is None):
         return None
     server = ServerSetup(pools, settings.cache.layout(), settings.timing, is_managed=not obstacle)
     if costs:
-        server = server._replace(costs=costs.costs, cost_error=costs.error or 0.0)
+        server = server._replace(costs=costs.costs, cost_error=costs.margin)
     return OverloadText(
         check_load(traffic.replicas, found, server),
         _OTHER_WAYS if first.cache_tokens else WAYS_TO_COSTS,
@@ -167,12 +168,6 @@ def _load(
         len(pools) > 1,
         obstacle,
     )
-
-
-def _open_clock(traffic: LoadedTraffic) -> str:
-    if not traffic.has_clock:
-        return "the requests' times, which the log lacks"
-    return next((_OPEN_CLOCKS[key] for key in traffic.open_keys), "")
 
 
 def _variants(

@@ -16,7 +16,7 @@ slo.ttft=S        turns must get their first token within this many seconds (5),
 percentile=P      and this many percent of them: 50, 90 (the default) or 99
 load.users=N      today's load is N users, who go through the trace's conversations
 load.scale=X      or it is X times the trace's own rate (1)
-pause=S           for a log with no clock: the mean time from a reply to the next turn
+pause=S           for a log with no clock: the mean time from a reply to a turn with no delay
 fleet.replicas=N  today's replicas, unless recordings tell
 fleet.router=NAME today's router: cache_aware, cache_aware_fixed_ties, sticky, sticky_least_loaded
                   or round_robin
@@ -66,7 +66,7 @@ from wakman.scripts.hydra_bridge.grammar import words_of
 from wakman.scripts.inputs.context import REJECTED
 from wakman.scripts.inputs.costs import SettledCosts, require_costs
 from wakman.scripts.inputs.pool import model_plan, settle_pool
-from wakman.scripts.inputs.traffic import check_pool, chosen_trace
+from wakman.scripts.inputs.traffic import check_pool, chosen_trace, open_clock
 from wakman.traffic import Trace
 from wakman.traffic.conversations import with_turns
 from wakman.traffic.costs import REFERENCE, costs_json
@@ -75,7 +75,6 @@ from wakman.traffic.reading.reader import LoadedTraffic
 from wakman.traffic.timing import Timing
 
 _COSTS, _FITTED, _DOUBTS = "costs-with-loads.json", "costs.json", "doubts.csv"
-_UNMEASURED_ERROR, _MIN_ERROR = 0.2, 0.05
 _NOT_FOR_COMPARE = ("out", "overwrite", "percentile", "tiers", "timing", "workers")
 
 
@@ -84,7 +83,10 @@ def run(invocation: Invocation[Planning]) -> Path:
     traffic = chosen_trace(invocation)
     (replica,), cache = traffic.replicas, settings.cache
     is_recorded = replica.cache_tokens is not None
-    has_pool = settle_pool(invocation, model, replica.trace.block_size, is_recorded) or is_recorded
+    has_pool = settle_pool(invocation, model, replica.trace.block_size, is_recorded)
+    if replica.cache_tokens and not has_pool:  # A chosen layout must not bring its own size.
+        invocation.values["cache"]["tokens"] = cache.tokens = replica.cache_tokens
+        has_pool = True
     layout, tier, trace = cache.layout(), cache.tier(), _conversations(settings, traffic)
     check_pool(cache.tokens, trace.block_size, layout)
     costs = require_costs(invocation, traffic)
@@ -131,7 +133,7 @@ def run(invocation: Invocation[Planning]) -> Path:
                 model=served_name(settings.model),
                 assumptions=notes,
                 check=_check(invocation, task, found, costs.origin == "recording"),
-                options=_vllm_options(settings),
+                options=settings.vllm_options(settings.timing),
             )
         else:
             notes += [f"wakman leaves this model stock, because {obstacle}."] * bool(obstacle)
@@ -143,25 +145,34 @@ def run(invocation: Invocation[Planning]) -> Path:
 
 
 def _conversations(settings: Planning, traffic: LoadedTraffic) -> Trace:
-    """Return the trace with its turns. Where no clock tells their pauses, the user must."""
-    trace = with_turns(traffic.replicas[0].trace)
+    """Return the trace with its turns. What the log leaves open of their times, the user tells."""
+    trace, users = with_turns(traffic.replicas[0].trace), settings.load.users
     if traffic.has_clock:
+        if unknown := open_clock(traffic, users):
+            raise WakmanError(f"the answer depends on {unknown}")
         if settings.pause is not None:
             raise WakmanError("the trace's clock tells its pauses; leave out pause")
         return trace
-    if not settings.load.users or settings.pause is None:
-        raise WakmanError(
-            "the log has no clock; give today's load as load.users, and the mean seconds from a "
-            "reply to the next turn as pause"
-        )
     assert trace.turns is not None
-    pauses = np.random.default_rng(0).exponential(settings.pause, len(trace))
-    return replace(trace, turns=trace.turns._replace(pause=pauses * (trace.turns.previous != NONE)))
+    unpaused = trace.turns.previous != NONE
+    if traffic.has_delay is not None:
+        unpaused &= ~traffic.has_delay
+    needs_pause = bool(unpaused.any())
+    if not users or (needs_pause and settings.pause is None):
+        pause = ", and the mean seconds from a reply to the next turn as pause" * needs_pause
+        raise WakmanError(f"the log has no clock; give today's load as load.users{pause}")
+    if settings.pause is None:
+        return trace
+    if not needs_pause:
+        raise WakmanError("no turn of the log lacks a delay; leave out pause")
+    drawn = np.random.default_rng(0).exponential(settings.pause, len(trace))
+    pauses = np.where(unpaused, drawn, trace.turns.pause)
+    return replace(trace, turns=trace.turns._replace(pause=pauses))
 
 
 def _doubts(settings: Planning, traffic: LoadedTraffic, costs: SettledCosts) -> list[Doubt]:
     trace = traffic.replicas[0].trace
-    slowdown = 1 + (_UNMEASURED_ERROR if costs.error is None else max(costs.error, _MIN_ERROR))
+    slowdown = 1 + costs.margin
     doubts = [Doubt(slowdown), Doubt(1 / slowdown)]
     replies_fill_blocks = len(trace.hashes) > (trace.prompt_tokens // trace.block_size).sum()
     if replies_fill_blocks and not (traffic.tells_replies or settings.replies):
@@ -180,20 +191,6 @@ def _with_loads(timing: Timing, costs: SettledCosts, folder: RunFolder, notes: l
         f"{times:.0f} times as fast as a prefill, and its advice must hold with far slower loads."
     )
     return replace(timing, costs=str(folder.path / _COSTS))
-
-
-def _vllm_options(settings: Planning) -> list[str]:
-    """Return those that the simulated server has, so that the lines to paste start its like."""
-    cache, timing = settings.cache, settings.timing
-    values = {
-        "tensor-parallel-size": cache.tensor_parallel_size,
-        "pipeline-parallel-size": cache.pipeline_parallel_size,
-        "dtype" if "float" in str(cache.dtype) else "kv-cache-dtype": cache.dtype,
-        "max-model-len": settings.max_model_len,
-        "max-num-seqs": timing.max_num_seqs,
-        "max-num-batched-tokens": timing.max_num_batched_tokens,
-    }
-    return [word for name, value in values.items() if value for word in (f"--{name}", str(value))]
 
 
 def _check(

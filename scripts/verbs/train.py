@@ -47,7 +47,6 @@ from wakman.agents.scenarios import scenarios_of
 from wakman.agents.tabulation import OUTPUTS, Tabulation
 from wakman.agents.training import Training
 from wakman.conf.schema import Train
-from wakman.conf.traffic_schema import SIZE_KEYS
 from wakman.envs import EngineSettings, PolicySwitchEnv
 from wakman.errors import WakmanError
 from wakman.policies.registry import Arm, names_admission
@@ -57,8 +56,9 @@ from wakman.runs.folder import CHECKPOINT, EPISODES, find_checkpoint, remove_fil
 from wakman.runs.invocation import Invocation
 from wakman.runs.provenance import provenance
 from wakman.runs.tables import to_csv
+from wakman.scripts.inputs.pool import is_pool_given
 from wakman.scripts.inputs.telling import tell
-from wakman.scripts.inputs.traffic import chosen_traffic, suite_of
+from wakman.scripts.inputs.traffic import chosen_traffic, open_keys, suite_of
 from wakman.selection import Auto, LearnedSelector, load_selector
 from wakman.selection.registry import make_arms
 from wakman.traffic import Trace, Workload
@@ -137,10 +137,11 @@ def _assumed(invocation: Invocation[Train], traffic: LoadedTraffic) -> list[str]
     """Return the keys that a verdict on a user's trace needs, and that nothing has told."""
     settings, given = invocation.settings, invocation.given
     is_told = traffic.replicas[0].cache_tokens or settings.engine.url
-    has_pool = is_told or any(f"cache.{key}" in given for key in SIZE_KEYS)
+    has_pool = is_pool_given(invocation) or (is_told and "cache" not in given)
     has_costs = settings.timing.costs != "reference" or "timing.costs" in given
     known = {"cache.tokens": has_pool, "timing.costs": has_costs or not settings.timing.batched}
-    return [key for key, is_known in known.items() if not is_known]
+    guessed = open_keys(traffic, settings.load.users)
+    return [key for key, is_known in known.items() if not is_known] + guessed
 
 
 def _split_traffic(

@@ -17,6 +17,11 @@ _RECOMPUTED, _WAIT_SECONDS = 1 / 3, 5.0
 _MIN_REQUESTS = 2.0  # With fewer in the window, the means are of an overload that is long over.
 
 
+def recomputes_much(share: float) -> bool:
+    """Tell whether recomputing this share of the prompt tokens makes an overload a thrashing."""
+    return share > _RECOMPUTED
+
+
 class Overload:
     """The detector needs only events, so it works under any policy, and while wakman observes."""
 
@@ -45,7 +50,7 @@ class Overload:
         wait = waited / requests if requests >= _MIN_REQUESTS else 0.0
         return {
             "overloaded": wait > _WAIT_SECONDS,
-            "thrashing": bool(recomputed > _RECOMPUTED and wait > _WAIT_SECONDS),
+            "thrashing": bool(recomputes_much(recomputed) and wait > _WAIT_SECONDS),
             "recomputed_share": round(recomputed, 4),
             "recomputed_prefill_share": round(ratio(recomputed, recomputed + new), 4),
             "wait_seconds": round(wait, 3),

@@ -1,15 +1,17 @@
 """Puts the analysis of one pool into the words and tables that the terminal and the page share."""
 
-import shlex
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from wakman.report.overload_text import OverloadText
 from wakman.report.plain_text import printable
+from wakman.report.serve_line import serve_line
 from wakman.report.survey_text import MIN_SPAN_SECONDS, SurveyText
 from wakman.report.tables import PREFILL_SAVED, Table
 from wakman.report.wording import duration, figure
 from wakman.runs.analysis import Analysis, Subset
+from wakman.runs.capacity import ADMISSION, EVICTION, STOCK
 
 _HOUR, _DAY = 3600, 86_400
 _LONG_WAIT = 5.0
@@ -26,6 +28,8 @@ class AnalysisText(SurveyText[Analysis]):
     costs_name: str = ""
     load: OverloadText | None = None
     """There is no load to speak of where the log's clock is open, or replicas are merged."""
+    options: Sequence[str] = ()
+    """These are vLLM's own, for the line to paste."""
 
     @property
     def overload(self) -> OverloadText | None:
@@ -37,7 +41,9 @@ class AnalysisText(SurveyText[Analysis]):
 
     @property
     def recommended(self) -> str | None:
-        return "lru" if self.obstacle else "auto" if self.admits else self.found.recommended
+        if self.load and self.load.would_admit:
+            return "auto" if self.admits else None
+        return "lru" if self.obstacle else self.found.recommended
 
     def headline(self) -> str:
         return self.overload.diagnosis() if self.overload else ""
@@ -57,7 +63,7 @@ class AnalysisText(SurveyText[Analysis]):
         if self.obstacle:
             return f"wakman leaves this model stock, because {self.obstacle}. LRU hits {lru:.1%}."
         change = f"from {lru:.1%} to {ours:.1%} ({_points(found.gain())} points)"
-        if self.admits:
+        if self.load and self.load.would_admit:
             return f"By eviction alone, at the log's pace, {name} would take the hit rate {change}."
         if doubt := next((each for each in found.doubts if each.overturns), None):
             return (
@@ -75,12 +81,10 @@ class AnalysisText(SurveyText[Analysis]):
         return f"Keep LRU: it is already as good. {name} would take the hit rate {change}."
 
     def command(self) -> str | None:
-        words = ["vllm", "serve", printable(self.model)]
-        if (name := self.recommended) in (None, "lru"):
-            return name and shlex.join(words)
-        setting = "" if name == "auto" else f"WAKMAN_SELECTOR={name} "
-        setting += "WAKMAN_ARMS=serving " * self.admits
-        return setting + shlex.join([*words, "--scheduler-cls", "wakman.vllm.Scheduler"])
+        if (name := self.recommended) is None:
+            return None
+        way = STOCK if name == "lru" else ADMISSION if self.admits else EVICTION
+        return serve_line(self.model, self.options, way, name)
 
     def facts(self) -> dict[str, Any]:
         found, load = self.found, self.load

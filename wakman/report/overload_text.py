@@ -4,13 +4,18 @@ from dataclasses import dataclass
 
 from wakman.names import MAX_HOLD
 from wakman.report.plain_text import printable
+from wakman.report.plan_terms import NAMES, UNKNOWNS
 from wakman.report.tables import Table
 from wakman.report.wording import duration, figure
-from wakman.runs.capacity import ADMISSION, EVICTION, STOCK
-from wakman.runs.overload import LoadCheck, Stretch
+from wakman.runs.capacity import ADMISSION, CLOCK, REPLIES, STOCK
+from wakman.runs.overload import COSTS, LoadCheck, Stretch
 from wakman.traffic.load import Slo
 
-_NAMES = {STOCK: "stock vLLM", EVICTION: "auto", ADMISSION: "auto with admission"}
+_REMEDIES = {
+    COSTS: "give costs that `wakman calibrate` has fitted to your server",
+    CLOCK: "give a log with a finer clock",
+    REPLIES: "set replies to intact or rewritten",
+}
 _PLAN = "`wakman plan` says how many replicas or how much memory this load needs"
 _LONGER = 1.1
 _FEWEST_REQUESTS = 30  # A stretch with fewer is a burst, and no rate.
@@ -31,7 +36,7 @@ class OverloadText:
     def is_overloaded(self) -> bool | None:
         """None means that nothing that we know settles it."""
         check = self.check
-        if check.is_marginal:
+        if check.depends_on:
             return None
         if check.is_measured or check.whole.prefill_seconds is not None:
             return check.backlog is not None
@@ -40,11 +45,18 @@ class OverloadText:
     @property
     def leads(self) -> bool:
         """Tell whether the load must be named before any hit rate."""
-        return bool(self.is_overloaded or self.check.backlog)
+        return bool(self.is_overloaded or self.check.depends_on)
 
     @property
     def advises_admission(self) -> bool:
-        """With no costs there is no figure, but much recomputation makes a trial worth while."""
+        return self.would_admit and bool(self.is_overloaded)
+
+    @property
+    def would_admit(self) -> bool:
+        """Tell whether admission is the advice in the case that is overloaded.
+
+        With no costs there is no figure, but much recomputation makes a trial worth while.
+        """
         if self.obstacle or not self.leads:
             return False
         return self.check.admission_helps if self.check.served else self.check.recomputes_much
@@ -59,17 +71,8 @@ class OverloadText:
                 f"{self._queue()} {check.recomputed:.0%} of what it prefilled recomputed what "
                 "the pool had evicted."
             )
-        if check.is_marginal and not check.backlog:
-            return (
-                f"One replica may be near its limit: {self._needs()} It keeps up with these costs, "
-                "but not if its steps are as much slower as their error allows."
-            )
-        if check.is_marginal:
-            return (
-                f"At the limit of one replica: {self._needs()} Simulated, {self._queue(False)} It "
-                "would keep up if its steps were as much faster as the costs' error allows, and "
-                "its replies returned intact."
-            )
+        if check.depends_on:
+            return self._open_diagnosis()
         if check.backlog:
             return (
                 f"Overloaded: {self._needs()} {recomputed} Simulated on one replica, "
@@ -93,6 +96,12 @@ class OverloadText:
     def advice(self) -> str:
         """Return what to do about an overload."""
         check, served = self.check, self.check.served
+        if check.depends_on:
+            remedies = " and ".join(_REMEDIES[name] for name in check.depends_on)
+            remedy = f"For a verdict on the load, {remedies}."
+            if self.would_admit:
+                return f"What to run is open, since admission would help an overload. {remedy}"
+            return f"{remedy} {_PLAN}."
         if self.obstacle:
             return f"wakman cannot admit for this model either. {_PLAN}."
         if not served and self.advises_admission:
@@ -121,9 +130,9 @@ class OverloadText:
             does = "only move the wait to others" if ours.only_reorders(stock) else does
             return f"Admission would {does} here. With it, {effect} {_PLAN}."
         if check.admission_suffices:
-            return f"Run auto with admission. With it, {effect}"
+            return f"Run {NAMES[ADMISSION]}. With it, {effect}"
         return (
-            f"Run auto with admission, but that is not enough. With it, {effect} Since "
+            f"Run {NAMES[ADMISSION]}, but that is not enough. With it, {effect} Since "
             f"{1 - ours.good_share:.0%} of the turns still wait longer than {Slo.ttft:g} s, add "
             f"capacity too: {_PLAN}."
         )
@@ -131,7 +140,7 @@ class OverloadText:
     def table(self) -> Table | None:
         rows = [
             [
-                *(_NAMES[way], figure(each.turns_a_minute), f"{each.good_share:.1%}"),
+                *(NAMES[way], figure(each.turns_a_minute), f"{each.good_share:.1%}"),
                 *(f"{each.hit_rate:.1%}", *map(duration, each[3:])),
             ]
             for way, each in self.check.served.items()
@@ -139,7 +148,25 @@ class OverloadText:
         header = ["", "turns a minute", f"within {Slo.ttft:g} s", "hit rate"]
         header += ["median", "p90", "p99", "longest"]
         title = "Simulated times to first token, for users who wait for their replies"
+        title += ", if it is overloaded" * bool(self.check.depends_on)
         return Table(header, rows, title) if rows else None
+
+    def _open_diagnosis(self) -> str:
+        check, queues = self.check, bool(self.check.backlog)
+        cases = {
+            COSTS: f"steps as much {'faster' if queues else 'slower'} as the costs' error allows",
+            CLOCK: UNKNOWNS[CLOCK].case,
+            REPLIES: f"replies {'intact' if queues else 'rewritten'}",
+        }
+        start = "At the limit of one replica" if queues else "One replica may be near its limit"
+        if subjects := [UNKNOWNS[name].subject for name in check.depends_on if name != COSTS]:
+            start = f"Whether one replica keeps up depends on {' and '.join(subjects)}"
+        case = " and ".join(cases[name] for name in check.depends_on)
+        if queues:
+            ending = f"Simulated, {self._queue(False)} It would keep up with {case}."
+        else:
+            ending = f"Simulated, it keeps up, but it would not with {case}."
+        return f"{start}: {self._needs()} {ending}"
 
     def _needs(self) -> str:
         whole, busiest = self.check.whole, self.check.busiest

@@ -57,6 +57,11 @@ class Answer:
                 else "Change nothing"
             )
             sentences.append(f"{start}: stock vLLM carries all the load that this trace can show.")
+            if (ours := found.ways[found.best]).saves_replicas(stock):
+                sentences.append(
+                    f"To learn whether {NAMES[found.best]} would let you shrink the fleet, plan "
+                    f"with fleet.replicas={ours.replicas}."
+                )
         else:
             opened = [
                 self._open(setup, doubt)

@@ -36,7 +36,7 @@ class Unknown(NamedTuple):
     remedy: str
 
 
-_UNKNOWNS = {
+UNKNOWNS = {
     REPLIES: Unknown(
         "how replies return in later prompts",
         "replies rewritten",
@@ -105,7 +105,7 @@ class Terms:
 
     def unknown(self, doubt: Doubt) -> Unknown:
         if doubt.name:
-            return _UNKNOWNS[doubt.name]
+            return UNKNOWNS[doubt.name]
         side = "slower" if doubt.slowdown > 1 else "faster"
         case = f"steps {max(doubt.slowdown, 1 / doubt.slowdown) - 1:.0%} {side}"
         return Unknown("costs that are an estimate", case, _CALIBRATE)

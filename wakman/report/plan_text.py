@@ -1,12 +1,12 @@
 """Puts a plan into the tables, notes and commands that the terminal and the page share."""
 
-import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from wakman.report.plain_text import printable
 from wakman.report.plan_answer import Answer
 from wakman.report.plan_terms import NAMES, printed, replicas_of
+from wakman.report.serve_line import serve_line
 from wakman.report.tables import Table
 from wakman.report.wording import duration, figure, size
 from wakman.runs.capacity import (
@@ -19,7 +19,6 @@ from wakman.runs.capacity import (
     Trial,
     best_released,
 )
-from wakman.vllm.entry_points import SCHEDULER
 
 _ROUTER_POLICIES = {"sticky": "consistent_hash", FIXED_TIES: "cache_aware"}
 
@@ -154,14 +153,12 @@ class PlanText(Answer):
         return bool(self.found.routers) and needs_more
 
     def _serve(self, setup: Setup) -> str:
-        words = ["vllm", "serve", printable(self.model), *self.options]
-        words += ["--scheduler-cls", SCHEDULER] * (setup.way != STOCK)
+        words = list(self.options)
         if setup.cpu_tokens:
             words += ["--kv-offloading-size", self.terms.gib(setup).replace(",", "")]
         if self._is_fleet(setup) and self.found.base.router in (SPREAD_TIES, FIXED_TIES):
             words.append("--enable-scale-out")
-        variables = f"WAKMAN_ARMS=serving WAKMAN_MAX_HOLD={self.terms.max_hold:g} "
-        return variables * (setup.way == ADMISSION) + shlex.join(words)
+        return serve_line(self.model, words, setup.way, max_hold=self.terms.max_hold)
 
 
 def _at_capacity(trial: Trial | None) -> list[str]:

@@ -177,7 +177,9 @@ class Capacities:
         return None
 
     def is_advised(self, setup: Setup) -> bool:
-        return self.sizings[setup].pays(self.stock) and not self.overturning(setup)
+        """Where stock carries all that was tried, no doubt can test a gain, so none is advised."""
+        pays = not self.stock.is_open and self.sizings[setup].pays(self.stock)
+        return pays and not self.overturning(setup)
 
     @property
     def way(self) -> str:

@@ -14,9 +14,10 @@ from wakman.files import write_atomically
 from wakman.runs.invocation import Invocation, OutputSettings
 from wakman.runs.locks import locked
 from wakman.runs.provenance import commit
-from wakman.runs.record import RECORD, record_in, write_record
+from wakman.runs.record import CONFIG, RECORD, record_in, write_record
+from wakman.runs.revisions import REVISION, check_revision
 
-CHECKPOINT, EPISODES, CONFIG = "checkpoint.safetensors", "episodes.csv", "config.yaml"
+CHECKPOINT, EPISODES = "checkpoint.safetensors", "episodes.csv"
 
 
 class RunFolder:
@@ -29,6 +30,8 @@ class RunFolder:
         earlier = {} if invocation.settings.overwrite else record_in(self.path)
         self.resumes = earlier.get("fingerprint") == self.fingerprint and not earlier["finished"]
         """This tells whether the folder holds this same run, unfinished."""
+        if self.resumes:
+            check_revision(path)
         commits = [*earlier.get("earlier_commits", ()), earlier.get("commit", commit())]
         self._earlier_commits = [other for other in dict.fromkeys(commits) if other != commit()]
         taken = [name for name in (*outputs, RECORD, CONFIG) if (self.path / name).exists()]
@@ -45,7 +48,11 @@ class RunFolder:
 
     def record(self, finished: bool = True, **facts: Any) -> None:
         run = self._invocation
-        facts = {"fingerprint": self.fingerprint, "finished": finished, **facts}
+        facts = {
+            "fingerprint": self.fingerprint,
+            "revision": REVISION,
+            "finished": finished,
+        } | facts
         if self._earlier_commits:
             facts["earlier_commits"] = self._earlier_commits
         # A kill between the two must leave a folder that can be resumed.

@@ -6,9 +6,11 @@ from typing import NamedTuple
 
 from wakman.runs.capacity import ADMISSION, EVICTION, STOCK
 
+COSTS = "costs"
+"""This unknown is the costs' error. The others are a plan's `REPLIES` and `CLOCK`."""
+
 _CLEAR_GAIN, _CLEAR_LOSS, _CLEAR_POINTS = 1.05, 0.97, 0.05
 _ENOUGH, _MUCH_LONGER = 0.9, 1.5
-_MUCH_RECOMPUTED = 0.25
 
 
 class Stretch(NamedTuple):
@@ -73,10 +75,12 @@ class LoadCheck:
     backlog: Backlog | None = None
     is_measured: bool = False
     """This tells whether a recording's own waits decided on the backlog, and no simulation."""
-    is_marginal: bool = False
-    """Within the costs' error, or with replies intact, the simulation would end the other way."""
+    recomputes_much: bool = False
+    """By a live server's rule, an overload of this traffic is a thrashing."""
+    depends_on: tuple[str, ...] = ()
+    """With these unknowns the other way, the simulation would end the other way."""
     served: Mapping[str, Served] = field(default_factory=dict)
-    """The ways to run the server are simulated where there are costs and a backlog."""
+    """The ways to run the server are simulated where there are costs, and a case with a backlog."""
 
     @property
     def admission_helps(self) -> bool:
@@ -98,7 +102,3 @@ class LoadCheck:
         return any(
             (each.prefill_seconds or 0) > each.seconds for each in (self.whole, self.busiest)
         )
-
-    @property
-    def recomputes_much(self) -> bool:
-        return self.recomputed >= _MUCH_RECOMPUTED

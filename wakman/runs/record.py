@@ -12,7 +12,7 @@ from wakman.versions import check_version
 
 FORMAT = "wakman-run"
 FORMAT_VERSION = 1
-RECORD = "run.json"
+RECORD, CONFIG = "run.json", "config.yaml"
 
 
 def write_record(folder: Path, verb: str, arguments: Sequence[str], **facts: Any) -> None:

@@ -11,7 +11,7 @@ from wakman.traffic.timing import Timing
 
 USERS_SECONDS = 3600.0
 _MAX_USERS, _MAX_RETRIES = 1_000_000, 100
-_LONGEST_TICK = 5.0  # Bursts that lie further apart are real batches.
+_SHORT_TICK, _HOUR = 5.0, 3600  # Bursts that lie further apart than the first may be real batches.
 
 
 @dataclass
@@ -75,16 +75,29 @@ def clock_tick(arrival: Floats) -> float:
     """Return the tick of a clock so coarse that most requests share their time, or else 0."""
     gaps = np.diff(arrival)
     tick = float(np.median(gaps[gaps > 0])) if 0 < np.count_nonzero(gaps) < len(gaps) / 2 else 0.0
-    return tick if tick <= _LONGEST_TICK else 0.0
+    if tick <= _SHORT_TICK:
+        return tick
+    gaps = gaps.round(3)  # A longer tick is a round part of an hour, and every time is on one.
+    tick = float(gaps[gaps > 0].min())
+    return 0.0 if _HOUR % tick or np.any(gaps % tick) else tick
+
+
+def spread_times(arrival: Floats) -> Floats:
+    """Return times at which the requests may have come, within the ticks of a coarse clock."""
+    return _spread(arrival, clock_tick(arrival))
 
 
 def scaled_times(arrival: Floats, scale: float) -> Floats:
     """Return the times of a trace that goes this many times as fast.
 
-    A slower one must not keep a coarse clock's bursts whole, so those spread over the added time.
+    A slower one must not keep a short tick's bursts whole, so those spread over the added time.
     """
-    added = clock_tick(arrival) * max(1 / scale - 1, 0)
-    return np.sort(arrival / scale + added * np.random.default_rng(0).random(len(arrival)))
+    tick = clock_tick(arrival)
+    return _spread(arrival / scale, tick * max(1 / scale - 1, 0) * (tick <= _SHORT_TICK))
+
+
+def _spread(arrival: Floats, seconds: float) -> Floats:
+    return np.sort(arrival + seconds * np.random.default_rng(0).random(len(arrival)))
 
 
 @dataclass

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from wakman.arrays import NONE, Int64s
+from wakman.arrays import NONE, Bools, Int64s
 from wakman.errors import WakmanError, require_positive, unknown
 from wakman.traffic.reading import clocks, inference, limits
 from wakman.traffic.reading.bad_rows import SKIP_HINT
@@ -80,6 +80,8 @@ class LoadedTraffic:
     """The replies' hashes are the source's own, so nothing is assumed about their return."""
     open_keys: dict[str, tuple[Any, ...]] = field(default_factory=dict)
     """The times rest on a guess at each of these keys. Its other values suit the log as well."""
+    has_delay: Bools | None = None
+    """In a log that states its conversations, these requests state their pauses too."""
 
 
 def read_trace(path: str | Path, skip_bad_rows: bool = False, **options: Any) -> Trace:
@@ -194,7 +196,10 @@ def _read_log(
     if tells_replies:
         findings.append("The ids cover the replies too, so they tell which replies return")
     replica, labels = ReplicaTrace(path.absolute().name, trace), _labels(log, order)
-    return LoadedTraffic([replica], findings, labels, has_clock, tells_replies, open_keys)
+    has_delay = None if trace.turns is None else ~np.isnan(log.measured("delay"))[order]
+    return LoadedTraffic(
+        [replica], findings, labels, has_clock, tells_replies, open_keys, has_delay
+    )
 
 
 def _usable_log(path: Path, files: list[Path], options: ReadOptions) -> tuple[Log, Blocks, str]:
