@@ -24,9 +24,9 @@ test: BYTECODE :=
 test: export PYTHONDONTWRITEBYTECODE =
 test: export OMP_NUM_THREADS = 1
 test: $(VENV)/.all
-	$(BIN)/python tests/compile_kernels.py drivers & \
-	$(BIN)/python tests/browser.py && $(BIN)/python tests/prometheus.py && $(MAKE) lint && \
-	$(BIN)/python tests/compile_kernels.py policies; status=$$?; wait $$! && exit $$status
+	$(BIN)/python tests/helpers/compile_kernels.py drivers & \
+	$(BIN)/python tests/helpers/browser.py && $(BIN)/python tests/helpers/prometheus.py && $(MAKE) lint && \
+	$(BIN)/python tests/helpers/compile_kernels.py policies; status=$$?; wait $$! && exit $$status
 	$(BIN)/pytest -m "vllm and not no_engine and not gpu" -p no:cacheprovider $(ARGS) \
 		> build/vllm-tests.log 2>&1 & \
 	$(BIN)/pytest -m "not vllm" $(ARGS); ours=$$?; \
@@ -38,21 +38,22 @@ test-previous-vllm: export PYTHONDONTWRITEBYTECODE =
 test-previous-vllm: export OMP_NUM_THREADS = 1
 test-previous-vllm:
 	$(MAKE) VENV=.venv-previous VLLM=$(PREVIOUS_VLLM) BYTECODE= .venv-previous/.all
-	.venv-previous/bin/python tests/prometheus.py
+	.venv-previous/bin/python tests/helpers/prometheus.py
 	.venv-previous/bin/pytest -m "vllm and not gpu" $(ARGS)
 
 ## The tests to run while working: the core, with no vLLM, browser or training.
-QUICK_ONE := admission control env imports layouts mistakes promises selectors simulator structures
-QUICK_TWO := own_policies policies predictor random_traces return_time selector_file suite traffic work
+QUICK_ONE := admission cache control/test_control.py envs/test_env.py selection test_imports.py \
+	simulator/test_simulator.py test_promises.py
+QUICK_TWO := policies predictor jit/test_work.py traffic/test_suite.py traffic/test_traffic.py
 quick: export OMP_NUM_THREADS = 1
 quick: export WAKMAN_RANDOM_TRACES = 100
 quick: $(VENV)/.all
 	$(BIN)/ruff check .
-	$(BIN)/python tests/compile_kernels.py drivers & \
-	$(BIN)/python tests/compile_kernels.py policies; status=$$?; wait $$! && exit $$status
+	$(BIN)/python tests/helpers/compile_kernels.py drivers & \
+	$(BIN)/python tests/helpers/compile_kernels.py policies; status=$$?; wait $$! && exit $$status
 	mkdir -p build
-	$(BIN)/pytest -q -m "not vllm" -p no:cacheprovider $(QUICK_TWO:%=tests/test_%.py) > build/quick.log 2>&1 & \
-	$(BIN)/pytest -q -m "not vllm" $(QUICK_ONE:%=tests/test_%.py); one=$$?; \
+	$(BIN)/pytest -q -m "not vllm" -p no:cacheprovider $(QUICK_TWO:%=tests/%) > build/quick.log 2>&1 & \
+	$(BIN)/pytest -q -m "not vllm" $(QUICK_ONE:%=tests/%); one=$$?; \
 	wait $$!; two=$$?; cat build/quick.log; [ $$one = 0 ] && [ $$two = 0 ]
 
 # mypy cannot follow pyproject's package-dir, so it reads a tree of links laid out as installed.
@@ -75,7 +76,7 @@ bench: $(VENV)/.base
 
 ## Runs or resumes whatever results/ lacks, and writes its tables. ARGS names experiments.
 results: $(VENV)/.base
-	$(BIN)/python -m wakman.scripts.results $(ARGS)
+	$(BIN)/python -m wakman.scripts.research.results $(ARGS)
 
 ## Trains every shipped selector, and the further seeds of PPO that results/ compares them with.
 ## It is long. The same command resumes it, and `make -j2 train` uses two cores.

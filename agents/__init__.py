@@ -1,1 +1,1 @@
-"""Learners, their training, and the comparison of agents."""
+"""The learners, and their training."""

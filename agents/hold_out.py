@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from wakman.agents.scenarios import scenarios_of
 from wakman.arrays import NONE, Bools, Int64s
+from wakman.experiments.scenarios import scenarios_of
 from wakman.traffic import Trace
 from wakman.traffic.conversations import with_turns
 from wakman.traffic.load import Load

@@ -13,12 +13,12 @@ from tqdm import tqdm
 
 from wakman.agents.curve import Curve, lead_of
 from wakman.agents.learner import EXPERIENCE, Env, Learner, LearnerSettings, Stage, Update
-from wakman.agents.paired import Paired
-from wakman.agents.service import longest_sent
 from wakman.arrays import Float32s
+from wakman.engines.sim_engine import SimEngine
+from wakman.envs.paired import Paired
 from wakman.envs.policy_switch import SERVICE_REWARDS, PolicySwitchEnv
-from wakman.envs.sim_engine import SimEngine
 from wakman.errors import WakmanError
+from wakman.experiments.service import longest_sent
 from wakman.selection.file import Tensors, load_checkpoint, save_selector
 from wakman.selection.learned import LearnedSelector
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from wakman.engines.sim_engine import SimEngine
 from wakman.envs.policy_switch import PolicySwitchEnv
-from wakman.envs.sim_engine import SimEngine
 from wakman.envs.snapshot import Snapshot
 from wakman.errors import WakmanError
 

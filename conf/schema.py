@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from wakman.admission_config import AdmissionConfig, admission_of
 from wakman.agents.bandits import LinUcbSettings, ThompsonSettings
 from wakman.agents.dqn import DqnSettings
 from wakman.agents.ppo import PpoSettings
@@ -16,10 +17,11 @@ from wakman.conf.traffic_schema import (
     Output,
     TrafficSettings,
 )
-from wakman.envs.engines import EngineSettings
+from wakman.engines.settings import EngineSettings
+from wakman.engines.spec import ReplicaConfig, RunSpec
 from wakman.errors import WakmanError, check_patience, require_positive
-from wakman.names import DEFAULT_ARMS, MAX_HOLD
-from wakman.report.tracking import WandbSettings
+from wakman.experiments.report.tracking import WandbSettings
+from wakman.names import DEFAULT_ARMS
 from wakman.selection.monitor import SHADOW_TOKENS, STEP_SECONDS
 from wakman.traffic.fleet import Fleet
 from wakman.traffic.load import Load, Slo
@@ -36,7 +38,7 @@ class PolicyRunSettings(TrafficSettings):
     fleet: Fleet = field(default_factory=Fleet)
     engine: EngineSettings = field(default_factory=EngineSettings)
     arms: Any = DEFAULT_ARMS
-    max_hold: float = MAX_HOLD
+    max_hold: float = AdmissionConfig.max_hold
     parameters: dict[str, Any] = field(default_factory=dict)
     """These go by the name of a policy or a selector."""
     extensions: list[str] = field(default_factory=list)
@@ -51,9 +53,15 @@ class PolicyRunSettings(TrafficSettings):
         if not self.timing.batched and (self.gpu or self.timing.costs != Timing.costs):
             raise WakmanError(f"{'gpu' if self.gpu else 'timing.costs'} needs timing=batched")
         self.load.check(self.timing)
-        require_positive("max_hold", self.max_hold, or_zero=True)
+        admission_of(self)
         if self.slo != Slo() and not self.timing.batched:
             raise WakmanError("slo.ttft needs timing=batched, which gives each turn its time")
+
+    def run_spec(self) -> RunSpec:
+        cache, admission = self.cache, admission_of(self)
+        tier = cache.tier(self.parameters)
+        replica = ReplicaConfig(cache.tokens, self.timing, cache.layout(), tier, admission)
+        return RunSpec(replica, self.load, self.fleet, self.slo)
 
 
 @dataclass
@@ -126,7 +134,7 @@ class Planning(ModelSettings):
     """Users take this many seconds between a reply and their next turn, if no clock tells."""
     fleet: Fleet = field(default_factory=Fleet)
     tiers: list[float] = field(default_factory=lambda: [2.0, 4.0, 8.0])
-    max_hold: float = MAX_HOLD
+    max_hold: float = AdmissionConfig.max_hold
     workers: int | None = None
 
     def __post_init__(self) -> None:
@@ -142,7 +150,7 @@ class Planning(ModelSettings):
         require_positive("pause", self.pause or 0, or_zero=True)
         for times in self.tiers:
             require_positive("each of tiers", times)
-        require_positive("max_hold", self.max_hold, or_zero=True)
+        admission_of(self)
         if self.workers is not None:
             require_positive("workers", self.workers)
 

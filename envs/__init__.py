@@ -4,7 +4,7 @@ import gymnasium
 
 from wakman.cache.layout import Group, Layout, plan_layout
 from wakman.cache.tier import CpuTier
-from wakman.envs.engines import EngineSettings
+from wakman.engines.settings import EngineSettings
 from wakman.envs.policy_switch import PolicySwitchEnv
 from wakman.traffic.costs import Costs
 from wakman.traffic.fleet import Fleet

@@ -9,18 +9,20 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
+from wakman.admission_config import AdmissionConfig
 from wakman.arrays import Float32s, offsets_of
 from wakman.cache.layout import FULL, Layout
 from wakman.cache.tier import CpuTier
+from wakman.engines.base import Engine
+from wakman.engines.fleet import FleetControl
+from wakman.engines.settings import EngineSettings, make_engine
+from wakman.engines.sim_engine import SimEngine
+from wakman.engines.spec import ReplicaConfig, RunSpec
 from wakman.envs import episodes
-from wakman.envs.engine import Engine, check_admission
-from wakman.envs.engines import EngineSettings, make_engine
-from wakman.envs.fleet import FleetControl
 from wakman.envs.progress import Progress, progress_of
-from wakman.envs.sim_engine import SimEngine
 from wakman.envs.snapshot import Snapshot
-from wakman.errors import WakmanError, check_patience, require_positive, unknown
-from wakman.names import DEFAULT_ARMS, DEFAULT_CACHE_TOKENS, MAX_HOLD
+from wakman.errors import WakmanError, require_positive, unknown
+from wakman.names import DEFAULT_ARMS, DEFAULT_CACHE_TOKENS
 from wakman.policies.registry import Arm, ArmSpec, names_admission, parse_arms
 from wakman.selection.base import Selector
 from wakman.selection.features import feature_names
@@ -33,7 +35,7 @@ from wakman.traffic.timing import Timing
 
 HIT_REWARDS, SERVICE_REWARDS = ("hit_rate", "lead", "lead_on_best"), ("goodput", "throughput")
 REWARDS = (*HIT_REWARDS, *SERVICE_REWARDS)
-WAIT_CHARGE = 1 / MAX_HOLD
+WAIT_CHARGE = 1 / AdmissionConfig.max_hold
 _OPTIONS = ("traffic", "cache_tokens", "scenario")
 
 
@@ -105,11 +107,12 @@ class PolicySwitchEnv(gymnasium.Env[Float32s, np.int64]):
         episode_seconds: float | None = None,
         guard_seconds: float | None = 0.0,
         load: Load | None = None,
-        max_hold: float = MAX_HOLD,
+        *,
         slo: Slo | None = None,
         wait_charge: float = WAIT_CHARGE,
         tier: CpuTier | None = None,
         fleet: Fleet | None = None,
+        **admission: Any,
     ) -> None:
         if reward not in REWARDS:
             raise unknown("reward", reward, REWARDS)
@@ -117,43 +120,40 @@ class PolicySwitchEnv(gymnasium.Env[Float32s, np.int64]):
             raise unknown("render_mode", render_mode, self.metadata["render_modes"])
         require_positive("step_seconds", step_seconds)
         require_positive("wait_charge", wait_charge, or_zero=True)
-        check_patience(guard_seconds)
         if episode_seconds is not None:
             require_positive("episode_seconds", episode_seconds)
         self.render_mode, self.episode_seconds = render_mode, episode_seconds
         self.arms = parse_arms(arms)
-        self.timing = Timing(timing) if isinstance(timing, str) else timing
-        self.load, self.slo = Load() if load is None else load, Slo() if slo is None else slo
-        self.tier, self.fleet = tier, Fleet() if fleet is None else fleet
-        for name, value, kind in (
-            *(("load", self.load, Load), ("slo", self.slo, Slo), ("fleet", self.fleet, Fleet)),
-            ("tier", CpuTier(0) if tier is None else tier, CpuTier),
-        ):
-            if not isinstance(value, kind):
-                raise WakmanError(f"{name} must be a {kind.__name__}, not {value!r}")
-        self.load.check(self.timing)
-        if self.load.warm_up_seconds:
+        timing = Timing(timing) if isinstance(timing, str) else timing
+        replica = ReplicaConfig(
+            timing=timing,
+            layout=layout,
+            tier=tier,
+            admission=AdmissionConfig(**admission),
+            guard_seconds=guard_seconds,
+        )
+        given = {"load": load, "fleet": fleet, "slo": slo}
+        parts: dict[str, Any] = {name: part for name, part in given.items() if part is not None}
+        self.spec = spec = RunSpec(replica, **parts)
+        if spec.load.warm_up_seconds:
             raise WakmanError("an episode is rewarded from its start; leave out warm_up_seconds")
-        if reward in SERVICE_REWARDS and not self.timing.batched:
+        if reward in SERVICE_REWARDS and not timing.batched:
             raise WakmanError(f"reward={reward} needs timing=batched, which gives a turn its time")
         traffic = Workload() if traffic is None else traffic
-        self.traffic = episodes.checked_traffic(traffic, self.timing, self.load)
+        self.traffic = episodes.checked_traffic(traffic, timing, spec.load)
         if isinstance(traffic, Workload) and traffic.suite:
             is_sized = np.any(episodes.checked_sizes(cache_tokens) != DEFAULT_CACHE_TOKENS)
-            if is_sized or episode_seconds or self.timing.costs != Timing.costs:
+            if is_sized or episode_seconds or timing.costs != Timing.costs:
                 raise WakmanError(
                     f"{traffic.name} has its own pools, costs and lengths; leave out cache_tokens, "
                     "the timing's costs and episode_seconds"
                 )
         self.engine = engine if isinstance(engine, Engine) else make_engine(engine)
-        self.engine.check_parts(layout, tier, self.fleet)
-        self.max_hold, self._is_gated = max_hold, self._gates(self.engine)
-        if self._is_gated:
-            check_admission(self.timing, max_hold)
-        self.layout, self.guard_seconds = layout, guard_seconds
+        self.engine.check(spec)
+        self._is_gated = self._gated(spec, self.engine).replica.has_gate
         self.step_seconds, self.shadow_tokens = step_seconds, shadow_tokens
         self.feature_names = (*feature_names(self.arms), *LOAD_FEATURES * self._is_gated)
-        rows = [self.fleet.replicas] * (self.fleet.replicas > 1)
+        rows = [spec.fleet.replicas] * (spec.fleet.replicas > 1)
         self._is_fleet, choices = bool(rows), len(self.arms)
         self.action_space: spaces.Space[Any] = (
             spaces.MultiDiscrete(np.full(rows, choices)) if rows else spaces.Discrete(choices)
@@ -175,22 +175,26 @@ class PolicySwitchEnv(gymnasium.Env[Float32s, np.int64]):
         self._is_ready, given, rng = False, options or {}, self.np_random
         for name in given.keys() - _OPTIONS:
             raise unknown("option of reset", name, _OPTIONS)
+        timing, load = self.spec.replica.timing, self.spec.load
         traffic = given.get("traffic", self.traffic)
-        traffic = episodes.checked_traffic(traffic, self.timing, self.load)
+        traffic = episodes.checked_traffic(traffic, timing, load)
         scenario = episodes.choose_scenario(traffic, given.get("scenario"), rng)
-        drawn = episodes.draw_episode(scenario, self.timing, self.load, self.episode_seconds, rng)
+        drawn = episodes.draw_episode(scenario, timing, load, self.episode_seconds, rng)
         sizes = given.get("cache_tokens", scenario.cache_tokens or self._sizes)
         low, high = episodes.checked_sizes(sizes).tolist()
-        self._cache_tokens = round(low * (high / low) ** rng.random())
+        cache_tokens = round(low * (high / low) ** rng.random())
         if drawn.load.users and seed is None:
             seed = episodes.draw_seed(rng)
         self._scenario, self._kinds = drawn.name, drawn.kinds
-        pool = self._cache_tokens, drawn.timing, self.layout
-        self._start = (drawn.trace, *pool, replace(drawn.load, warm_up_seconds=0.0), seed or 0)
-        start_engine(self, self.engine)
-        choosing = self.arms, self.step_seconds, self.shadow_tokens
-        self._agents = [_Agent(*choosing) for _ in range(self.fleet.replicas)]
-        self._control = FleetControl(self.engine, self._agents, self.guard_seconds, every_step=True)
+        spec = self.spec.with_replica(cache_tokens=cache_tokens, timing=drawn.timing)
+        self._episode = replace(spec, load=replace(drawn.load, warm_up_seconds=0.0), seed=seed or 0)
+        self._trace = drawn.trace
+        self.start(self.engine)
+        self._agents = [
+            _Agent(self.arms, self.step_seconds, self.shadow_tokens)
+            for _ in range(spec.fleet.replicas)
+        ]
+        self._control = FleetControl(self.engine, self._agents, every_step=True)
         if not self.engine.waiting:
             # NumPy takes longer to look up one number than a quiet step takes in all.
             self._arrivals = tuple(self.engine.trace.arrival.tolist())
@@ -224,7 +228,7 @@ class PolicySwitchEnv(gymnasium.Env[Float32s, np.int64]):
             self._tokens["lead_on_best"] += int(totals.hit_tokens - shadow_hits[leaders[replica]])
         reward: float
         if self.engine.waiting:
-            self._progress = progress_of(self.engine, first.now, self.slo.ttft, self._progress)
+            self._progress = progress_of(self.engine, first.now, self._progress)
             reward = self._earned() - before
         else:
             reward = (self._earned() - before) / max(self._prompts_before[-1], 1)
@@ -239,7 +243,7 @@ class PolicySwitchEnv(gymnasium.Env[Float32s, np.int64]):
         if not isinstance(self.engine, SimEngine):
             raise WakmanError("only the simulator's state can be saved; use engine=sim")
         self._check_ready()
-        constants = [self.traffic, self._start, *self.engine.constants()]
+        constants = [self.traffic, self._trace, self._episode, *self.engine.constants()]
         if not self.engine.waiting:
             constants += [self._arrivals, self._prompts_before]
         return Snapshot(self, [*constants, self.action_space, self.observation_space])
@@ -257,26 +261,31 @@ class PolicySwitchEnv(gymnasium.Env[Float32s, np.int64]):
         if not self._is_ready:
             raise WakmanError("there is no episode to draw; reset first")
         # Imported late, since matplotlib takes as long to load as all the rest.
-        from wakman.report.timeline import timeline_picture, timeline_rows
+        from wakman.display.timeline import timeline_picture, timeline_rows
 
         engine, steps = self.engine, len(self.actions)
         policies, now = self._policies or [(0.0, "lru")], max(steps, 1) * self.step_seconds
-        kinds = None if self._kinds is None else self._kinds[engine.sources]
-        requests = (engine.arrival, engine.trace.prompt_tokens, kinds, engine.hit_tokens)
+        kinds = None if self._kinds is None else self._kinds[engine.clients.sources]
+        requests = (engine.clients.arrival, engine.trace.prompt_tokens, kinds, engine.hit_tokens)
         return timeline_picture(timeline_rows(*requests, policies, now, steps))
 
     def close(self) -> None:
         self.engine.close()
 
-    def _gates(self, engine: Engine) -> bool:
-        return names_admission(self.arms) or (self.timing.batched and engine.makes_gates)
+    def start(self, engine: Engine) -> None:
+        """Put any engine at the start of the current episode, as for a rival's run of it."""
+        engine.reset(self._trace, self._gated(self._episode, engine))
+
+    def _gated(self, spec: RunSpec, engine: Engine) -> RunSpec:
+        has_load_features = spec.replica.timing.batched and engine.makes_gates
+        return spec.with_replica(has_gate=names_admission(self.arms) or has_load_features)
 
     def _choices_in(self, action: Any) -> list[int]:
         if self._is_fleet:
             if not self.action_space.contains(np.asarray(action)):
                 raise WakmanError(
                     f"an action needs an index below {len(self.arms)} for each of the "
-                    f"{self.fleet.replicas} replicas, not {action!r:.200}"
+                    f"{self.spec.fleet.replicas} replicas, not {action!r:.200}"
                 )
             return np.asarray(action).tolist()
         is_plain = type(action) in (int, np.int64) and 0 <= action < len(self.arms)
@@ -311,11 +320,11 @@ class PolicySwitchEnv(gymnasium.Env[Float32s, np.int64]):
             "switches": self._control.switches,
             "lead_tokens": self._tokens["lead"],
             "lead_on_best_tokens": self._tokens["lead_on_best"],
-            "cache_tokens": self._cache_tokens,
-            "rejected": progress.rejected if self.engine.waiting else self.engine.rejected,
+            "cache_tokens": self.engine.config.cache_tokens,
+            "rejected": progress.rejected if self.engine.waiting else self.engine.clients.rejected,
             "scenario": self._scenario,
         }
-        if self.tier:
+        if self.spec.replica.tier:
             info["cpu_hit_tokens"] = int(self.engine.cpu_hit_tokens.sum())
         if self.engine.waiting:
             names = ("ttft_mean", "turns", "good_turns", "late_seconds", "overtakes")
@@ -324,11 +333,6 @@ class PolicySwitchEnv(gymnasium.Env[Float32s, np.int64]):
             known = waits[~np.isnan(waits)]
             info["ttft_mean"] = float(known.mean()) if len(known) else 0.0
         return info
-
-
-def start_engine(env: PolicySwitchEnv, engine: Engine) -> None:
-    """Put any engine at the start of the current episode, as for a rival's run of it."""
-    engine.reset(*env._start, env.max_hold if env._gates(engine) else None, env.tier, env.fleet)
 
 
 class _Agent(Selector):

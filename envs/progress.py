@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from wakman.arrays import Bools, Int64s, Records
-from wakman.envs.engine import Engine
+from wakman.engines.base import Engine
 from wakman.jit import gil_kernel
 
 STARVED_SECONDS = 360.0
@@ -30,17 +30,16 @@ class Progress(NamedTuple):
         return turns - wait_charge * self.late_seconds - self.overtakes * bool(wait_charge)
 
 
-def progress_of(
-    engine: Engine, now: float, slo_ttft: float, before: Progress, since: float = 0.0
-) -> Progress:
+def progress_of(engine: Engine, now: float, before: Progress, since: float = 0.0) -> Progress:
     """Count the turns that have ended from `since` on, and the waits until `now`.
 
     Overtakes are added to those of `before`, and count if the starved request still waits.
     """
-    load, now = engine.waiting, float(min(now, engine.end))
+    load, end, slo_ttft = engine.waiting, float(engine.clients.end), engine.spec.slo.ttft
+    now = float(min(now, end))
     assert load
     requests = load.progress, load.fits, engine.trace.prompt_tokens, load.retries
-    *sums, oldest = _add_up(*requests, float(since), now, float(engine.end), float(slo_ttft))
+    *sums, oldest = _add_up(*requests, float(since), now, end, float(slo_ttft))
     overtakes, starved = before.overtakes, oldest + STARVED_SECONDS
     if starved < now:
         overtakes += _count_starts(load.progress, oldest, max(before.now, starved), now)

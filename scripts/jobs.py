@@ -15,9 +15,9 @@ from typing import NamedTuple
 
 from tqdm import tqdm
 
-from wakman.report.plain_text import printable
-from wakman.runs.locks import locked
-from wakman.runs.record import record_in
+from wakman.display.plain_text import printable
+from wakman.experiments.runs.locks import locked
+from wakman.experiments.runs.record import record_in
 from wakman.scripts.hydra_bridge.composition import Composition
 from wakman.scripts.hydra_bridge.launcher import launch
 

@@ -26,8 +26,8 @@ from collections.abc import Sequence
 from io import TextIOWrapper
 
 from wakman import __version__
+from wakman.display.plain_text import printable
 from wakman.errors import FailedCheckError, WakmanError, unknown
-from wakman.report.plain_text import printable
 from wakman.scripts.dispatch import VERBS, help_of, run_verb
 from wakman.scripts.pipes import outlast_readers
 

@@ -8,14 +8,13 @@ from itertools import islice, product
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from wakman.agents.tabulation import OUTPUTS
 from wakman.conf.schema import PolicyRunSettings
+from wakman.display.rows import to_csv
 from wakman.errors import WakmanError
-from wakman.files import write_atomically
-from wakman.report.page import Report
-from wakman.report.publishing import publish
-from wakman.report.study import read_study
-from wakman.runs.folder import (
+from wakman.experiments.report.page import Report
+from wakman.experiments.report.publishing import publish
+from wakman.experiments.report.study import read_study
+from wakman.experiments.runs.folder import (
     CHECKPOINT,
     EPISODES,
     find_checkpoint,
@@ -23,12 +22,14 @@ from wakman.runs.folder import (
     make_folder,
     remove_files,
 )
-from wakman.runs.invocation import Invocation
-from wakman.runs.locks import locked
-from wakman.runs.provenance import outer_key
-from wakman.runs.record import CONFIG, RECORD, record_in, write_record
-from wakman.runs.revisions import check_revision
-from wakman.runs.tables import read_table, to_csv
+from wakman.experiments.runs.invocation import Invocation
+from wakman.experiments.runs.locks import locked
+from wakman.experiments.runs.provenance import outer_key
+from wakman.experiments.runs.record import CONFIG, RECORD, record_in, write_record
+from wakman.experiments.runs.revisions import check_revision
+from wakman.experiments.runs.tables import read_table
+from wakman.experiments.tabulation import OUTPUTS
+from wakman.files import write_atomically
 from wakman.scripts.hydra_bridge.composition import Composition, compose_verb
 from wakman.scripts.hydra_bridge.grammar import MULTIRUN, swept_values
 from wakman.scripts.jobs import LOG, Task, last_log_line, run_jobs

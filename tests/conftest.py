@@ -58,7 +58,7 @@ def open_page():
     from playwright.sync_api import sync_playwright
 
     program = find_chromium()
-    assert program, "these tests need Chromium; `python tests/browser.py` installs one"
+    assert program, "these tests need Chromium; `python tests/helpers/browser.py` installs one"
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=program)
 

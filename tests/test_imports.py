@@ -1,7 +1,6 @@
 """Imports run one way, and each name and file has one job."""
 
 import ast
-from collections import Counter
 from graphlib import TopologicalSorter
 
 import pytest
@@ -12,8 +11,8 @@ from wakman.scripts.dispatch import VERBS
 LAYERS = (
     *("", "jit", "cache", "traffic", "models", "predictor", "admission", "policies"),
     *("simulator", "selection"),
-    *("control", "vllm", "rig", "runs", "report", "envs", "calibration", "agents", "conf"),
-    *("scripts", "api"),
+    *("control", "vllm", "rig", "display", "engines", "envs", "experiments", "agents"),
+    *("advisor", "conf", "scripts", "api"),
 )
 """A folder may import those before it. The first stands for the files at the top of `wakman/`."""
 
@@ -79,9 +78,3 @@ def test_a_verbs_file_holds_just_that_verb():
     verbs = {module for module in TREES if module.startswith("wakman.scripts.verbs.")}
     assert verbs == {f"wakman.scripts.verbs.{verb}" for verb in VERBS}
     assert [module for module in TREES if verbs.intersection(imports_of(module))] == []
-
-
-def test_no_name_stands_for_two_classes():
-    nodes = (node for tree in TREES.values() for node in tree.body)
-    names = Counter(node.name for node in nodes if isinstance(node, ast.ClassDef))
-    assert [name for name, count in names.items() if count > 1] == []

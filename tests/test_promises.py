@@ -11,11 +11,11 @@ import pytest
 from support import COMPILED, ROOT, invocation_of, read_csv
 
 from wakman import api
-from wakman.agents.evaluation import Bound
 from wakman.cache.events import EVENT
 from wakman.cache.pool import Pool
 from wakman.control import settings
 from wakman.envs import PolicySwitchEnv
+from wakman.experiments.evaluation import Bound
 from wakman.names import ARM_SETS
 from wakman.policies import Arm
 from wakman.policies.registry import POLICIES

@@ -60,6 +60,11 @@ def whole_number(name: str, value: object) -> int:
     return int(value)
 
 
+def require_type(name: str, value: object, kind: type) -> None:
+    if not isinstance(value, kind):
+        raise WakmanError(f"{name} must be a {kind.__name__}, not {value!r}")
+
+
 def require_share(name: str, value: float) -> None:
     if not 0 < value < 1:
         raise WakmanError(f"{name} must be between 0 and 1, not {value}")

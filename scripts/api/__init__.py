@@ -4,7 +4,6 @@ A verb takes the command line's keys as keywords. A dictionary stands for the ke
 `cache={"tokens": 2048}` is `cache.tokens=2048`. Bad input raises `wakman.WakmanError`.
 """
 
-from wakman.agents.evaluation import replay
 from wakman.agents.sb3 import selector_of
 from wakman.api.runs import Run
 from wakman.api.verbs import (
@@ -20,6 +19,7 @@ from wakman.api.verbs import (
     report,
     train,
 )
+from wakman.experiments.evaluation import replay
 
 __all__ = [
     "Run",

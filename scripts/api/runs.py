@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from wakman.errors import unknown
-from wakman.runs.record import read_record
-from wakman.runs.tables import read_table
+from wakman.experiments.runs.record import read_record
+from wakman.experiments.runs.tables import read_table
 
 
 class Run:

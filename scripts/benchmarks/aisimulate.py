@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from wakman.arrays import NONE
-from wakman.envs.sim_engine import SimEngine
+from wakman.engines.sim_engine import SimEngine
 from wakman.errors import WakmanError
 from wakman.scripts.benchmarks.overload import TIMING, time_run
 from wakman.scripts.benchmarks.race import Race, in_turn, seconds_of

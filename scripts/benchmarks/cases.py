@@ -12,11 +12,11 @@ from joblib import cpu_count
 from numba.core import event
 
 from wakman.control.settings import Settings
+from wakman.display.rows import Row
 from wakman.errors import WakmanError, require_extra, require_module, unknown
+from wakman.experiments.report.intervals import half_width
 from wakman.names import DEFAULT_ARMS
 from wakman.policies.registry import BUILT_IN_POLICIES, POLICIES
-from wakman.report.intervals import half_width
-from wakman.runs.tables import Row
 from wakman.scripts.benchmarks import (
     aisimulate,
     episode,

@@ -6,9 +6,8 @@ from functools import partial
 
 from wakman.cache.pool import Pool
 from wakman.cache.size import pool_blocks
+from wakman.engines.sim_engine import SimEngine
 from wakman.envs import Load, PolicySwitchEnv, Timing
-from wakman.envs.policy_switch import start_engine
-from wakman.envs.sim_engine import SimEngine
 from wakman.jit.structs import Struct
 from wakman.policies.registry import evictions_of
 from wakman.scripts.benchmarks.race import Race, in_turn, seconds_of
@@ -65,7 +64,7 @@ def _play(env: PolicySwitchEnv, action: int = 0) -> int:
 
 
 def _simulate_serving(env: PolicySwitchEnv, feed: Struct) -> None:
-    start_engine(env, engine := SimEngine())
+    env.start(engine := SimEngine())
     engine.switch(env.arms[_RESERVE])
     engine.finish()
     blocks, block_size, _ = engine.shape

@@ -4,8 +4,8 @@ from functools import partial
 
 import numpy as np
 
-from wakman.agents.evaluation import evaluate, make_agent
-from wakman.envs.sim_engine import SimEngine
+from wakman.engines.sim_engine import SimEngine
+from wakman.experiments.evaluation import evaluate, make_agent
 from wakman.names import DEFAULT_ARMS, DEFAULT_CACHE_TOKENS
 from wakman.policies.registry import parse_arms
 from wakman.scripts.benchmarks.race import Race, in_turn, seconds_of

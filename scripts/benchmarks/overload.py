@@ -6,10 +6,11 @@ from functools import partial
 
 import numpy as np
 
-from wakman.envs.engine import Engine
-from wakman.envs.engines import make_engine
-from wakman.envs.sim_engine import SimEngine
-from wakman.envs.vllm_engine import VllmEngine
+from wakman.engines.base import Engine
+from wakman.engines.settings import make_engine
+from wakman.engines.sim_engine import SimEngine
+from wakman.engines.spec import ReplicaConfig, RunSpec
+from wakman.engines.vllm_engine import VllmEngine
 from wakman.scripts.benchmarks.race import Race, in_turn, seconds_of
 from wakman.traffic import Trace
 from wakman.traffic.load import USERS_SECONDS, Load
@@ -29,7 +30,7 @@ def race_vllm(trace: Trace, cache_tokens: int, load: Load, rounds: int) -> Race:
 
         def time_vllm() -> float:
             vllm.scripting_seconds = 0.0
-            vllm.reset(trace, cache_tokens, TIMING, load=load)
+            vllm.reset(trace, RunSpec(ReplicaConfig(cache_tokens, TIMING), load))
             return seconds_of(vllm.finish) - vllm.scripting_seconds
 
         time_ours = partial(time_run, simulator, trace, cache_tokens, load)
@@ -54,7 +55,7 @@ def race_duration(trace: Trace, cache_tokens: int, load: Load, rounds: int) -> R
 
 def time_run(engine: Engine, trace: Trace, cache_tokens: int, load: Load) -> float:
     """Time all of a run, from lining up its conversations."""
-    reset = partial(engine.reset, trace, cache_tokens, TIMING, load=load)
+    reset = partial(engine.reset, trace, RunSpec(ReplicaConfig(cache_tokens, TIMING), load))
     return seconds_of(reset) + seconds_of(engine.finish)
 
 

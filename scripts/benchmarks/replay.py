@@ -14,7 +14,7 @@ from wakman.cache.size import pool_blocks
 from wakman.errors import WakmanError
 from wakman.policies.registry import Arm
 from wakman.scripts.benchmarks.race import Race, in_turn, seconds_of
-from wakman.simulator.machine import Machine
+from wakman.simulator.parts import ReplicaParts
 from wakman.simulator.simulation import Simulator
 from wakman.traffic import Trace
 from wakman.traffic.timing import Timing
@@ -71,8 +71,8 @@ def servable(trace: Trace, capacity: int) -> tuple[Trace, Int64s]:
 
 
 def simulator_of(policy: str, trace: Trace, capacity: int, timing: str = "serial") -> Simulator:
-    machine = Machine(Pool(capacity, trace.block_size, Arm(policy)))
-    return Simulator(trace, [machine], Timing(timing))
+    parts = ReplicaParts(Pool(capacity, trace.block_size, Arm(policy)))
+    return Simulator(trace, [parts], Timing(timing))
 
 
 def time_ours(policy: str, trace: Trace, capacity: int) -> float:

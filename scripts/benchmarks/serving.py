@@ -11,12 +11,12 @@ import numpy as np
 
 from wakman.control.registry import Registry
 from wakman.control.settings import Settings
-from wakman.envs.engines import EngineSettings, make_engine
-from wakman.envs.vllm_engine import VllmEngine
+from wakman.engines.settings import EngineSettings, make_engine
+from wakman.engines.spec import ReplicaConfig, RunSpec
+from wakman.engines.vllm_engine import VllmEngine
 from wakman.errors import WakmanError
 from wakman.scripts.benchmarks.race import Race
 from wakman.traffic import Trace
-from wakman.traffic.timing import Timing
 from wakman.vllm.plugin import Plugin
 
 POOL_BLOCKS = 100_000
@@ -105,7 +105,9 @@ class _Run:
         return max(switches), max(calls)
 
     def _reset(self) -> None:
-        self._engine.reset(self._trace, POOL_BLOCKS * self._trace.block_size, Timing())
+        self._engine.reset(
+            self._trace, RunSpec(ReplicaConfig(POOL_BLOCKS * self._trace.block_size))
+        )
 
     def _begin(self, plugged: bool) -> Plugin:
         self._reset()

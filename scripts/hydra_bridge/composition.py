@@ -15,11 +15,11 @@ from omegaconf import DictConfig, ListConfig, OmegaConf, open_dict
 
 from wakman.conf.schema import LEARNERS, SERVING_DEFAULTS
 from wakman.errors import WakmanError, one_line, require_extra, unknown
+from wakman.experiments.runs.invocation import Invocation
+from wakman.experiments.runs.provenance import outer_key
 from wakman.extensions import load_extensions
 from wakman.files import expand_home
 from wakman.names import ARM_SETS
-from wakman.runs.invocation import Invocation
-from wakman.runs.provenance import outer_key
 from wakman.scripts.hydra_bridge.errors import plain_errors
 from wakman.scripts.hydra_bridge.grammar import (
     GROUPS,

@@ -3,8 +3,8 @@
 from hydra.core.config_store import ConfigStore
 
 from wakman.conf.schema import LEARNERS, SCHEMAS
+from wakman.experiments.report.tracking import MODES
 from wakman.names import ARM_SETS
-from wakman.report.tracking import MODES
 
 
 def register(verb: str) -> None:

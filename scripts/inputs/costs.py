@@ -3,19 +3,19 @@
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from wakman.calibration.fitting import FIXED_TIME
-from wakman.calibration.hold_out import RequestSplit
-from wakman.calibration.replay import Deployment
-from wakman.calibration.request_logs import requests_of_recording
-from wakman.calibration.verdict import facts_of, is_poor
+from wakman.advisor.calibrate.fitting import FIXED_TIME
+from wakman.advisor.calibrate.hold_out import RequestSplit
+from wakman.advisor.calibrate.replay import Deployment
+from wakman.advisor.calibrate.request_logs import requests_of_recording
+from wakman.advisor.calibrate.verdict import facts_of, is_poor
+from wakman.display.plain_text import printable
 from wakman.errors import WakmanError
+from wakman.experiments.report.cautions import costs_name, measured_error
+from wakman.experiments.runs.invocation import Invocation
 from wakman.models.architecture import read_architecture
 from wakman.models.config import find_config
 from wakman.models.gpus import gpu_named
 from wakman.models.roofline import preset_for, roofline, roofline_error
-from wakman.report.cautions import costs_name, measured_error
-from wakman.report.plain_text import printable
-from wakman.runs.invocation import Invocation
 from wakman.scripts.inputs.pool import WAY_TO_GPUS
 from wakman.scripts.inputs.telling import tell
 from wakman.traffic.costs import NAME, Costs, load_costs

@@ -7,11 +7,11 @@ from wakman.cache.layout import Group, Layout, PlannedLayout, fields_of, is_alik
 from wakman.cache.size import Shape
 from wakman.conf.traffic_schema import SIZE_KEYS
 from wakman.errors import WakmanError
+from wakman.experiments.runs.invocation import Invocation
+from wakman.experiments.runs.record import record_in
 from wakman.models.config import find_config, read_config
 from wakman.models.plan import FORMAT, Plan
 from wakman.rig.ask import plan_config
-from wakman.runs.invocation import Invocation
-from wakman.runs.record import record_in
 from wakman.scripts.inputs.telling import tell
 
 WAY_TO_GPUS = "the GPUs of a replica, as cache.tensor_parallel_size=N, even if that is 1"

@@ -8,7 +8,7 @@ from hashlib import sha256
 from pathlib import Path
 
 from wakman.errors import WakmanError
-from wakman.runs.new_file import new_file
+from wakman.experiments.runs.new_file import new_file
 from wakman.scripts.inputs.download import download
 from wakman.traffic.public.catalog import PublicFile, session_source
 from wakman.traffic.public.derived import session_name

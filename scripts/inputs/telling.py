@@ -2,7 +2,7 @@
 
 import sys
 
-from wakman.report.plain_text import printable
+from wakman.display.plain_text import printable
 
 
 def tell(finding: str) -> None:

@@ -10,10 +10,10 @@ from wakman.cache.layout import Layout, PlannedLayout
 from wakman.cache.size import pool_blocks, replayed_block_size
 from wakman.conf.schema import PolicyRunSettings
 from wakman.conf.traffic_schema import ModelSettings, TraceSettings, TrafficSettings
-from wakman.envs.server_engine import ServerEngine
+from wakman.engines.server_engine import ServerEngine
 from wakman.errors import WakmanError
+from wakman.experiments.runs.invocation import Invocation
 from wakman.names import ARM_SETS
-from wakman.runs.invocation import Invocation
 from wakman.scripts.inputs.context import check_workload, within_context
 from wakman.scripts.inputs.costs import require_costs
 from wakman.scripts.inputs.pool import model_plan, settle_pool, take_pool

@@ -44,24 +44,24 @@ from typing import Any
 
 from joblib import cpu_count
 
-from wakman.agents.analysis import Variant, analyze, survey
-from wakman.agents.overload import ServerSetup, check_load, measured_backlog
+from wakman.advisor.analyze.advice import AnalysisText
+from wakman.advisor.analyze.analysis import Variant, analyze, survey
+from wakman.advisor.analyze.findings import Analysis, Survey
+from wakman.advisor.analyze.overload import ServerSetup, check_load, measured_backlog
+from wakman.advisor.analyze.overload_text import OverloadText
+from wakman.advisor.analyze.page import render_analysis
+from wakman.advisor.analyze.survey_text import SurveyText
 from wakman.cache.layout import Layout
 from wakman.cache.size import replayed_block_size, shape_of
 from wakman.conf.traffic_schema import Analyze
+from wakman.display.plain_text import printable
+from wakman.display.wording import served_name
 from wakman.errors import WakmanError
+from wakman.experiments.report.cautions import costs_facts, extrapolations, warn
+from wakman.experiments.runs.folder import remove_files, run_folder
+from wakman.experiments.runs.invocation import Invocation
+from wakman.experiments.runs.provenance import provenance
 from wakman.models.plan import Plan
-from wakman.report.advice import AnalysisText
-from wakman.report.analysis_page import render_analysis
-from wakman.report.cautions import costs_facts, extrapolations, warn
-from wakman.report.overload_text import OverloadText
-from wakman.report.plain_text import printable
-from wakman.report.survey_text import SurveyText
-from wakman.report.wording import served_name
-from wakman.runs.analysis import Analysis, Survey
-from wakman.runs.folder import remove_files, run_folder
-from wakman.runs.invocation import Invocation
-from wakman.runs.provenance import provenance
 from wakman.scripts.inputs.context import within_context
 from wakman.scripts.inputs.costs import WAYS_TO_COSTS, SettledCosts, require_costs, settle_costs
 from wakman.scripts.inputs.pool import model_plan, settle_pool

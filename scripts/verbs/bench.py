@@ -35,10 +35,10 @@ from pathlib import Path
 from typing import Any
 
 from wakman.conf.schema import Bench
+from wakman.display.rows import rows_csv
 from wakman.errors import WakmanError
-from wakman.runs.folder import run_folder
-from wakman.runs.invocation import Invocation
-from wakman.runs.tables import rows_csv
+from wakman.experiments.runs.folder import run_folder
+from wakman.experiments.runs.invocation import Invocation
 from wakman.scripts.benchmarks import overload
 from wakman.scripts.benchmarks.cases import CASES, CaseRunner, UsersInput, check_case
 from wakman.scripts.inputs.telling import tell

@@ -21,19 +21,19 @@ import shlex
 from itertools import chain
 from pathlib import Path
 
+from wakman.advisor.calibrate.benchmark_tables import choose_setup, is_benchmark, read_benchmarks
+from wakman.advisor.calibrate.columns import read_fields
+from wakman.advisor.calibrate.hold_out import BenchmarkSplit, RequestSplit
+from wakman.advisor.calibrate.replay import Deployment
+from wakman.advisor.calibrate.request_logs import RequestLog, requests_of_recording
+from wakman.advisor.calibrate.verdict import comparison_rows, facts_of, verdict
 from wakman.cache.layout import fields_of
-from wakman.calibration.benchmark_tables import choose_setup, is_benchmark, read_benchmarks
-from wakman.calibration.columns import read_fields
-from wakman.calibration.hold_out import BenchmarkSplit, RequestSplit
-from wakman.calibration.replay import Deployment
-from wakman.calibration.request_logs import RequestLog, requests_of_recording
-from wakman.calibration.verdict import comparison_rows, facts_of, verdict
 from wakman.conf.traffic_schema import Calibrate
+from wakman.display.plain_text import printable
+from wakman.display.rows import rows_csv
 from wakman.errors import WakmanError
-from wakman.report.plain_text import printable
-from wakman.runs.folder import run_folder
-from wakman.runs.invocation import Invocation
-from wakman.runs.tables import rows_csv
+from wakman.experiments.runs.folder import run_folder
+from wakman.experiments.runs.invocation import Invocation
 from wakman.scripts.hydra_bridge.grammar import words_of
 from wakman.scripts.inputs.pool import model_plan, settle_pool, take_pool
 from wakman.scripts.inputs.telling import tell

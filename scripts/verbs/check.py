@@ -8,11 +8,11 @@ from contextlib import closing, nullcontext
 from pathlib import Path
 from typing import Any
 
-from wakman.agents.checks import CHECKS, VLLM_CHECKS
-from wakman.envs.engines import make_engine
+from wakman.display.plain_text import printable
+from wakman.engines.settings import make_engine
 from wakman.errors import WakmanError, unknown
+from wakman.experiments.checks import CHECKS, VLLM_CHECKS
 from wakman.extensions import describe_fault, load_extensions, registrations
-from wakman.report.plain_text import printable
 
 
 def run(arguments: Sequence[str]) -> None:

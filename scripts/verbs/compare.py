@@ -54,15 +54,15 @@ from pathlib import Path
 
 from joblib import cpu_count
 
-from wakman.agents.comparison import Comparison
-from wakman.agents.evaluation import Agent, check_agent, make_agent
-from wakman.agents.scenarios import scenarios_of
-from wakman.agents.tabulation import OUTPUTS, Tabulation
 from wakman.conf.schema import Compare
+from wakman.experiments.comparison import Comparison
+from wakman.experiments.evaluation import Agent, make_agent, spec_for
+from wakman.experiments.report.tracking import tracking
+from wakman.experiments.runs.folder import resumable_folder
+from wakman.experiments.runs.invocation import Invocation
+from wakman.experiments.scenarios import scenarios_of
+from wakman.experiments.tabulation import OUTPUTS, Tabulation
 from wakman.policies.registry import Arm
-from wakman.report.tracking import tracking
-from wakman.runs.folder import resumable_folder
-from wakman.runs.invocation import Invocation
 from wakman.scripts.inputs.traffic import chosen_traffic, suite_of
 from wakman.selection import Heuristic
 from wakman.selection.registry import make_arms
@@ -78,9 +78,9 @@ def plan(invocation: Invocation[Compare]) -> tuple[dict[str, Agent], tuple[Arm, 
     for name, agent in agents.items():
         if isinstance(agent, Heuristic) and "slo_ttft" not in settings.parameters.get(name, {}):
             agent.slo_ttft = settings.slo.ttft
-    tier = settings.cache.tier(settings.parameters)
+    spec = settings.run_spec()
     for agent in [*agents.values(), *arms]:
-        check_agent(agent, settings.cache.layout(), settings.timing, tier, settings.fleet)
+        spec_for(agent, spec)
     return agents, arms
 
 
@@ -92,25 +92,17 @@ def run(invocation: Invocation[Compare]) -> Path:
         scenarios_of(chosen_traffic(invocation), settings.timing),
         settings.seeds or ([0] if settings.trace else _WORKLOAD_SEEDS),
         agents | marks,
-        settings.cache.tokens,
-        settings.timing,
+        settings.run_spec().with_replica(guard_seconds=settings.guard_seconds),
         settings.engine,
         settings.extensions,
-        settings.cache.layout(),
         settings.warm_up,
-        settings.guard_seconds,
-        settings.load,
-        settings.slo,
-        settings.max_hold,
-        settings.cache.tier(settings.parameters),
-        settings.fleet,
     )
     factors, suite = settings.pool_factors, suite_of(settings)
     if factors is None:  # Other pools run by default only where they add little time.
         is_cheap = (
             settings.report
             and settings.engine.name == "sim"
-            and not (settings.trace or suite or comparison.tier)
+            and not (settings.trace or suite or comparison.spec.replica.tier)
         )
         factors = _POOL_FACTORS if is_cheap else []
     tabulation = Tabulation(comparison, settings.agents, list(marks), suite)

@@ -27,12 +27,12 @@ from tqdm import tqdm
 
 from wakman.conf.traffic_schema import Convert
 from wakman.control.settings import RECORD_KEY_VARIABLE
+from wakman.display.plain_text import printable
 from wakman.errors import WakmanError
-from wakman.report.plain_text import printable
+from wakman.experiments.runs.invocation import Invocation
+from wakman.experiments.runs.new_file import already_exists, new_file
 from wakman.rig.ask import can_ask_vllm
 from wakman.rig.renderer import VllmRenderer
-from wakman.runs.invocation import Invocation
-from wakman.runs.new_file import already_exists, new_file
 from wakman.scripts.inputs.telling import tell
 from wakman.traffic.converting.chat_logs import Converter
 from wakman.traffic.converting.templates import load_tokenizer

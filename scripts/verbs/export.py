@@ -10,9 +10,9 @@ from pathlib import Path
 
 from wakman.conf.schema import Export
 from wakman.errors import WakmanError
-from wakman.runs.folder import find_checkpoint
-from wakman.runs.invocation import Invocation
-from wakman.runs.new_file import new_file
+from wakman.experiments.runs.folder import find_checkpoint
+from wakman.experiments.runs.invocation import Invocation
+from wakman.experiments.runs.new_file import new_file
 from wakman.selection import load_selector, save_selector
 
 

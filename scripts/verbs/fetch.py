@@ -13,9 +13,9 @@ from pathlib import Path
 from tqdm import tqdm
 
 from wakman.conf.traffic_schema import Fetch
+from wakman.display.plain_text import printable
 from wakman.errors import WakmanError
-from wakman.report.plain_text import printable
-from wakman.runs.invocation import Invocation
+from wakman.experiments.runs.invocation import Invocation
 from wakman.scripts.inputs.public_folder import SOURCES, PublicFolder
 from wakman.traffic.public import catalog
 

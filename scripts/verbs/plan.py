@@ -35,33 +35,26 @@ from typing import Any
 import numpy as np
 from joblib import cpu_count
 
-from wakman.agents.planning import Planner
-from wakman.agents.trials import PlanTask
+from wakman.admission_config import admission_of
+from wakman.advisor.plan.capacity import Capacities, Doubt, Setup
+from wakman.advisor.plan.page import render_plan
+from wakman.advisor.plan.planner import Planner
+from wakman.advisor.plan.pools import PoolsText
+from wakman.advisor.plan.terms import Terms
+from wakman.advisor.plan.text import PlanText
+from wakman.advisor.plan.trials import PlanTask
+from wakman.advisor.terms import ADMISSION, ATTENTION, CLOCK, LOADS, REPLIES, STOCK
 from wakman.arrays import NONE
 from wakman.cache.layout import FULL
 from wakman.conf.schema import Planning
+from wakman.display.plain_text import printable
+from wakman.display.wording import served_name
+from wakman.engines.spec import ReplicaConfig, RunSpec
 from wakman.errors import WakmanError
-from wakman.report.cautions import costs_facts, extrapolations
-from wakman.report.plain_text import printable
-from wakman.report.plan_page import render_plan
-from wakman.report.plan_pools import PoolsText
-from wakman.report.plan_terms import Terms
-from wakman.report.plan_text import PlanText
-from wakman.report.wording import served_name
-from wakman.runs.capacity import (
-    ADMISSION,
-    ATTENTION,
-    CLOCK,
-    LOADS,
-    REPLIES,
-    STOCK,
-    Capacities,
-    Doubt,
-    Setup,
-)
-from wakman.runs.folder import RunFolder, run_folder
-from wakman.runs.invocation import Invocation
-from wakman.runs.provenance import provenance
+from wakman.experiments.report.cautions import costs_facts, extrapolations
+from wakman.experiments.runs.folder import RunFolder, run_folder
+from wakman.experiments.runs.invocation import Invocation
+from wakman.experiments.runs.provenance import provenance
 from wakman.scripts.hydra_bridge.grammar import words_of
 from wakman.scripts.inputs.context import REJECTED
 from wakman.scripts.inputs.costs import SettledCosts, require_costs
@@ -111,10 +104,9 @@ def run(invocation: Invocation[Planning]) -> Path:
         elif costs.origin == "recording":  # The line that checks the advice needs them in a file.
             folder.write(_FITTED, costs_json(costs.costs))
             timing = replace(timing, costs=str(folder.path / _FITTED))
-        task = PlanTask(
-            *(trace, timing, layout, settings.load, settings.fleet.replicas, settings.slo),
-            *(settings.percentile, settings.max_hold),
-        )
+        config = ReplicaConfig(cache.tokens, timing, layout, admission=admission_of(settings))
+        spec = RunSpec(config, settings.load, settings.fleet, settings.slo)
+        task = PlanTask(trace, spec, settings.percentile)
         terms = Terms(
             *(settings.slo.ttft, settings.percentile, settings.max_hold, task.level),
             bool(settings.load.users),

@@ -12,15 +12,15 @@ from pathlib import Path
 
 from wakman.conf.schema import Reporting
 from wakman.errors import WakmanError
+from wakman.experiments.report.page import Report
+from wakman.experiments.report.publishing import publish
+from wakman.experiments.report.study import Study, read_study
+from wakman.experiments.report.wandb_report import WandbReport
+from wakman.experiments.runs.folder import make_folder
+from wakman.experiments.runs.invocation import Invocation
+from wakman.experiments.runs.locks import locked
+from wakman.experiments.runs.record import RECORD, record_in
 from wakman.files import write_atomically
-from wakman.report.page import Report
-from wakman.report.publishing import publish
-from wakman.report.study import Study, read_study
-from wakman.report.wandb_report import WandbReport
-from wakman.runs.folder import make_folder
-from wakman.runs.invocation import Invocation
-from wakman.runs.locks import locked
-from wakman.runs.record import RECORD, record_in
 
 _WANDB_FILE = "wandb-report.json"
 _SIGNATURE = b'<meta name="generator" content="wakman">'

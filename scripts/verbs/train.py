@@ -32,30 +32,37 @@ With --multirun, KEY=A,B runs a job for each value.
 """
 
 import shlex
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from joblib import cpu_count
 
+from wakman.admission_config import admission_of
 from wakman.agents.bandits import BanditSettings
-from wakman.agents.comparison import Comparison
-from wakman.agents.evaluation import Agent
 from wakman.agents.hold_out import hold_out
 from wakman.agents.learner import Update
-from wakman.agents.scenarios import scenarios_of
-from wakman.agents.tabulation import OUTPUTS, Tabulation
 from wakman.agents.training import Training
 from wakman.conf.schema import Train
-from wakman.envs import EngineSettings, PolicySwitchEnv
+from wakman.display.rows import to_csv
+from wakman.envs import PolicySwitchEnv
 from wakman.errors import WakmanError
+from wakman.experiments.comparison import Comparison
+from wakman.experiments.evaluation import Agent
+from wakman.experiments.report.cautions import costs_facts, extrapolations, warn
+from wakman.experiments.report.tracking import tracking
+from wakman.experiments.runs.folder import (
+    CHECKPOINT,
+    EPISODES,
+    find_checkpoint,
+    remove_files,
+    resumable_folder,
+)
+from wakman.experiments.runs.invocation import Invocation
+from wakman.experiments.runs.provenance import provenance
+from wakman.experiments.scenarios import scenarios_of
+from wakman.experiments.tabulation import OUTPUTS, Tabulation
 from wakman.policies.registry import Arm, names_admission
-from wakman.report.cautions import costs_facts, extrapolations, warn
-from wakman.report.tracking import tracking
-from wakman.runs.folder import CHECKPOINT, EPISODES, find_checkpoint, remove_files, resumable_folder
-from wakman.runs.invocation import Invocation
-from wakman.runs.provenance import provenance
-from wakman.runs.tables import to_csv
 from wakman.scripts.inputs.pool import is_pool_given
 from wakman.scripts.inputs.telling import tell
 from wakman.scripts.inputs.traffic import chosen_traffic, open_keys, suite_of
@@ -190,9 +197,9 @@ def _training(
             shadow_tokens=settings.shadow_tokens,
             layout=settings.cache.layout(),
             load=replace(settings.load, warm_up_seconds=0.0),
-            max_hold=settings.max_hold,
             slo=settings.slo,
             tier=settings.cache.tier(settings.parameters),
+            **asdict(admission_of(settings)),
         )
 
     origin = provenance("train", invocation.arguments) | {"fingerprint": invocation.fingerprint}
@@ -219,15 +226,8 @@ def _judging(settings: Train, selector: LearnedSelector, judged: _Judged) -> Tab
         next(iter(judged.values())),
         list(judged),
         agents,
-        settings.cache.tokens,
-        settings.timing,
-        EngineSettings(),
-        settings.extensions,
-        settings.cache.layout(),
-        load=settings.load,
-        slo=settings.slo,
-        max_hold=settings.max_hold,
-        tier=settings.cache.tier(settings.parameters),
+        settings.run_spec(),
+        extensions=settings.extensions,
         parts=list(judged.values()) if settings.trace else (),
     )
     return Tabulation(comparison, list(agents), list(arms), suite_of(settings))

@@ -50,7 +50,7 @@ TURN = np.dtype(
 """A request as a part of its conversation. Gaps and outputs are logarithms."""
 
 
-class Lineages:
+class Conversations:
     """It remembers the last `slots` pauses, of a pool with `capacity` blocks and a CPU `tier`."""
 
     def __init__(self, slots: int, capacity: int, tier: BlockTable) -> None:

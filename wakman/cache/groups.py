@@ -17,7 +17,7 @@ from wakman.cache.table import BlockTable, cached_at, cached_block
 from wakman.jit import jitable, subroutine
 from wakman.names import STEP_TOKENS
 
-Holding = Any
+RequestBlocks = Any
 
 
 class Groups:
@@ -52,7 +52,7 @@ class Groups:
         """Tell whether any group lets go of blocks early, as windows and states do."""
         return self.total > self.full
 
-    def chain(self, own: Holding, group: int) -> slice:
+    def chain(self, own: RequestBlocks, group: int) -> slice:
         """Return where in the chains a request keeps its blocks of one group."""
         spec = self.specs[group]
         first = own["base"] * self.lanes + spec["lane"] * own["room"]
@@ -60,7 +60,7 @@ class Groups:
 
     @subroutine
     def find_hit(
-        self, table: BlockTable, hashes: Int64s, tokens: int, chains: Int32s, own: Holding
+        self, table: BlockTable, hashes: Int64s, tokens: int, chains: Int32s, own: RequestBlocks
     ) -> tuple[int, int]:
         """Write the blocks of a prompt's hit. Return its tokens, and the junction: where the full
         groups alone would have ended it, or 0 if that is no further."""

@@ -9,7 +9,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
-from wakman.admission.tallies import Tallies
+from wakman.admission.stats import AdmissionStats
 from wakman.arrays import Floats, Int64s
 from wakman.cache.events import Events, disguised
 from wakman.cache.pool import PolicyFactory
@@ -47,7 +47,7 @@ class Source(Protocol):
     def notes(self) -> Notes | None:
         """Return what a server knows beyond the last events."""
 
-    def tallies(self) -> Tallies | None:
+    def stats(self) -> AdmissionStats | None:
         """Return those of the gate, if there is one."""
 
     def waits(self, events: Events) -> Floats:
@@ -66,7 +66,7 @@ def start_listeners(source: Source, arms: Sequence[Arm], first: Arm) -> None:
             source.switch(other)
 
 
-class Orders(NamedTuple):
+class OperatorCommand(NamedTuple):
     """What the operator wants. A new object stands for each new wish."""
 
     selector: Selector
@@ -76,7 +76,7 @@ class Orders(NamedTuple):
 
 
 class Decision(NamedTuple):
-    orders: Orders
+    command: OperatorCommand
     """A decision is void once other orders are given."""
     arm: Arm
     reason: str
@@ -99,7 +99,7 @@ class Controller:
     def __init__(
         self,
         shape: Shape,
-        orders: Orders,
+        command: OperatorCommand,
         guard_seconds: float | None = 0.0,
         breakdown: Breakdown | None = None,
         every_step: bool = False,
@@ -110,19 +110,19 @@ class Controller:
         self.now, self.switches = 0.0, 0
         self.guard = Guard(guard_seconds, shape.cache_tokens)
         self.hold_guard = HoldGuard(self.guard.patience)
-        self._tallies: Tallies | None = None
+        self._stats: AdmissionStats | None = None
         is_compared = breakdown or self.guard.patience
         self.savings = Savings(shape, breakdown, cpu_blocks) if is_compared else None
         self._shape, self._accounts, self._every_step = shape, bool(breakdown), every_step
         self._ample_blocks, self._model = ample_blocks, model
-        self._orders, self.monitor = orders, self._new_monitor(orders.selector)
+        self._command, self.monitor = command, self._new_monitor(command.selector)
         self._governing: Arm | None = None
         self._steps = self._quiet_steps = 0
         self._begin()
 
     @property
     def _step(self) -> float:
-        return max(self._orders.selector.step_seconds, _MIN_STEP_SECONDS)
+        return max(self._command.selector.step_seconds, _MIN_STEP_SECONDS)
 
     @property
     def step_end(self) -> float:
@@ -156,7 +156,7 @@ class Controller:
 
     def choose(self) -> None:
         """Decide for the next step."""
-        selector, pinned, _ = self._orders
+        selector, pinned, _ = self._command
         choice = checked_choice(selector, self.monitor)  # Even if overruled: it may keep a window.
         if not (seconds := selector.step_seconds) > 0:
             raise WakmanError(f"a selector's step_seconds must be above 0, not {seconds}")
@@ -171,23 +171,23 @@ class Controller:
         if arm is not self._governing and arm != self._governing:
             is_first, self._governing = self._governing is None, arm
             if is_first:
-                start_listeners(source, self._orders.selector.arms, arm)
+                start_listeners(source, self._command.selector.arms, arm)
             source.switch(arm, warm or is_first)
             self.switches += not is_first
 
-    def obey(self, orders: Orders) -> None:
+    def obey(self, command: OperatorCommand) -> None:
         """Take new orders. The shadows stay warm, unless the new selector needs others."""
-        if orders is self._orders:
+        if command is self._command:
             return
-        old, new = self._orders.selector, orders.selector
-        self._orders = orders
+        old, new = self._command.selector, command.selector
+        self._command = command
         if (old.arms, old.shadow_tokens) != (new.arms, new.shadow_tokens):
             self.monitor = self._new_monitor(new)
-        self.monitor.note_arm(self._index(orders.governing))
+        self.monitor.note_arm(self._index(command.governing))
         if new is not old:
             self._begin()
-        elif orders.pinned:
-            self._decide(orders.pinned, "")
+        elif command.pinned:
+            self._decide(command.pinned, "")
         else:
             self.choose()
 
@@ -209,7 +209,7 @@ class Controller:
         return arms.index(arm) if arm in arms else None
 
     def _begin(self) -> None:
-        selector = self._orders.selector
+        selector = self._command.selector
         selector.start()
         # A trace's hashes may tell of its future, as a server's cannot. Our selectors do not look.
         self._is_ours = is_library(selector.observe) and is_library(selector.observe_waits)
@@ -218,7 +218,7 @@ class Controller:
         self.choose()
 
     def _decide(self, arm: Arm, reason: str, warm: bool = True) -> None:
-        self.decision = Decision(self._orders, arm, reason, warm)
+        self.decision = Decision(self._command, arm, reason, warm)
 
     def _decide_guarded(self, arm: Arm, reason: str, warm: bool = True) -> None:
         """Each guard overrules its own half of the arm."""
@@ -240,7 +240,7 @@ class Controller:
                 self.monitor.skip(skipped * self._step)
 
     def _follow(self, events: Events, source: Source) -> None:
-        selector = self._orders.selector
+        selector = self._command.selector
         selector.observe(seen := events if self._is_ours else disguised(events))
         if selector.reads_waits and len(events.records):
             selector.observe_waits(seen, source.waits(events))
@@ -249,9 +249,9 @@ class Controller:
             by_arm = dict(zip(self.monitor.shadow_names, self.monitor.follow(events), strict=True))
         elif selector.reads_features:
             self.monitor.follow(events)
-        if tallies := source.tallies():
-            self._tallies = tallies
-            self.monitor.pressure.follow(tallies)
+        if stats := source.stats():
+            self._stats = stats
+            self.monitor.pressure.follow(stats)
         if len(events.records):
             self._quiet_steps = -1
         if self.savings and ((notes := source.notes()) or len(events.records)):
@@ -261,12 +261,12 @@ class Controller:
     def _judge(self) -> None:
         if not self.guard.patience:
             return
-        is_free, has_tripped = not self._orders.pinned, False
+        is_free, has_tripped = not self._command.pinned, False
         if is_free and not (self._governing and self._governing.eviction == LRU):
             has_tripped = self.guard.judge(self.now)
         else:
             self.guard.stand_by()
-        if self._tallies:
-            has_tripped |= self.hold_guard.judge(self._tallies, self.now, is_free)
+        if self._stats:
+            has_tripped |= self.hold_guard.judge(self._stats, self.now, is_free)
         if has_tripped:
             self._decide_guarded(self.decision.arm, "")

@@ -2,7 +2,7 @@
 
 import math
 
-from wakman.admission.tallies import Tallies
+from wakman.admission.stats import AdmissionStats
 
 _FIRST_RELEASE, _LONGEST_RELEASE = 5, 60  # These are in units of the patience.
 
@@ -19,11 +19,11 @@ class HoldGuard:
     def releases(self, now: float) -> bool:
         return now < self._until
 
-    def judge(self, tallies: Tallies, now: float, may_act: bool) -> bool:
+    def judge(self, stats: AdmissionStats, now: float, may_act: bool) -> bool:
         """Weigh what has happened since the last time. Return whether a release begins."""
         kept = 0.5 ** ((now - self._judged) / self.patience)
-        self._needless = may_act * (kept * self._needless + tallies.needless_seconds - self._seen)
-        self._seen, self._judged = tallies.needless_seconds, now
+        self._needless = may_act * (kept * self._needless + stats.needless_seconds - self._seen)
+        self._seen, self._judged = stats.needless_seconds, now
         if self._needless < self.patience / 2:
             return False
         seconds = self.patience * min(_FIRST_RELEASE * 2 ** min(self.trips, 8), _LONGEST_RELEASE)

@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from wakman.admission.tallies import Tallies
+from wakman.admission.stats import AdmissionStats
 from wakman.arrays import Floats, Int64s
 from wakman.cache.events import PROGRESS, Events
 from wakman.cache.pool import PolicyFactory
 from wakman.cache.size import Shape
 from wakman.control.breakdown import Breakdown
-from wakman.control.controller import Controller, Orders
+from wakman.control.controller import Controller, OperatorCommand
 from wakman.control.overload import Overload
 from wakman.control.prefill_account import PrefillAccount
 from wakman.control.samples import Notes, Sample, Visit, to_events
@@ -23,7 +23,7 @@ from wakman.names import MAX_TENANTS
 from wakman.selection.monitor import EngineModel
 from wakman.selection.pressure import LOAD_FEATURES
 
-ReadTallies = Callable[[], Tallies | None]
+ReadTallies = Callable[[], AdmissionStats | None]
 
 _SECONDS_TO_RECOVER = 120  # After samples are shed, the shadows lack their blocks for a while.
 
@@ -32,18 +32,18 @@ class LiveControl:
     def __init__(
         self,
         shape: Shape,
-        orders: Orders,
+        command: OperatorCommand,
         guard_seconds: float | None,
         max_tenants: int = MAX_TENANTS,
         prefill: PrefillAccount | None = None,
-        tallies: ReadTallies = lambda: None,
+        stats: ReadTallies = lambda: None,
         model: EngineModel | None = None,
         cpu_blocks: int | None = 0,
     ) -> None:
-        self._tallies, self._overload = tallies, Overload()
+        self._stats, self._overload = stats, Overload()
         self._breakdown = Breakdown(shape, max_tenants)
         self.controller = Controller(
-            shape, orders, guard_seconds, self._breakdown, model=model, cpu_blocks=cpu_blocks
+            shape, command, guard_seconds, self._breakdown, model=model, cpu_blocks=cpu_blocks
         )
         assert self.controller.savings is not None
         self._savings = self.controller.savings
@@ -74,15 +74,15 @@ class LiveControl:
                 self._savings.clear_tier(self.controller.now)
             self._resets = resets
             if moves := [each for each in group if each.is_event or each.record[1] == PROGRESS]:
-                batch = _Batch(moves, origin, self._unsure_until, self._tallies)
+                batch = _Batch(moves, origin, self._unsure_until, self._stats)
                 self._run(batch, math.nextafter(batch.times[-1], math.inf))
         if now - origin > self.controller.now:
-            self._run(_Batch([], origin, self._unsure_until, self._tallies), now - origin)
+            self._run(_Batch([], origin, self._unsure_until, self._stats), now - origin)
 
     def report(self) -> dict[str, Any]:
         controller = self.controller
         monitor, guard, savings = controller.monitor, controller.guard, self._savings
-        names = (*monitor.feature_names, *(LOAD_FEATURES if self._tallies() else ()))
+        names = (*monitor.feature_names, *(LOAD_FEATURES if self._stats() else ()))
         values = [round(value, 4) for value in monitor.values(names).tolist()]
         state = "paused" if controller.now < self._unsure_until else "watching"
         if guard.holds(controller.now) or not guard.patience:
@@ -96,7 +96,7 @@ class LiveControl:
             "features": dict(zip(names, values, strict=True)),
             "guard": {"state": state, "trips": guard.trips},
             "hold_guard": {
-                "state": hold_state if guard.patience and self._tallies() else "off",
+                "state": hold_state if guard.patience and self._stats() else "off",
                 "trips": hold_guard.trips,
             },
             "load": self._overload.report(monitor.totals()),
@@ -113,9 +113,9 @@ class _Batch:
     done = False
 
     def __init__(
-        self, samples: Sequence[Sample], origin: float, unsure_until: float, tallies: ReadTallies
+        self, samples: Sequence[Sample], origin: float, unsure_until: float, stats: ReadTallies
     ) -> None:
-        self.tallies = tallies
+        self.stats = stats
         self.times = [sample.record[0] - origin for sample in samples]
         self._samples, self._unsure_until = samples, unsure_until
         self._first = self._end = 0

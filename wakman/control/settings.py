@@ -9,8 +9,9 @@ from dataclasses import dataclass, field, fields
 from difflib import get_close_matches
 from typing import Any
 
+from wakman.admission_config import AdmissionConfig
 from wakman.errors import WakmanError, check_patience, require_positive, unknown
-from wakman.names import ARM_SETS, CPU_PLATFORM_VARIABLE, DEFAULT_ARMS, MAX_HOLD, MAX_TENANTS
+from wakman.names import ARM_SETS, CPU_PLATFORM_VARIABLE, DEFAULT_ARMS, MAX_TENANTS
 
 # Secrets come from the environment alone, because vLLM logs its config.
 ADMIN_TOKEN_VARIABLE = "WAKMAN_ADMIN_TOKEN"
@@ -23,7 +24,7 @@ _BOOLEANS |= {"0": False, "false": False, "no": False, "off": False}
 
 
 @dataclass(frozen=True)
-class Settings:
+class Settings(AdmissionConfig):
     """The plugin's settings, which docs/serving.md explains."""
 
     selector: str = "auto"
@@ -39,7 +40,6 @@ class Settings:
     max_tenants: int = MAX_TENANTS
     predictor: str = ""
     costs: str = ""
-    max_hold: float = MAX_HOLD
     mode: str = ""
     settings_file: str = ""
     record_total_mib: float | None = None
@@ -61,7 +61,7 @@ class Settings:
             if (path := getattr(self, name)).lower() in _BOOLEANS:
                 raise WakmanError(f"{name} must be a path, or unset, not {path!r}")
         require_positive("record_mib", self.record_mib)
-        require_positive("max_hold", self.max_hold, or_zero=True)
+        super().__post_init__()
         check_patience(self.guard_seconds)
 
 

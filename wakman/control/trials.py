@@ -6,7 +6,7 @@ from wakman.admission.calls import BoundAdmission
 from wakman.admission.policy import WAITING, CompiledAdmissionPolicy, Server
 from wakman.cache.events import ADMIT, FINISH
 from wakman.cache.size import Shape
-from wakman.control.controller import Orders
+from wakman.control.controller import OperatorCommand
 from wakman.control.live import LiveControl
 from wakman.control.log import describe
 from wakman.control.registry import Registry
@@ -43,7 +43,7 @@ def try_selectors(registry: Registry, block_size: int, model: EngineModel) -> No
     for name, selector in registry.selectors.items():
         try:
             shape = Shape(2 * len(keys), block_size)
-            control = LiveControl(shape, Orders(selector), 1, model=model)
+            control = LiveControl(shape, OperatorCommand(selector), 1, model=model)
             control.digest(samples, min(selector.step_seconds, _MAX_TRIAL_SECONDS))
             control.report()
         except Exception as error:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from wakman.cache.events import ADMIT, FINISH
-from wakman.control.controller import Decision, Orders
+from wakman.control.controller import Decision, OperatorCommand
 from wakman.control.live import LiveControl
 from wakman.control.log import logger
 from wakman.control.overload import advice_on
@@ -50,7 +50,7 @@ class Worker:
     ) -> None:
         self._keeper, self._way_to_admit, self._warn_at = keeper, way_to_admit, -math.inf
         self.control, self.recorder, self._clock = control, recorder, clock
-        self.orders: Orders = control.controller.decision.orders
+        self.command: OperatorCommand = control.controller.decision.command
         self._writer = RecordWriter(recorder) if recorder else None
         self._counted = self._counts_when_shed = Counts()
         self._has_gap = False
@@ -118,7 +118,7 @@ class Worker:
             if not whole and 0 <= now - self.control.next_choice < _JUST_BEGUN_SECONDS:
                 until = self.control.next_choice
             self._round_at = now + _ROUND_SECONDS
-            self.control.controller.obey(self.orders)
+            self.control.controller.obey(self.command)
             self._counted = max(self._counted, self._counts_when_shed)
             for batch in self._batches(until):
                 shedding, self._shed_seen = self.shed > self._shed_seen, self.shed

@@ -10,11 +10,11 @@ from wakman.cache.events import EVENT, FINISH, PREEMPT, Events
 from wakman.jit import gil_kernel, jitable
 from wakman.jit.structs import Struct
 
-NUMBER, EVENTS, HOLDINGS, CARRIED = range(4)
+NUMBER, EVENTS, OWNERS, CARRIED = range(4)
 
 
 class Feed(NamedTuple):
-    """A *holding* is a request's blocks, from an admission to the next release.
+    """A batch of events. An *owner* of blocks is a request, from an admission to its release.
 
     Those that are carried over from the feed before are numbered first. The arrays have room to
     spare, and `counts` says how much of them is in use, after the feed's own number.
@@ -24,8 +24,8 @@ class Feed(NamedTuple):
     records: Records
     offsets: Int64s
     hashes: Int64s
-    holding: Int64s
-    """By event. The rest are by holding."""
+    owner: Int64s
+    """By event. The rest are by owner."""
     request: Int64s
     """NONE once it has let go."""
     bases: Int64s
@@ -33,7 +33,7 @@ class Feed(NamedTuple):
     former: Int64s
     """Its number in the feed before, if it was carried over."""
     by_request: Int64s
-    """A hash table of the holdings."""
+    """A hash table of the owners."""
 
 
 class Feeder:
@@ -54,11 +54,11 @@ class Feeder:
 
 def _new_feed(rows: int, hashes: int) -> Any:
     """Return a `Struct`, which compiled code takes for a `Feed`."""
-    offsets, holding, request, bases, former = np.zeros((5, rows + 1), np.int64)
+    offsets, owner, request, bases, former = np.zeros((5, rows + 1), np.int64)
     chains = np.empty(rows, EVENT), offsets, np.empty(hashes, np.int64)
-    holdings = holding, request, bases, former
+    by_owner = owner, request, bases, former
     by_request = np.empty(2 << rows.bit_length(), np.int64)
-    return Struct(Feed(np.zeros(4, np.int64), *chains, *holdings, by_request))
+    return Struct(Feed(np.zeros(4, np.int64), *chains, *by_owner, by_request))
 
 
 @gil_kernel
@@ -69,7 +69,7 @@ def _fill(
     for slot in range(len(feed.by_request)):
         feed.by_request[slot] = NONE
     lengths, count = feed.bases[1:], 0
-    for former in range(earlier.counts[HOLDINGS]):
+    for former in range(earlier.counts[OWNERS]):
         if earlier.request[former] != NONE:
             feed.by_request[_slot(feed, earlier.request[former])] = count
             feed.request[count], feed.former[count] = earlier.request[former], former
@@ -93,9 +93,9 @@ def _fill(
             feed.by_request[slot], lengths[own] = own, 0
         lets_go = event["kind"] == FINISH or event["kind"] == PREEMPT
         feed.request[own] = NONE if lets_go else event["request"]
-        feed.holding[index], lengths[own] = own, max(lengths[own], length + 1)
+        feed.owner[index], lengths[own] = own, max(lengths[own], length + 1)
 
-    feed.counts[HOLDINGS], running = count, 0
+    feed.counts[OWNERS], running = count, 0
     for own in range(count):
         feed.bases[own + 1] += feed.bases[own]
         running += feed.request[own] != NONE

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from wakman.admission.tallies import LATE_SECONDS
+from wakman.admission.stats import LATE_SECONDS
 from wakman.arrays import Floats
 from wakman.cache.events import ADMIT, FINISH, Events
 from wakman.cache.layout import group_count
@@ -26,7 +26,7 @@ from wakman.selection.monitor import Monitor
 from wakman.selection.shadow import Shadows
 from wakman.selection.window_replay import MAX_HASHES, Window, good_shares
 
-# `python -m wakman.scripts.tune_heuristic` finds these windows and margins.
+# `python -m wakman.scripts.research.tune_heuristic` finds these windows and margins.
 TUNED = {"window_seconds": 300.0, "margin": 0.01}
 TUNED_FOR_SERVING = {"window_seconds": 300.0, "margin": 0.05}
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from wakman.admission_config import AdmissionConfig
 from wakman.arrays import NONE, Float32s, Floats, Records
 from wakman.cache.events import Events
 from wakman.cache.layout import FULL, Layout, group_count
@@ -49,7 +50,7 @@ class EngineModel(NamedTuple):
     """What a selector needs in order to simulate an engine that batches."""
 
     timing: Timing
-    max_hold: float
+    admission: AdmissionConfig
 
 
 def shadow_stride(capacity: int, block_size: int, shadow_tokens: int | None) -> int:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numba.np.unsafe.ndarray import to_fixed_tuple
 
-from wakman.admission.tallies import Tallies
+from wakman.admission.stats import AdmissionStats
 from wakman.arrays import Float32s, Floats
 from wakman.errors import unknown
 from wakman.jit import gil_kernel, jitable
@@ -15,7 +15,7 @@ from wakman.selection.features import HALF_LIVES, log_scale, put, ratio
 
 _NOW_SECONDS = 20.0
 _WINDOWS = (*HALF_LIVES, "now")
-_TALLIES = len(Tallies._fields)
+_TALLIES = len(AdmissionStats._fields)
 
 
 class LoadFeatures(NamedTuple):
@@ -47,15 +47,15 @@ class Pressure:
     """
 
     def __init__(self) -> None:
-        self._seen: Tallies | None = None
+        self._seen: AdmissionStats | None = None
         self._folded = np.zeros(_TALLIES)
         self._sums = np.zeros((len(_WINDOWS), _TALLIES + 1))
         """A window's row has its sums of the tallies, and then its seconds."""
         self._step = np.zeros(_TALLIES + 1)
 
-    def follow(self, tallies: Tallies) -> None:
+    def follow(self, stats: AdmissionStats) -> None:
         """A monitor that is made later than the gate takes all so far for its first step."""
-        self._seen = tallies
+        self._seen = stats
 
     def fold(self, seconds: float) -> None:
         if self._seen:
@@ -88,22 +88,22 @@ class Pressure:
         sums = self._in(window)
         return sums.prefill_seconds / sums.prefill_pools if sums.prefill_pools else 0.0
 
-    def _in(self, window: str) -> Tallies:
+    def _in(self, window: str) -> AdmissionStats:
         if window not in _WINDOWS:
             raise unknown("window", window, _WINDOWS)
-        return Tallies._make(self._sums[_WINDOWS.index(window), :_TALLIES].tolist())
+        return AdmissionStats._make(self._sums[_WINDOWS.index(window), :_TALLIES].tolist())
 
 
 @gil_kernel
 def _describe_all(sums: Floats, out: Float32s) -> None:
     place = 0
     for row in sums:
-        for value in _describe(Tallies(*to_fixed_tuple(row, _TALLIES)), row[_TALLIES]):
+        for value in _describe(AdmissionStats(*to_fixed_tuple(row, _TALLIES)), row[_TALLIES]):
             place = put(out, place, value)
 
 
 @jitable
-def _describe(sums: Tallies, seconds: float) -> LoadFeatures:
+def _describe(sums: AdmissionStats, seconds: float) -> LoadFeatures:
     arrivals, started = sums.arrivals, sums.started
     return LoadFeatures(
         queue_length=math.log1p(ratio(sums.queued, arrivals)) / math.log1p(1000),

@@ -10,7 +10,7 @@ from wakman.selection.features import feature_names
 from wakman.selection.monitor import STEP_SECONDS, Monitor
 from wakman.selection.pressure import LOAD_FEATURES
 
-# `python -m wakman.scripts.tune_rules` finds these defaults.
+# `python -m wakman.scripts.research.tune_rules` finds these defaults.
 _SHORT, _MIDDLE, _LONG = (f"return_time+reserve(seconds={seconds})" for seconds in (10, 30, 70))
 _SERVING_PAIR, _SERVING_SHARE = (_SHORT, _MIDDLE), 0.75
 

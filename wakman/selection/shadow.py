@@ -11,18 +11,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from wakman.arrays import NONE, Int32s, Int64s, Records
-from wakman.cache import history, holding
+from wakman.cache import history, request_blocks
 from wakman.cache.events import ADMIT, FINISH, PREEMPT, RESUME
 from wakman.cache.groups import Groups, prefill_end
-from wakman.cache.holding import HOLDING
 from wakman.cache.policy import Request
 from wakman.cache.pool import CompiledPool, Pool
+from wakman.cache.request_blocks import REQUEST_BLOCKS
 from wakman.cache.specs import blocks_for
 from wakman.cache.table import BlockTable
 from wakman.errors import InterruptedRunError
 from wakman.jit import jitable, kernel, subroutine
 from wakman.jit.structs import Struct
-from wakman.selection.feed import CARRIED, EVENTS, HOLDINGS, Feed
+from wakman.selection.feed import CARRIED, EVENTS, OWNERS, Feed
 
 _GROUP = 0
 
@@ -42,7 +42,7 @@ class _Memory(NamedTuple):
     """What each shadow holds for each of a feed's holdings."""
 
     chains: Int32s
-    holdings: Records
+    blocks_of: Records
 
 
 class Shadows:
@@ -54,15 +54,15 @@ class Shadows:
 
     def follow(self, feed: Any) -> Records:
         """Apply a feed's events, and return a `LOOKUP` for each shadow and event."""
-        number, events, holdings, _ = feed.source.counts.tolist()
+        number, events, blocks_of, _ = feed.source.counts.tolist()
         if number != self._followed + 1:
             raise InterruptedRunError
-        length, (chains, records) = feed.source.bases[holdings], self._spare.source
+        length, (chains, records) = feed.source.bases[blocks_of], self._spare.source
         if (
             length * self.pools[0].compiled.groups.lanes > chains.shape[1]
-            or holdings > records.shape[1]
+            or blocks_of > records.shape[1]
         ):
-            self._spare = self._new_memory(length * 3 // 2, holdings * 3 // 2)
+            self._spare = self._new_memory(length * 3 // 2, blocks_of * 3 // 2)
         self._memory, self._spare = self._spare, self._memory
         lookups = np.zeros((len(self.pools), events), LOOKUP)
         for shadow, pool in enumerate(self.pools):
@@ -74,22 +74,22 @@ class Shadows:
         for pool in self.pools:
             pool.clear(now)
 
-    def _new_memory(self, blocks: int, holdings: int) -> Any:
+    def _new_memory(self, blocks: int, blocks_of: int) -> Any:
         """Return a `Struct`, which compiled code takes for a `_Memory`."""
         shadows, lanes = len(self.pools), self.pools[0].compiled.groups.lanes
         chains = np.empty((shadows, lanes * blocks), np.int32)
-        return Struct(_Memory(chains, np.zeros((shadows, holdings), HOLDING)))
+        return Struct(_Memory(chains, np.zeros((shadows, blocks_of), REQUEST_BLOCKS)))
 
 
 @kernel
 def _follow(
     pool: CompiledPool, feed: Feed, earlier: _Memory, memory: _Memory, shadow: int, lookups: Records
 ) -> None:
-    chains, holdings, size = memory.chains[shadow], memory.holdings[shadow], pool.table.block_size
-    old_chains, old_holdings = earlier.chains[shadow], earlier.holdings[shadow]
-    _carry_over(pool.groups, feed, old_chains, old_holdings, chains, holdings)
+    chains, blocks_of, size = memory.chains[shadow], memory.blocks_of[shadow], pool.table.block_size
+    old_chains, old_holdings = earlier.chains[shadow], earlier.blocks_of[shadow]
+    _carry_over(pool.groups, feed, old_chains, old_holdings, chains, blocks_of)
     for index in range(feed.counts[EVENTS]):
-        event, own = feed.records[index], holdings[feed.holding[index]]
+        event, own = feed.records[index], blocks_of[feed.owner[index]]
         hashes = feed.hashes[feed.offsets[index] : feed.offsets[index + 1]]
         request = Request(
             event["request"], event["time"], event["prompt_tokens"], event["generated_tokens"]
@@ -97,13 +97,13 @@ def _follow(
         is_new, computed = event["kind"] == ADMIT, event["computed_tokens"]
         if is_new or event["kind"] == RESUME:
             tokens = max(computed, request.prompt_tokens + request.generated_tokens)
-            hit = holding.look_up(pool, chains, own, hashes, tokens)
+            hit = request_blocks.look_up(pool, chains, own, hashes, tokens)
             if is_new:
                 lookups[shadow, index]["hit_tokens"] = hit
             if is_new and shadow == 0:
                 prompt = hashes[: (tokens - 1) // size]
                 _find_known(pool.table, prompt, hit // size, request.now, lookups[shadow, index])
-            holding.claim(pool, chains, own, is_new, request)
+            request_blocks.claim(pool, chains, own, is_new, request)
 
         end = min(computed, (len(hashes) + 1) * size - 1)
         # A prompt's last chunk decides which states and windows are cached, so it stays whole.
@@ -112,18 +112,22 @@ def _follow(
         lets_go = event["kind"] == FINISH or event["kind"] == PREEMPT
         if lets_go and pool.groups.checkpoints and end // size > request.prompt_tokens // size:
             # A reply is decoded, so it has a state at its last boundary, which a chunk would pass.
-            holding.compute(pool, chains, own, hashes, end // size * size, request)
-        has_room = holding.compute(pool, chains, own, hashes, end, request)
+            request_blocks.compute(pool, chains, own, hashes, end // size * size, request)
+        has_room = request_blocks.compute(pool, chains, own, hashes, end, request)
         behind = computed if has_room and not pool.groups.is_planned else own["tokens"]
         behind = min(behind, own["limit"] + size - 1)
-        holding.slide(pool, chains, own, behind, request)
+        request_blocks.slide(pool, chains, own, behind, request)
         # A reply's first tokens let go of a window's oldest block, and so decide its age in LRU.
         # A resumed reply's state has to stay, since it is cached only if the request ends there.
         has_state = pool.groups.state != NONE and behind // size > request.prompt_tokens // size
         if pool.groups.is_planned and behind >= prefill_end(request) and not (lets_go or has_state):
-            holding.slide(pool, chains, own, min(own["slides_at"], behind + size - 1), request)
+            request_blocks.slide(
+                pool, chains, own, min(own["slides_at"], behind + size - 1), request
+            )
         if lets_go:
-            holding.release(pool, chains, own, hashes, behind, event["kind"] == FINISH, request)
+            request_blocks.release(
+                pool, chains, own, hashes, behind, event["kind"] == FINISH, request
+            )
 
 
 @jitable
@@ -133,15 +137,15 @@ def _carry_over(
     old_chains: Int32s,
     old_holdings: Records,
     chains: Int32s,
-    holdings: Records,
+    blocks_of: Records,
 ) -> None:
     """Lay out this feed's holdings, and copy in those that began in an earlier one."""
-    for index in range(feed.counts[HOLDINGS]):
-        own, is_carried = holdings[index], index < feed.counts[CARRIED]
+    for index in range(feed.counts[OWNERS]):
+        own, is_carried = blocks_of[index], index < feed.counts[CARRIED]
         if is_carried:
-            holdings[index] = old_holdings[feed.former[index]]
+            blocks_of[index] = old_holdings[feed.former[index]]
         else:
-            holding.begin(groups, own, 0, 0)
+            request_blocks.begin(groups, own, 0, 0)
         own["base"], own["room"] = feed.bases[index], feed.bases[index + 1] - feed.bases[index]
         for group in range(groups.total * is_carried):
             source = old_chains[groups.chain(old_holdings[feed.former[index]], group)]

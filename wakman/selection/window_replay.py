@@ -14,7 +14,7 @@ from wakman.cache.size import Shape, ample_blocks
 from wakman.policies.registry import Arm
 from wakman.selection.monitor import Monitor
 from wakman.simulator.load import WaitingLoad
-from wakman.simulator.machine import Machine
+from wakman.simulator.parts import ReplicaParts
 from wakman.simulator.simulation import Simulator
 from wakman.traffic.conversations import with_turns
 from wakman.traffic.costs import load_costs
@@ -80,7 +80,7 @@ def good_shares(trace: Trace, arms: Sequence[Arm], monitor: Monitor, slo_ttft: f
     Each has as long as the live engine took, and a later turn waits for the reply before it.
     """
     assert monitor.model and trace.hold_seconds is not None
-    (timing, max_hold), shares = monitor.model, np.zeros(len(arms))
+    (timing, admission), shares = monitor.model, np.zeros(len(arms))
     end = float((trace.arrival + trace.hold_seconds).max())
     layout, size = monitor.layout, trace.block_size
     ample = ample_blocks(layout, size, trace.ample_blocks, len(trace))
@@ -89,10 +89,10 @@ def good_shares(trace: Trace, arms: Sequence[Arm], monitor: Monitor, slo_ttft: f
     fits = trace.prompt_tokens + trace.output_tokens <= longest - size * (not layout.window_groups)
     for index, arm in enumerate(arms):
         pool = Pool(blocks, size, arm.eviction, layout=layout)
-        gate = Gate(pool.compiled, len(trace), max_hold, timing.max_num_batched_tokens)
+        gate = Gate(pool.compiled, len(trace), admission, timing.max_num_batched_tokens)
         gate.switch(arm.admission)
         load = WaitingLoad(trace, fits, 0, load_costs(timing.costs).latency)
-        Simulator(trace, [Machine(pool, gate=gate)], timing, load).advance(end)
+        Simulator(trace, [ReplicaParts(pool, gate=gate)], timing, load).advance(end)
         answered = load.progress[load.progress["first_token"] <= end]
         shares[index] = np.count_nonzero(answered["first_token"] - answered["sent"] <= slo_ttft)
     return shares / len(trace)

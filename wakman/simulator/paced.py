@@ -10,7 +10,7 @@ the reply goes on. A load from the CPU tier takes no time of its own.
 import math
 
 from wakman.arrays import NONE
-from wakman.cache import holding
+from wakman.cache import request_blocks
 from wakman.cache.events import ADMIT, FINISH, PREEMPT, RESUME
 from wakman.cache.indexed_heap import IndexedHeap
 from wakman.cache.policy import Request
@@ -49,11 +49,11 @@ class PacedReplica(Replica):
 
     def _admit(self, id_: int) -> None:
         pool, chains, groups = self.pool, self.requests.chains, self.pool.groups
-        record, own = self.requests.records[id_], self.requests.holdings[id_]
+        record, own = self.requests.records[id_], self.requests.blocks_of[id_]
         tokens, hashes = record["tokens"], self.requests.hashes[self._chain(id_)]
-        hit = holding.look_up(pool, chains, own, hashes, tokens)
+        hit = request_blocks.look_up(pool, chains, own, hashes, tokens)
         blocks = groups.most_blocks(hit, tokens, groups.step_tokens)
-        if not holding.fits(pool, chains, own, blocks):
+        if not request_blocks.fits(pool, chains, own, blocks):
             self.is_blocked = True
             return
 
@@ -62,13 +62,13 @@ class PacedReplica(Replica):
         record["decoding_since"] = self.now + self.requests.prefill_seconds
         request = self._view(id_, tokens)
         self._log(ADMIT if is_new else RESUME, request, tokens, hit if is_new else 0)
-        holding.claim(pool, chains, own, is_new, request)
+        request_blocks.claim(pool, chains, own, is_new, request)
         if self.tier.exists:
             self._go_through_tier(id_, hit, request)
-        holding.compute(pool, chains, own, hashes, tokens, request)
+        request_blocks.compute(pool, chains, own, hashes, tokens, request)
         # Small blocks fill so much of the pool in a chunk that they cannot wait for the next stop.
         if groups.is_planned and request.generated_tokens + 1 < record["output_tokens"]:
-            holding.slide(pool, chains, own, tokens, request)
+            request_blocks.slide(pool, chains, own, tokens, request)
         self.queues.remove(id_)
         self.queues.push(RUNNING, id_)
         self.decoding.push(id_, self._time_of(id_, self._next_stop(id_)), record["number"])
@@ -76,33 +76,35 @@ class PacedReplica(Replica):
     @subroutine
     def _go_through_tier(self, id_: int, hit: int, request: Request) -> None:
         """Load what the CPU tier has of a prompt, and store the rest there."""
-        own, loaded = self.requests.holdings[id_], self._loadable(id_, hit)
+        own, loaded = self.requests.blocks_of[id_], self._loadable(id_, hit)
         self._note_load(id_, loaded - hit)
         if loaded > hit:
             hashes = self.requests.hashes[self._chain(id_)]
-            holding.compute(self.pool, self.requests.chains, own, hashes, loaded, request)
+            request_blocks.compute(self.pool, self.requests.chains, own, hashes, loaded, request)
             self._offer(id_, hit, loaded)
         self._offer(id_, 0, request.prompt_tokens)
 
     def _decode(self, id_: int) -> bool:
         """The request has filled its blocks. Return whether its reply is complete."""
         pool, chains = self.pool, self.requests.chains
-        record, own = self.requests.records[id_], self.requests.holdings[id_]
+        record, own = self.requests.records[id_], self.requests.blocks_of[id_]
         record["computed_tokens"] = computed = self._next_stop(id_)
         # The token that was sampled last has no KV yet, and the reply's final token never gets any.
         request = self._view(id_, computed + 1)
-        holding.store(pool, chains, own, self.requests.hashes[self._chain(id_)], computed, request)
+        request_blocks.store(
+            pool, chains, own, self.requests.hashes[self._chain(id_)], computed, request
+        )
         is_complete = request.generated_tokens == record["output_tokens"]
         behind = computed - int(is_complete)  # When it last asked for room.
         if behind >= max(record["tokens"], own["slides_at"]):
             self.is_blocked = False
-            holding.slide(pool, chains, own, behind, request)
+            request_blocks.slide(pool, chains, own, behind, request)
         if is_complete:
             self._stop(FINISH, id_, request)
         elif not pool.groups.has_room(pool.table.free_count(), computed, computed + 1, request):
             self._preempt(self.queues.back(RUNNING), id_)
         else:
-            holding.grow(pool, chains, own, computed + 1, request)
+            request_blocks.grow(pool, chains, own, computed + 1, request)
             due = self._time_of(id_, self._next_stop(id_))
             self.decoding.replace(id_, id_, due, record["number"])
         return is_complete
@@ -130,7 +132,7 @@ class PacedReplica(Replica):
         """Return the tokens that it will have computed when it next needs a block, or finishes."""
         record = self.requests.records[id_]
         last = record["prompt_tokens"] + record["output_tokens"] - 1
-        return min(self.requests.holdings[id_]["limit"], last)
+        return min(self.requests.blocks_of[id_]["limit"], last)
 
     def _time_of(self, id_: int, computed_tokens: int) -> float:
         """Return when a running request samples the token after these."""

@@ -3,7 +3,7 @@
 import numpy as np
 
 from wakman.arrays import NONE
-from wakman.cache import holding
+from wakman.cache import request_blocks
 from wakman.cache.events import EVENT
 from wakman.cache.policy import Request
 from wakman.cache.pool import CompiledPool
@@ -50,7 +50,7 @@ class Replica:
     def _chain(self, id_: int) -> slice:
         """Return where a request's hashes are."""
         first = self.requests.records[id_]["first_hash"]
-        return slice(first, first + self.requests.holdings[id_]["room"] - 1)
+        return slice(first, first + self.requests.blocks_of[id_]["room"] - 1)
 
     def _loadable(self, id_: int, hit_tokens: int) -> int:
         """Return where a hit would end with what the CPU tier has, perhaps at the last token."""
@@ -70,7 +70,7 @@ class Replica:
         record, size = self.requests.records[id_], self.pool.table.block_size
         hashes = self.requests.hashes[self._chain(id_)]
         record["tier_blocks"], _ = self.tier.offer(
-            self.requests.tier_chains[self.requests.holdings[id_]["base"] :],
+            self.requests.tier_chains[self.requests.blocks_of[id_]["base"] :],
             hashes[: min(tokens, record["prompt_tokens"]) // size],
             record["tier_blocks"],
             first_token // size,
@@ -80,14 +80,14 @@ class Replica:
     def _leave_tier(self, id_: int, request: Request) -> None:
         record = self.requests.records[id_]
         if record["tier_blocks"]:
-            chain = self.requests.tier_chains[self.requests.holdings[id_]["base"] :]
+            chain = self.requests.tier_chains[self.requests.blocks_of[id_]["base"] :]
             hashes = self.requests.hashes[self._chain(id_)]
             self.tier.release(chain[: record["tier_blocks"]], hashes, request)
             record["tier_blocks"] = 0
 
     def _let_go(self, id_: int, computed: int, is_complete: bool, request: Request) -> None:
-        chains, own = self.requests.chains, self.requests.holdings[id_]
-        holding.release(
+        chains, own = self.requests.chains, self.requests.blocks_of[id_]
+        request_blocks.release(
             self.pool,
             chains,
             own,

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from wakman.arrays import NONE, Int32s, Int64s, Records
-from wakman.cache.holding import HOLDING
+from wakman.cache.request_blocks import REQUEST_BLOCKS
 from wakman.traffic.timing import Timing
 from wakman.traffic.trace import Trace
 
@@ -29,24 +29,24 @@ REQUEST = np.dtype(
 
 class Requests(NamedTuple):
     records: Records
-    holdings: Records
+    blocks_of: Records
     hashes: Int64s
     chains: Int32s
-    """The blocks that the holdings refer to."""
+    """The blocks that those records refer to."""
     tier_chains: Int32s
     prefill_seconds: float
 
 
 def requests_of(trace: Trace, timing: Timing, lanes: int, has_tier: bool = False) -> Requests:
-    records, holdings = np.zeros(len(trace), REQUEST), np.zeros(len(trace), HOLDING)
+    records, blocks_of = np.zeros(len(trace), REQUEST), np.zeros(len(trace), REQUEST_BLOCKS)
     records["prompt_tokens"] = records["tokens"] = trace.prompt_tokens
     records["output_tokens"], records["first_hash"] = trace.output_tokens, trace.offsets[:-1]
     records["number"] = records["loaded_tokens"] = NONE
     prefill_seconds, records["seconds_per_token"] = timing.pace(trace)
-    holdings["room"] = np.diff(trace.offsets) + 1
-    width = holdings["room"].max(initial=0)
+    blocks_of["room"] = np.diff(trace.offsets) + 1
+    width = blocks_of["room"].max(initial=0)
     if not timing.serial:  # Requests overlap, so each needs room of its own.
-        holdings["base"] = trace.offsets[:-1] + np.arange(len(trace))
+        blocks_of["base"] = trace.offsets[:-1] + np.arange(len(trace))
         width = len(trace.hashes) + len(trace)
     chains, tier_chains = np.empty(lanes * width, np.int32), np.empty(has_tier * width, np.int32)
-    return Requests(records, holdings, trace.hashes, chains, tier_chains, prefill_seconds)
+    return Requests(records, blocks_of, trace.hashes, chains, tier_chains, prefill_seconds)

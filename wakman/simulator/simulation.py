@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from wakman.admission.gate import CompiledGate
+from wakman.admission_config import AdmissionConfig
 from wakman.arrays import NONE, Floats, Int64s, Records
 from wakman.cache.indexed_heap import IndexedHeap
 from wakman.cache.tier import Tier
@@ -16,8 +17,8 @@ from wakman.jit.structs import Struct, struct_at
 from wakman.policies.lru import Lru
 from wakman.simulator.batched import BatchedReplica
 from wakman.simulator.load import RecordedLoad, WaitingLoad
-from wakman.simulator.machine import Machine
 from wakman.simulator.paced import PacedReplica
+from wakman.simulator.parts import ReplicaParts
 from wakman.simulator.replica import Replica
 from wakman.simulator.requests import requests_of
 from wakman.simulator.router import Router
@@ -42,7 +43,7 @@ class Parts(NamedTuple):
 
 
 class Simulator:
-    """Serves a trace from each machine's pool. Every request must fit there, and have some output.
+    """Serves a trace from each replica's pool. Every request must fit there, and have some output.
 
     Batched timing needs a `load` for the trace, which may keep back requests that do not fit. Only
     that timing can have gates, with a ticket for each request.
@@ -51,25 +52,25 @@ class Simulator:
     def __init__(
         self,
         trace: Trace,
-        machines: Sequence[Machine],
+        replicas: Sequence[ReplicaParts],
         timing: Timing,
         load: WaitingLoad | None = None,
         router: str = Fleet.router,
     ) -> None:
-        count, self._pool = len(machines), machines[0].pool
-        lanes, has_tier = self._pool.compiled.groups.lanes, machines[0].tier is not None
+        count, self._pool = len(replicas), replicas[0].pool
+        lanes, has_tier = self._pool.compiled.groups.lanes, replicas[0].tier is not None
         self.requests = requests_of(trace, timing, lanes, has_tier)
         log_size, costs = 2 * len(trace) // count + _SPARE_EVENTS, load_costs(timing.costs)
 
-        def replica_of(machine: Machine) -> Replica:
-            pool, tier = machine.pool.compiled, (machine.tier or no_tier()).compiled
+        def replica_of(parts: ReplicaParts) -> Replica:
+            pool, tier = parts.pool.compiled, (parts.tier or no_tier()).compiled
             if load is None:
                 return PacedReplica(pool, tier, self.requests, log_size)
-            gate = machine.gate.compiled if machine.gate else CompiledGate(pool, 0, 0)
+            gate = parts.gate.compiled if parts.gate else CompiledGate(pool, 0, AdmissionConfig())
             batching = timing, costs, load.progress, gate, load.retries + 1
             return BatchedReplica(pool, tier, self.requests, log_size, *batching)
 
-        self._replicas = [Struct(replica_of(machine)) for machine in machines]
+        self._replicas = [Struct(replica_of(parts)) for parts in replicas]
         self._logs = [replica.source.log for replica in self._replicas]
         self.ids: list[Int64s] = [replica.source.ids for replica in self._replicas]
         """For each replica, the id of the request that each number in an event stands for."""

@@ -40,7 +40,7 @@ class Transfers:
         """
         blocks, position = (loaded - hit) // self.block_size, hit // self.block_size
         for other in self.ids[: self.count]:
-            own = self.requests.holdings[other]
+            own = self.requests.blocks_of[other]
             is_there = own["hit"] <= hit < own["tokens"]
             if is_there and self._hash(other, position) == self._hash(id_, position):
                 return _TOO_MANY
@@ -49,7 +49,7 @@ class Transfers:
 
     def blocks_lacking(self, id_: int) -> int:
         """Return the blocks that a request's prompt needs beyond its load."""
-        tokens = self.requests.records[id_]["tokens"] - self.requests.holdings[id_]["tokens"]
+        tokens = self.requests.records[id_]["tokens"] - self.requests.blocks_of[id_]["tokens"]
         return -(-tokens // self.block_size)
 
     def _hash(self, id_: int, position: int) -> int:

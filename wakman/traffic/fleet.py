@@ -24,3 +24,7 @@ class Fleet:
             )
         if self.router not in ROUTERS:
             raise unknown("router", self.router, ROUTERS)
+
+
+SPREAD_TIES, FIXED_TIES = "cache_aware", "cache_aware_fixed_ties"
+"""vllm-router 0.1.17 has the second of these routers, under the name of the first."""

@@ -13,6 +13,7 @@ import numpy as np
 
 from wakman.admission.conversations import NO_SESSION
 from wakman.admission.gate import CompiledGate, Gate
+from wakman.admission_config import AdmissionConfig
 from wakman.arrays import NONE, Int64s
 from wakman.cache.events import ADMIT, PREEMPT
 from wakman.cache.pool import CompiledPool
@@ -60,15 +61,15 @@ class AdmissionHooks:
         scheduler: Any,
         requests: RequestHooks,
         pool_hooks: PoolHooks,
-        max_hold: float,
+        config: AdmissionConfig,
         on_fault: Callable[[Exception], None] = reraise,
         tier: Tier | None = None,
     ) -> None:
         require(ADMISSION)
         self._scheduler, self._requests, self._pool_hooks = scheduler, requests, pool_hooks
         self._on_fault, self._clock = on_fault, requests.clock
-        limits = max_hold, scheduler.max_num_scheduled_tokens
-        self.gate = Gate(pool_hooks.pool.compiled, _TICKETS, *limits, tier)
+        step_tokens = scheduler.max_num_scheduled_tokens
+        self.gate = Gate(pool_hooks.pool.compiled, _TICKETS, config, step_tokens, tier)
         self._gate: Any = Struct(self.gate.compiled)
         self._by_priority = scheduler.policy.name == "PRIORITY"
         self.may_hold = scheduler.connector is None or tier is not None
@@ -118,7 +119,7 @@ class AdmissionHooks:
     def _compile(self) -> None:
         """See to it that no request waits for the compiler, on a gate that is then thrown away."""
         pool = self._pool_hooks.pool
-        gate: Any = Struct(CompiledGate(pool.compiled, 1, 1.0))
+        gate: Any = Struct(CompiledGate(pool.compiled, 1, AdmissionConfig()))
         _arrive(gate, pool.struct, 0, 1, np.empty(0, np.int64), 0, NO_SESSION, False, 0.0)
         _next_in_line(gate, pool.struct, 0, False, 0.0)
         _tell(gate, pool.struct, _NOTHING, 0, 0, 0.0)

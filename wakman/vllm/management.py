@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from wakman.admission.tallies import Tallies
+from wakman.admission.stats import AdmissionStats
+from wakman.admission_config import AdmissionConfig
 from wakman.cache.tier import Tier
 from wakman.control.log import logger
 from wakman.control.registry import Registry
@@ -24,16 +25,16 @@ class Management:
         scheduler: Any,
         requests: RequestHooks,
         registry: Registry,
-        max_hold: float,
+        admission: AdmissionConfig,
         on_fault: Callable[[Exception], None],
     ) -> None:
         self._scheduler, self._requests, self._registry = scheduler, requests, registry
-        self._max_hold, self._on_fault, self._clock = max_hold, on_fault, requests.clock
+        self._admission, self._on_fault, self._clock = admission, on_fault, requests.clock
         self.pool_hooks: PoolHooks | None = None
         self.tier_hooks: TierHooks | None = None
         self.admission_hooks: AdmissionHooks | None = None
         self.arm = LRU
-        self._tallies: Tallies | None = None
+        self._stats: AdmissionStats | None = None
 
     @property
     def tier(self) -> Tier | None:
@@ -51,16 +52,17 @@ class Management:
         for arm in [*evictions_of(arms.values()), LRU]:  # Each keeps its memory.
             self._evict_by(arm)
         if self._registry.has_gate:
-            parts = scheduler, requests, self.pool_hooks, self._max_hold
-            self.admission_hooks = hooks = AdmissionHooks(*parts, self._on_fault, self.tier)
+            self.admission_hooks = hooks = AdmissionHooks(
+                scheduler, requests, self.pool_hooks, self._admission, self._on_fault, self.tier
+            )
             for arm in [*arms.values(), LRU]:
                 hooks.gate.switch(arm.admission)
-            if self._tallies:  # Their readers take them for sums since the start.
-                hooks.gate.compiled.tallies[...] = self._tallies
+            if self._stats:  # Their readers take them for sums since the start.
+                hooks.gate.compiled.stats[...] = self._stats
 
     def detach(self) -> None:
         """Let every held request go, and leave eviction to vLLM."""
-        self._tallies = self.tallies() or self._tallies
+        self._stats = self.stats() or self._stats
         for part in (self.admission_hooks, self.tier_hooks, self.pool_hooks):
             if part:
                 part.detach()
@@ -74,10 +76,10 @@ class Management:
             self.admission_hooks.gate.switch(arm.admission)
         self.arm = arm
 
-    def tallies(self) -> Tallies | None:
+    def stats(self) -> AdmissionStats | None:
         """The worker's thread calls this. The gate holds the GIL while it changes them."""
         hooks = self.admission_hooks
-        return hooks.gate.tallies() if hooks else None
+        return hooks.gate.stats() if hooks else None
 
     def announce(self) -> None:
         if self.tier:
@@ -89,7 +91,8 @@ class Management:
         if not names_admission(self._registry.policies.values()):
             logger.info("wakman follows the queue for the selector, and reorders no request.")
         elif self.admission_hooks.may_hold:
-            logger.info("wakman may reorder requests, and hold one for up to %g s.", self._max_hold)
+            max_hold = self._admission.max_hold
+            logger.info("wakman may reorder requests, and hold one for up to %g s.", max_hold)
         else:
             logger.warning("wakman may reorder requests, but holds none behind this KV connector.")
 

@@ -13,10 +13,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from wakman.admission_config import admission_of
 from wakman.cache.layout import groups_in
 from wakman.cache.pool import Pool
 from wakman.cache.tier import Tier
-from wakman.control.controller import Decision, Orders
+from wakman.control.controller import Decision, OperatorCommand
 from wakman.control.live import LiveControl
 from wakman.control.live_settings import LIVE_KEYS, LiveSettings
 from wakman.control.log import describe, logger, wall_time
@@ -103,7 +104,7 @@ class Plugin:
         prefill, limits = PrefillAccount(settings.costs), step_limits or StepLimits()
         if prefill.problem:
             logger.warning("wakman models no seconds of prefill, because %s.", prefill.problem)
-        model = EngineModel(_timing_of(prefill.costs or REFERENCE, limits), settings.max_hold)
+        model = EngineModel(_timing_of(prefill.costs or REFERENCE, limits), admission_of(settings))
         try_selectors(registry, hooks.block_size, model)
         self._connector = (
             unknown_connector(scheduler.vllm_config, hooks.layout) if scheduler else ""
@@ -113,16 +114,16 @@ class Plugin:
         cpu_blocks = None if self._connector else tier_blocks(scheduler) if scheduler else 0
         if cpu_blocks and hasattr(tier_policy := tier_policy_of(scheduler), "hooks"):
             hooks.tier_policy = tier_policy
-        management = Management(scheduler, hooks, registry, settings.max_hold, self.fall_back)
+        management = Management(scheduler, hooks, registry, admission_of(settings), self.fall_back)
         self._management = management
         self._set_mode(mode := self._first_mode(management, live["mode"]))
         control = LiveControl(
             hooks.shape,
-            self._orders(),
+            self._operator_command(),
             settings.guard_seconds,
             settings.max_tenants,
             prefill,
-            management.tallies,
+            management.stats,
             model,
             cpu_blocks,
         )
@@ -139,7 +140,7 @@ class Plugin:
         logger.info(
             "wakman is %s %d blocks of %d tokens, with %s over %s.",
             *(self.mode + ", beside" * (mode == OFF), hooks.capacity, hooks.block_size),
-            *(live["selector"], ", ".join(arm.name for arm in self.worker.orders.selector.arms)),
+            *(live["selector"], ", ".join(arm.name for arm in self.worker.command.selector.arms)),
         )
 
     def close(self, wait: bool = True) -> None:
@@ -161,7 +162,7 @@ class Plugin:
         if isinstance(error, OrderNeededError) and self.worker and self._management:
             self._management.detach()
             self.mode = "observing"
-            self.worker.orders = self.worker.orders._replace(pinned=LRU)
+            self.worker.command = self.worker.command._replace(pinned=LRU)
             logger.warning("wakman leaves eviction stock, because %s.", self.reason)
             return
         self.mode = "fallback"
@@ -205,7 +206,7 @@ class Plugin:
         return status | {
             "policy": management.arm.name if self.pool_hooks else "stock",
             "selector": self._settings["selector"],
-            "pinned": bool(self.pool_hooks and worker.orders.pinned),
+            "pinned": bool(self.pool_hooks and worker.command.pinned),
             "policies": list(self._registry.policies),
             "selectors": list(self._registry.selectors),
             "cache_tokens": hooks.shape.cache_tokens,
@@ -267,12 +268,12 @@ class Plugin:
             self.worker.note_gap()
         self.mode, self.request_hooks.takes_samples = STATES[mode], mode != OFF
 
-    def _orders(self) -> Orders:
+    def _operator_command(self) -> OperatorCommand:
         assert self._settings and self._management
         selector, policy = self._settings["selector"], self._settings["policy"]
         pinned = self._registry.policies.get(policy) if self.pool_hooks else LRU
         governing = self._management.arm if self.worker else None
-        return Orders(self._registry.selectors[selector], pinned, governing)
+        return OperatorCommand(self._registry.selectors[selector], pinned, governing)
 
     def _schedule(self, *arguments: Any, **keywords: Any) -> Any:
         try:
@@ -296,9 +297,9 @@ class Plugin:
         if STATES[mode := self._possible(self._settings["mode"])] != self.mode:
             self._set_mode(mode)
             logger.info("wakman is now %s.", self.mode)
-        if (orders := self._orders()).pinned:
-            self._switch(orders.pinned, "pinned", warm)
-        self.worker.orders = orders
+        if (command := self._operator_command()).pinned:
+            self._switch(command.pinned, "pinned", warm)
+        self.worker.command = command
         self.worker.hurry()
 
     def _pools(self, control: LiveControl) -> list[Pool]:
@@ -335,7 +336,7 @@ class Plugin:
         if worker.failure:
             self.fall_back(worker.failure)
         decision = worker.decision
-        if decision is not self._applied and decision.orders is worker.orders:
+        if decision is not self._applied and decision.command is worker.command:
             self._applied = decision
             self._switch(decision.arm, decision.reason, decision.warm)
 

@@ -16,14 +16,14 @@ def base_status(engine: int, mode: str, reason: str) -> dict[str, Any]:
 
 def admission_status(gate: Any, now: float) -> dict[str, Any]:
     """Return what a gate holds now, and has held so far."""
-    held, tallies = gate.compiled.line.entries[gate.held_tickets()], gate.tallies()
+    held, stats = gate.compiled.line.entries[gate.held_tickets()], gate.stats()
     return {
         "max_hold": gate.compiled.max_hold,
         "holding": len(held),
         "holding_tokens": int(held["prompt_tokens"].sum()),
         "longest_hold_seconds": round(now - min(held["arrived"].tolist(), default=now), 3),
-        "held_requests": int(tallies.held),
-        "held_seconds": tallies.held_seconds,
-        "overdue_requests": int(tallies.overdue),
-        "tallies": tallies._asdict(),
+        "held_requests": int(stats.held),
+        "held_seconds": stats.held_seconds,
+        "overdue_requests": int(stats.overdue),
+        "tallies": stats._asdict(),
     }

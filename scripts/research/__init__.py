@@ -1,0 +1,1 @@
+"""The scripts that tune the defaults and rebuild `results/`. The wheel leaves them out."""

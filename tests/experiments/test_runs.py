@@ -1,0 +1,170 @@
+"""A run's fingerprint, and two commands that are given the same place to write."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from filelock import FileLock
+from logs import ROWS, lines, save
+from small_model import small_model
+from support import ROOT, invocation_of, read_csv
+
+from wakman.experiments.runs.fingerprint import ADDED_KEYS, fingerprint
+from wakman.scripts.main import main
+from wakman.scripts.verbs import analyze, bench, convert, export, report
+
+SAMPLES = ROOT / "tests" / "samples" / "runs-v1"
+SMALL = "workload=small cache.tokens=2048"
+
+
+@pytest.fixture(autouse=True)
+def in_a_new_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("command", "released"),
+    [
+        ("compare", "b9fdc61f689502d44cd850366f908ebc"),
+        ("train agent=linucb", "3441cfb39d51bc66f73c102a9233ffac"),
+        ("compare trace=log cache.tokens=2048 out=any", "06e8ae063a665941e33e20c09bec3238"),
+    ],
+)
+def test_a_run_has_the_fingerprint_that_the_first_release_gave_it(command, released):
+    Path("log").write_text("{}\n")
+    verb, *words = command.split()
+    invocation = invocation_of(verb, words)
+    invocation.set_default("cache.dense", True)
+    assert invocation.fingerprint == released
+
+
+def as_begun_by_an_earlier_release(folder):
+    record = json.loads((path := Path(folder, "run.json")).read_text())
+    del record["revision"]
+    path.write_text(json.dumps(record | {"finished": False}))
+
+
+COMPARE = "compare agents=[lru] arms=[lru]"
+TRAIN = "train agent=linucb steps=2 arms=paper judge_seeds=[0]"
+
+
+@pytest.mark.parametrize(
+    ("command", "change"),
+    [
+        (f"{COMPARE} timing=batched fleet.replicas=2", "breaks its ties"),
+        (f"{COMPARE} timing=batched fleet.replicas=2 fleet.router=sticky", ""),
+        (f"{COMPARE} cache=qwen3.5", "caches states"),
+        (f"{COMPARE} cache=gpt-oss", ""),
+        (f"{TRAIN} timing=batched", "holds out"),
+        (f"{TRAIN} timing=batched hold_out=0", ""),
+        (TRAIN, ""),
+    ],
+)
+def test_an_earlier_releases_run_resumes_unless_its_rules_have_changed(command, change, capsys):
+    rows = [{"timestamp_s": n, "input_length": 64, "output_length": 2} for n in range(10)]
+    save(Path("log"), lines(row | {"hash_ids": [n]} for n, row in enumerate(rows)))
+    words = [*command.split(), "trace=log", "workers=1", "report=false", "out=run"]
+    assert main(words) == 0
+    as_begun_by_an_earlier_release("run")
+    capsys.readouterr()
+    assert main(words) == (2 if change else 0)
+    assert (change or "Resuming") in capsys.readouterr().err
+
+
+def test_a_sweep_adds_no_job_to_those_of_other_rules(capsys):
+    words = [*COMPARE.split(), "--multirun", "workload=small", "cache=qwen3.5", "seeds=[0]"]
+    words += ["workload.seconds=20", "workers=1", "report=false", "out=run"]
+    assert main([*words, "cache.tokens=65536,131072"]) == 0
+    as_begun_by_an_earlier_release("run/cache.tokens=65536")
+    assert main([*words, "cache.tokens=65536,131072"]) == 2
+    assert "caches states" in capsys.readouterr().err
+
+
+def test_a_newer_key_changes_the_fingerprint_only_away_from_its_default(monkeypatch):
+    monkeypatch.setitem(ADDED_KEYS, "cache.new", None)
+    monkeypatch.setitem(ADDED_KEYS, "group.new", 1)
+    old = {"cache": {"tokens": 16}, "parameters": {}}
+    new = old | {"guard_seconds": None, "cache": {"tokens": 16, "new": None}, "group": {"new": 1}}
+    assert fingerprint(new) == fingerprint(old)
+    for change in ({"guard_seconds": 0.0}, {"group": {"new": 2}}):
+        assert fingerprint(new | change) != fingerprint(old)
+
+
+def interleave(monkeypatch, owner, name, rival):
+    """Call `rival` just before the first call of this function, and return a list of its result."""
+    original, results = getattr(owner, name), []
+
+    def after_the_rival(*arguments, **keywords):
+        monkeypatch.setattr(owner, name, original)
+        results.append(rival())
+        return original(*arguments, **keywords)
+
+    monkeypatch.setattr(owner, name, after_the_rival)
+    return results
+
+
+@pytest.mark.parametrize("more", ["", "overwrite=true"])
+@pytest.mark.parametrize(
+    ("command", "module", "work"),
+    [
+        ("analyze trace=log cache.tokens=4096 workers=1", analyze, "analyze"),
+        (f"bench {SMALL} cases=[env] repeats=1", bench, "rows_csv"),
+        (f"report runs={SAMPLES / 'compare'}", report, "publish"),
+    ],
+    ids=["analyze", "bench", "report"],
+)
+def test_a_folder_that_is_being_written_is_refused(
+    command, module, work, more, monkeypatch, capsys
+):
+    save(Path("log"), lines(ROWS))
+    words = [*command.split(), "out=run"]
+    rival = interleave(monkeypatch, module, work, lambda: main([*words, *more.split()]))
+    assert (main(words), rival) == (0, [2])
+    assert "another wakman is still writing to run" in capsys.readouterr().err
+
+
+def test_a_run_that_ends_just_as_another_starts_is_kept(monkeypatch, capsys):
+    words = f"compare {SMALL} agents=[lru] arms=[lru] workers=1 report=false out=run".split()
+    rival = interleave(monkeypatch, FileLock, "acquire", lambda: main([*words, "seeds=[1]"]))
+    assert (main([*words, "seeds=[2]"]), rival) == (2, [0])
+    assert "run already holds results.csv" in capsys.readouterr().err
+    assert [row["seed"] for row in read_csv(Path("run/results.csv"))] == ["1"]
+
+
+def test_a_sweep_can_be_reported_on_while_it_runs():
+    shutil.copytree(SAMPLES / "sweep", "sweep")
+    with FileLock("sweep/.lock"):
+        assert main(["report", "runs=sweep"]) == 0
+
+
+@pytest.mark.parametrize("verb", ["export", "convert"])
+def test_a_file_that_appears_meanwhile_is_kept(verb, monkeypatch, capsys):
+    if verb == "export":
+        module, work, words = export, "save_selector", [f"run={SAMPLES / 'sweep' / 'seed=0'}"]
+    else:
+        module, work, words = convert, "load_tokenizer", ["log=log", f"model={small_model()}"]
+        request = {"prompt": "Hello"}
+        save(Path("log"), lines([{"timestamp": 0, "request": request}]))
+    out = Path("new/out")
+    out.parent.mkdir()
+    interleave(monkeypatch, module, work, lambda: out.write_text("another's"))
+    assert main([verb, *words, f"out={out}"]) == 2
+    assert "new/out exists; choose another out" in capsys.readouterr().err
+    assert out.read_text() == "another's" and list(out.parent.iterdir()) == [out]
+    assert main([verb, *words, f"out={out}", "overwrite=true"]) == 0
+    assert out.read_bytes() != b"another's"
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        {"parameters": {"return_time": {"predictor": "learned"}}},
+        {"arms": ["lru", {"policy": "return_time", "predictor": "learned"}]},
+    ],
+)
+def test_a_predictor_file_is_part_of_the_fingerprint(values):
+    Path("learned").write_text("one")
+    before = fingerprint(values)
+    Path("learned").write_text("two")
+    assert fingerprint(values) != before

@@ -1,0 +1,23 @@
+"""Traffic on which vLLM must give the simulator's service, to the step."""
+
+import numpy as np
+from support import tangled_trace, with_random_turns
+
+from wakman.envs import Costs, Timing
+
+COSTS = Costs(0.002, 0.004, 4e-4, 1e-6, 1e-5, experts=0.003, expert_share=0.1, latency=0.01)
+
+
+TIMING = Timing("batched", costs=COSTS, max_num_seqs=6, max_num_batched_tokens=70)
+"""Most prompts come in chunks, and each limit binds at times."""
+
+
+def crowded_trace(seed, count=150):
+    return with_random_turns(tangled_trace(seed, count, gap=0.2), seed)
+
+
+def assert_same_service(real, simulated):
+    assert real.hit_tokens.tolist() == simulated.hit_tokens.tolist()
+    ended = simulated.waiting.progress["finished"] < np.inf
+    assert real.waiting.progress[ended].tolist() == simulated.waiting.progress[ended].tolist()
+    assert np.array_equal(real.waiting.progress["finished"] < np.inf, ended)

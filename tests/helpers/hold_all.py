@@ -1,0 +1,15 @@
+"""An admission policy that holds every request, and keeps what it was shown."""
+
+from typing import ClassVar
+
+from wakman.admission import AdmissionPolicy, register_admission
+
+
+@register_admission("hold_all")
+class HoldAll(AdmissionPolicy):
+    seconds = 30.0
+    seen: ClassVar = []
+
+    def pick(self, waiting, server):
+        self.seen.append((waiting, server))
+        return -1

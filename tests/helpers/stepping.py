@@ -1,0 +1,26 @@
+"""Requests and timings whose steps in batched timing can be counted by hand."""
+
+import numpy as np
+
+from wakman.envs import Costs, Timing
+from wakman.traffic import Trace, Turns
+
+SECOND_A_STEP = Timing("batched", costs=Costs(1, 0, 0, 0, 0))
+
+
+SMALL = {"workload": "small", "cache": {"tokens": 2048}, "seeds": [0], "workers": 1}
+
+
+SMALL |= {"agents": ["lru"], "arms": ["lru"], "report": False}
+
+
+def strangers(arrival, prompts, outputs, previous=None, pause=None, awaited_by=None, size=4):
+    """Requests that share no block."""
+    count = len(arrival)
+    hashes = np.arange(((np.array(prompts) + outputs) // size).sum())
+    turns = Turns(previous or [-1] * count, pause or [0] * count, awaited_by or [-1] * count)
+    return Trace(arrival, prompts, outputs, hashes, size, turns=turns)
+
+
+def times(engine, name):
+    return engine.waiting.progress[name].tolist()

@@ -1,0 +1,1 @@
+"""The verbs that advise an operator: `analyze`, `plan` and `calibrate`."""

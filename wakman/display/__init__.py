@@ -1,0 +1,1 @@
+"""What every report shares: tables, figures, pages and the wording of numbers."""

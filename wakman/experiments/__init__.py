@@ -1,0 +1,1 @@
+"""Comparisons of agents, with their scores, run folders and reports."""

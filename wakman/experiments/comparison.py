@@ -1,0 +1,163 @@
+"""Runs several agents on the same traffic."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from joblib import Parallel, delayed
+
+from wakman.display.rows import Row
+from wakman.display.timeline import timeline_rows
+from wakman.engines.base import Engine
+from wakman.engines.settings import EngineSettings, make_engine
+from wakman.engines.spec import RunSpec
+from wakman.experiments.evaluation import Agent, arms_of, evaluate
+from wakman.experiments.runs.tables import Result
+from wakman.experiments.service import patience_of, service_of
+from wakman.extensions import load_extensions, registrations
+from wakman.policies.registry import Arm
+from wakman.selection.features import ADDED_FEATURES
+from wakman.selection.learned import LearnedSelector
+from wakman.selection.monitor import Monitor
+from wakman.traffic.costs import load_costs
+from wakman.traffic.generating.workload import KINDS, Workload
+from wakman.traffic.prefill import modelled_prefill
+from wakman.traffic.scenario import Scenario
+
+_OBSERVATIONS = 600  # A learned selector keeps about this many, over all of its runs.
+
+
+class Job(NamedTuple):
+    scenario: Scenario
+    seed: int
+    agent: str
+    cache_tokens: int
+
+
+class JobResult(NamedTuple):
+    """This is what one job measured. All of it survives a round trip through JSON."""
+
+    result: Row
+    kinds: list[Row]
+    timeline: list[Row]
+    """Only the first seed has a timeline."""
+    observations: list[list[float]]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    scenarios: Sequence[Scenario]
+    seeds: Sequence[int]
+    agents: Mapping[str, Agent]
+    spec: RunSpec
+    engine: EngineSettings = field(default_factory=EngineSettings)
+    extensions: Sequence[str] = ()
+    warm_up: float = 0.0
+    """This first share of each trace's requests is served, and not counted."""
+    parts: Sequence[Sequence[Scenario]] = ()
+    """Where these are given, each seed has its own, which stand in for the `scenarios`."""
+
+    def jobs(self) -> list[Job]:
+        parts = self.parts or [self.scenarios] * len(self.seeds)
+        return [
+            Job(scenario, seed, agent, scenario.cache_tokens or self.spec.replica.cache_tokens)
+            for forms in zip(*parts, strict=True)
+            for seed, scenario in zip(self.seeds, forms, strict=True)
+            for agent in self.agents
+        ]
+
+    def run(self, jobs: Sequence[Job], workers: int = 1) -> Iterator[JobResult]:
+        """Yield the outcomes in order. Only the simulator uses more than one worker."""
+        files = self._needed_files()
+        if self.engine.name == "sim" and min(workers, len(jobs)) > 1 and None not in files:
+            parallel = Parallel(
+                min(workers, len(jobs)),
+                return_as="generator",
+                max_nbytes=None,  # Or large traces would arrive read-only and be compiled for anew.
+                initializer=load_extensions,
+                initargs=((*self.extensions, *files),),
+            )
+            light = replace(self, parts=())  # A job has its own part, and needs no other.
+            yield from parallel(delayed(light._run)(job, make_engine()) for job in jobs)
+        else:
+            with closing(make_engine(self.engine)) as engine:
+                yield from (self._run(job, engine) for job in jobs)
+
+    def _needed_files(self) -> list[Path | None]:
+        """Return the files that workers must load, with None for a name registered in no file."""
+        arms = [arm for agent in self.agents.values() for arm in arms_of(agent)]
+        tier = self.spec.replica.tier
+        arms += [tier.policy] if tier and isinstance(tier.policy, Arm) else []
+        used = {arm.policy for arm in arms} | {
+            arm.admission.policy for arm in arms if arm.admission
+        }
+        used |= {each.traffic.name for each in self.scenarios if isinstance(each.traffic, Workload)}
+        used |= {name for name, _ in ADDED_FEATURES}
+        return [each.file for each in registrations if each.name in used]
+
+    def _run(self, job: Job, engine: Engine) -> JobResult:
+        scenario, agent = job.scenario, self.agents[job.agent]
+        replica = self.spec.replica
+        _, trace, kinds, timing, load = scenario.draw(job.seed, replica.timing, self.spec.load)
+        replica = replace(replica, cache_tokens=job.cache_tokens, timing=timing)
+        spec = replace(self.spec, replica=replica, load=load, seed=job.seed)
+        policies, observations = [(0.0, job.agent)], []
+
+        def on_choice(now: float, arm: Arm, monitor: Monitor) -> None:
+            policies.append((now, arm.name))
+            if isinstance(agent, LearnedSelector):
+                observations.append(agent.observation(monitor))
+
+        switches = evaluate(agent, engine, trace, spec, on_choice)
+        trace, kinds = engine.trace, None if kinds is None else kinds[engine.clients.sources]
+        if engine.waiting:
+            load = replace(load, scale=self.spec.load.scale)
+            counted, times = service_of(engine, load, spec.slo, self.warm_up)
+        else:
+            first = max(int(self.warm_up * len(trace)), scenario.first_counted)
+            counted, times = np.arange(len(trace)) >= first, _waits(engine)
+        names = {"workload": scenario.name, "agent": job.agent, "seed": job.seed}
+
+        def sums(requests: np.ndarray) -> Row:
+            prompts, hits = trace.prompt_tokens[requests], engine.hit_tokens[requests]
+            return names | {"prompt_tokens": int(prompts.sum()), "hit_tokens": int(hits.sum())}
+
+        counts: Row = {
+            "switches": switches,
+            "requests": len(trace),
+            "rejected": engine.clients.rejected,
+        }
+        result = Result(**sums(counted), **counts, cache_tokens=job.cache_tokens)
+        loaded = engine.cpu_hit_tokens[counted]
+        cached = engine.hit_tokens[counted] + loaded
+        prefill = modelled_prefill(load_costs(timing.costs), trace.prompt_tokens[counted], cached)
+        # The newer columns come last, so that the released ones keep their places.
+        row = result.row() | times | prefill._asdict()
+        if engine.waiting:
+            row |= patience_of(engine, counted) | {"max_hold": replica.admission.max_hold}
+        if replica.tier:
+            row |= {"cpu_hit_tokens": int(loaded.sum()), "cpu_tokens": replica.tier.tokens}
+        if spec.fleet.replicas > 1:
+            row["replicas"] = spec.fleet.replicas
+        by_kind = [
+            names | {"kind": KINDS[kind]} | sums(counted & (kinds == kind))
+            for kind in ([] if kinds is None else np.unique(kinds[counted]))
+        ]
+        timeline = []
+        if job.seed == self.seeds[0]:
+            requests = (engine.clients.arrival, trace.prompt_tokens, kinds, engine.hit_tokens)
+            timeline = [names | part for part in timeline_rows(*requests, policies)]
+        kept = max(_OBSERVATIONS // (len(self.scenarios) * len(self.seeds)), 1)
+        sample = np.random.default_rng(job.seed).permutation(np.array(observations, float))[:kept]
+        return JobResult(row, by_kind, timeline, sample.round(4).tolist())
+
+
+def _waits(engine: Engine) -> Row:
+    seconds = engine.first_token_seconds
+    if seconds is None or not len(seconds):
+        return {}
+    median, tail = np.percentile(seconds, [50, 99]).tolist()
+    return {"ttft_mean": float(seconds.mean()), "ttft_p50": median, "ttft_p99": tail}

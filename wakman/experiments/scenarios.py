@@ -1,0 +1,30 @@
+"""Turns traffic into the scenarios that a comparison reports apart."""
+
+from wakman.arrays import Int64s
+from wakman.display.plain_text import printable
+from wakman.traffic import Trace, Workload
+from wakman.traffic.conversations import with_turns
+from wakman.traffic.kinds import kinds_of
+from wakman.traffic.reading.reader import LoadedTraffic
+from wakman.traffic.scenario import Scenario
+from wakman.traffic.serving import scenarios_in
+from wakman.traffic.timing import Timing
+
+_MAX_BLOCKS_TO_SORT = 20_000_000
+
+
+def scenarios_of(traffic: LoadedTraffic | Workload, timing: Timing | None = None) -> list[Scenario]:
+    """For batched timing, conversations are inferred here, and not again in every run."""
+    if isinstance(traffic, LoadedTraffic):
+        is_batched = timing is not None and timing.batched
+        return [
+            Scenario(
+                printable(name), with_turns(trace) if is_batched else trace, None, _kinds(trace)
+            )
+            for name, trace, *_ in traffic.replicas
+        ]
+    return scenarios_in(traffic)
+
+
+def _kinds(trace: Trace) -> Int64s | None:
+    return kinds_of(trace).kinds if len(trace.hashes) <= _MAX_BLOCKS_TO_SORT else None

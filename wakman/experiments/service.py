@@ -1,0 +1,100 @@
+"""What the users of a run in batched timing got: turns, tokens and latencies."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from wakman.arrays import Bools, Floats
+from wakman.display.rows import Row
+from wakman.engines.base import Engine
+from wakman.errors import WakmanError
+from wakman.traffic.load import Load, Slo
+
+
+class Service(NamedTuple):
+    counted: Bools
+    """The requests that finished, or were rejected, after the warm-up and before the end."""
+    columns: Row
+    """docs/formats.md describes these."""
+
+
+def service_of(engine: Engine, load: Load, slo: Slo, warm_up: float = 0.0) -> Service:
+    """Measure a finished run. The warm-up lasts until `warm_up` of the requests are sent, too.
+
+    A request that the end cuts short counts toward the waits alone, with its wait so far. So does
+    one whose client gave up.
+    """
+    assert engine.waiting
+    progress, trace = engine.waiting.progress, engine.trace
+    sent, first_token, finished = (progress[name] for name in ("sent", "first_token", "finished"))
+    end = engine.end if engine.end < math.inf else float(finished.max(initial=0))
+    first = int(warm_up * np.isfinite(sent).sum())
+    start = max(load.warm_up_seconds, float(np.sort(sent)[first]) if first else 0.0)
+    is_late = finished >= start
+    counted = is_late & (finished <= end)
+    turns, waiting = (
+        counted & engine.waiting.served(),
+        is_late & (sent <= end) & engine.waiting.fits,
+    )
+    if not turns.any():
+        raise WakmanError(
+            f"no turn finished between {start:g} and {end:g} s; "
+            + (
+                "raise load.seconds, or lower load.warm_up_seconds"
+                + ", or raise load.timeout" * bool(load.timeout)
+                if engine.waiting.fits.any()
+                else "no request fits the pool and the model, so raise cache.tokens"
+            )
+        )
+
+    def seconds_until(moments: Floats, requests: Bools) -> Floats:
+        return np.minimum(np.minimum(moments, finished)[requests], end) - sent[requests]
+
+    ttfts, outputs = seconds_until(first_token, waiting), trace.output_tokens
+    queued = float(seconds_until(progress["admitted"], waiting).mean())
+    decoded = turns & (outputs > 1)
+    tpots = (finished[decoded] - first_token[decoded]) / (outputs[decoded] - 1)
+    by_user = np.bincount(progress["user"][turns], minlength=load.users or 0)
+    percentiles = np.percentile(ttfts, [50, 90, 99, 100]).tolist()
+    columns = {
+        "requests": int(np.count_nonzero(counted)),
+        "rejected": int(np.count_nonzero(counted & ~engine.waiting.fits)),
+        "ttft_mean": float(ttfts.mean()),
+        **dict(zip(("ttft_p50", "ttft_p90", "ttft_p99", "ttft_max"), percentiles, strict=True)),
+        "tpot_mean": float(tpots.mean()) if len(tpots) else None,
+        "turns": int(np.count_nonzero(turns)),
+        "good_turns": int(np.count_nonzero(seconds_until(first_token, turns) <= slo.ttft)),
+        "fewest_turns": int(by_user.min()) if load.users else None,
+        "prefill_tokens": int(
+            progress["scheduled_tokens"][counted].sum() - (outputs - 1)[turns].sum()
+        ),
+        "output_tokens": int(outputs[turns].sum()),
+        "cpu_hit_tokens": int(engine.cpu_hit_tokens[counted].sum()),
+        "seconds": end - start,
+        "queue_mean": queued,
+        "overloaded": int(queued > slo.ttft),
+        "slo_ttft": slo.ttft,
+        "load_users": load.users,
+        "load_scale": load.scale,
+        "longest_tokens": longest_sent(engine),
+    }
+    return Service(counted, columns)
+
+
+def patience_of(engine: Engine, counted: Bools) -> Row:
+    """Return how often clients gave up on the counted requests."""
+    assert engine.waiting
+    load = engine.waiting
+    return {
+        "timeouts": int(load.progress["timeouts"][counted].sum()),
+        "failed_turns": int(np.count_nonzero(counted & load.fits & ~load.served())),
+    }
+
+
+def longest_sent(engine: Engine) -> int:
+    """Return the tokens of the longest request that users have sent, with its reply."""
+    if not engine.waiting:
+        return 0
+    sent = engine.waiting.fits & (engine.waiting.progress["sent"] < math.inf)
+    return int((engine.trace.prompt_tokens + engine.trace.output_tokens)[sent].max(initial=0))
