@@ -25,7 +25,7 @@ from plugged import (
     start,
 )
 from served import API_KEY, TOKEN, served
-from support import ADMITTING, tangled_trace
+from support import ADMITTING, spec_of, tangled_trace
 
 from wakman.cache.events import ADMIT
 from wakman.engines.settings import make_engine
