@@ -134,7 +134,7 @@ class PolicySwitchEnv(gymnasium.Env[Float32s, np.int64]):
         )
         given = {"load": load, "fleet": fleet, "slo": slo}
         parts: dict[str, Any] = {name: part for name, part in given.items() if part is not None}
-        self.spec = spec = RunSpec(replica, **parts)
+        self.run_spec = spec = RunSpec(replica, **parts)
         if spec.load.warm_up_seconds:
             raise WakmanError("an episode is rewarded from its start; leave out warm_up_seconds")
         if reward in SERVICE_REWARDS and not timing.batched:
@@ -175,7 +175,7 @@ class PolicySwitchEnv(gymnasium.Env[Float32s, np.int64]):
         self._is_ready, given, rng = False, options or {}, self.np_random
         for name in given.keys() - _OPTIONS:
             raise unknown("option of reset", name, _OPTIONS)
-        timing, load = self.spec.replica.timing, self.spec.load
+        timing, load = self.run_spec.replica.timing, self.run_spec.load
         traffic = given.get("traffic", self.traffic)
         traffic = episodes.checked_traffic(traffic, timing, load)
         scenario = episodes.choose_scenario(traffic, given.get("scenario"), rng)
@@ -186,7 +186,7 @@ class PolicySwitchEnv(gymnasium.Env[Float32s, np.int64]):
         if drawn.load.users and seed is None:
             seed = episodes.draw_seed(rng)
         self._scenario, self._kinds = drawn.name, drawn.kinds
-        spec = self.spec.with_replica(cache_tokens=cache_tokens, timing=drawn.timing)
+        spec = self.run_spec.with_replica(cache_tokens=cache_tokens, timing=drawn.timing)
         self._episode = replace(spec, load=replace(drawn.load, warm_up_seconds=0.0), seed=seed or 0)
         self._trace = drawn.trace
         self.start(self.engine)
@@ -285,7 +285,7 @@ class PolicySwitchEnv(gymnasium.Env[Float32s, np.int64]):
             if not self.action_space.contains(np.asarray(action)):
                 raise WakmanError(
                     f"an action needs an index below {len(self.arms)} for each of the "
-                    f"{self.spec.fleet.replicas} replicas, not {action!r:.200}"
+                    f"{self.run_spec.fleet.replicas} replicas, not {action!r:.200}"
                 )
             return np.asarray(action).tolist()
         is_plain = type(action) in (int, np.int64) and 0 <= action < len(self.arms)
@@ -324,7 +324,7 @@ class PolicySwitchEnv(gymnasium.Env[Float32s, np.int64]):
             "rejected": progress.rejected if self.engine.waiting else self.engine.clients.rejected,
             "scenario": self._scenario,
         }
-        if self.spec.replica.tier:
+        if self.run_spec.replica.tier:
             info["cpu_hit_tokens"] = int(self.engine.cpu_hit_tokens.sum())
         if self.engine.waiting:
             names = ("ttft_mean", "turns", "good_turns", "late_seconds", "overtakes")

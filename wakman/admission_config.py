@@ -6,7 +6,7 @@ from typing import Any
 from wakman.errors import require_positive
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class AdmissionConfig:
     """The settings of admission, which reach the gate whole.
 

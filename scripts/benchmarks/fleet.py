@@ -5,8 +5,9 @@ from functools import partial
 import numpy as np
 
 from wakman.engines.sim_engine import SimEngine
+from wakman.engines.spec import ReplicaConfig, RunSpec
 from wakman.experiments.evaluation import evaluate, make_agent
-from wakman.names import DEFAULT_ARMS, DEFAULT_CACHE_TOKENS
+from wakman.names import DEFAULT_ARMS
 from wakman.policies.registry import parse_arms
 from wakman.scripts.benchmarks.race import Race, in_turn, seconds_of
 from wakman.traffic import Trace, Workload, generate
@@ -31,5 +32,6 @@ def race(agent: str, rounds: int) -> Race:
 
 
 def _time(agent: str, trace: Trace, replicas: int) -> float:
-    start = make_agent(agent, parse_arms(DEFAULT_ARMS)), SimEngine(), trace, DEFAULT_CACHE_TOKENS
-    return seconds_of(partial(evaluate, *start, _TIMING, fleet=Fleet(replicas)))
+    spec = RunSpec(ReplicaConfig(timing=_TIMING), fleet=Fleet(replicas))
+    chosen = make_agent(agent, parse_arms(DEFAULT_ARMS))
+    return seconds_of(partial(evaluate, chosen, SimEngine(), trace, spec))

@@ -34,7 +34,9 @@ def race_vllm(trace: Trace, cache_tokens: int, load: Load, rounds: int) -> Race:
             return seconds_of(vllm.finish) - vllm.scripting_seconds
 
         time_ours = partial(time_run, simulator, trace, cache_tokens, load)
-        ours, theirs = simulator.end / in_turn([time_ours, time_vllm], rounds, warm_up=False)
+        ours, theirs = simulator.clients.end / in_turn(
+            [time_ours, time_vllm], rounds, warm_up=False
+        )
         turns = f"{turns_of(simulator):,} and {turns_of(vllm):,} turns"
     return Race(ours, theirs, "simulated seconds a second", f"{turns}, against the weightless vLLM")
 

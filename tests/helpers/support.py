@@ -121,7 +121,7 @@ def spec_of(cache_tokens, timing, layout=FULL, load=None, seed=0, max_hold=None,
     """A `max_hold` gives the replica a gate. `more` has other fields of either config."""
     run = {name: more.pop(name, None) or kind() for name, kind in (("fleet", Fleet), ("slo", Slo))}
     if max_hold is not None:
-        more |= {"admission": AdmissionConfig(max_hold), "has_gate": True}
+        more |= {"admission": AdmissionConfig(max_hold=max_hold), "has_gate": True}
     replica = ReplicaConfig(cache_tokens, timing, layout, **more)
     return RunSpec(replica, load or Load(), seed=seed, **run)
 

@@ -39,7 +39,7 @@ def keeps_the_books(name: str) -> None:
     arms = [Arm(name), Arm(name), Arm("lru")]
     for seed, layout in enumerate((FULL, FULL, Layout(1, 2, 64, dense=True))):
         rng, engine, now = np.random.default_rng(seed), SimEngine(), 0.0
-        engine.reset(_trace(seed), _POOL_TOKENS, _CROWDED, layout)
+        engine.reset(_trace(seed), RunSpec(ReplicaConfig(_POOL_TOKENS, _CROWDED, layout)))
         while not engine.done:
             engine.switch(arms[rng.integers(len(arms))], warm=rng.random() < 0.8)
             now += rng.exponential(20)
@@ -93,7 +93,7 @@ def admits_as_in_vllm(name: str, vllm: Engine) -> None:
 def adds_up(name: str) -> None:
     """its part and whole are finite sums, however the events are split"""
     engine = SimEngine()
-    engine.reset(_trace(0), _POOL_TOKENS, _CROWDED)
+    engine.reset(_trace(0), RunSpec(ReplicaConfig(_POOL_TOKENS, _CROWDED)))
     records = engine.advance(math.inf).records
     (feature,) = (function for (own, _), function in ADDED_FEATURES.items() if own == name)
     whole: Floats = np.array(feature(records.copy(), _POOL_TOKENS), float)

@@ -28,7 +28,7 @@ def service_of(engine: Engine, load: Load, slo: Slo, warm_up: float = 0.0) -> Se
     assert engine.waiting
     progress, trace = engine.waiting.progress, engine.trace
     sent, first_token, finished = (progress[name] for name in ("sent", "first_token", "finished"))
-    end = engine.end if engine.end < math.inf else float(finished.max(initial=0))
+    end = engine.clients.end if engine.clients.end < math.inf else float(finished.max(initial=0))
     first = int(warm_up * np.isfinite(sent).sum())
     start = max(load.warm_up_seconds, float(np.sort(sent)[first]) if first else 0.0)
     is_late = finished >= start
