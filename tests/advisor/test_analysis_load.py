@@ -97,7 +97,7 @@ def test_overload_within_the_error_of_the_costs_is_no_verdict(capsys):
 
 
 def test_costs_that_were_never_measured_leave_a_slight_overload_open(capsys):
-    write_log(0.55 * np.arange(301), prefixes=40)
+    write_log(0.72 * np.arange(301), prefixes=40)
     printed, _ = analyzed(capsys, *TIMED)
     record = Run("run").record
     assert printed.startswith("At the limit") and "What to run is open" in printed
@@ -108,15 +108,16 @@ def test_costs_that_were_never_measured_leave_a_slight_overload_open(capsys):
 def test_whether_a_replica_keeps_up_does_not_rest_on_a_guess_at_the_replies(capsys):
     """Each prompt is little but the long replies before it."""
     rows = [
-        {"timestamp": 3001 * chat + 30_000 * turn, "time_unit": "ms", "output_length": 2048}
+        {"timestamp": 7501 * chat + 30_000 * turn, "time_unit": "ms", "output_length": 2048}
         | {"input_length": 64 * (count := 1 + 33 * turn)}
         | {"hash_ids": list(range(100 * chat, 100 * chat + count))}
         | ({"output_length": 2} if turn == 2 else {})
-        for chat in range(60)
+        for chat in range(120)
         for turn in range(3)
     ]
     save(Path("log"), lines(rows))
-    words = ["trace=log", "cache.tokens=1000000", "timing.costs=costs.json"]
+    words = ["trace=log", "cache.tokens=1000000", "timing.costs=costs.json", "exact=true"]
+    words += ["timing=batched", "timing.max_num_seqs=4"]
     assert "depends on how replies return" in analyzed(capsys, *words)[0]
     assert Run("run").record["overloaded"] is None
     analyzed(capsys, *words, "replies=intact")

@@ -21,7 +21,8 @@ from wakman.traffic.timing import Timing
 
 COSTS = Costs(0.25, 0, 2e-3, 0, 0)
 BATCHED = Timing("batched")
-ROW, TURN = {"input_length": 64, "output_length": 2}, {"in": 64, "out": 2, "hash_ids": [0]}
+ROW = {"input_length": 64, "output_length": 2, "block_size": 64}
+TURN = {"in": 64, "out": 2, "hash_ids": [0]}
 
 
 def write_chats(path, conversations=240, tick=0.001, shared=0):
@@ -191,7 +192,10 @@ def test_a_log_with_no_clock_is_planned_with_the_pauses_that_the_user_gives(
 @pytest.mark.parametrize(
     ("rows", "cause"),
     [
-        ([{"requests": [TURN | {"t": 0}, TURN | {"t": 5}]}] * 60, "so set start_gap"),
+        (
+            [{"block_size": 64, "requests": [TURN | {"t": 0}, TURN | {"t": 5}]}] * 60,
+            "so set start_gap",
+        ),
         ([ROW | {"timestamp": 50 * n, "hash_ids": [n]} for n in range(10)], "so set time_unit"),
         (
             [ROW | {"timestamp_s": n // 100 * 60, "hash_ids": [n]} for n in range(1000)],

@@ -5,6 +5,7 @@ import os
 from collections import Counter
 from contextlib import closing, contextmanager
 
+import hold_all  # noqa: F401
 import numpy as np
 
 from wakman.arrays import NONE

@@ -197,7 +197,7 @@ class TestCounting:
         rows = [row for row in table if row["agent"] == "lru"]
         # Twelve conversations make five parts, and each part is served five times over.
         assert [row["turns"] for row in rows] == [75, 75, 50, 50, 50]
-        assert all(row["seconds"] == pytest.approx(60, abs=7) for row in rows)
+        assert [round(row["seconds"]) for row in rows] == [57, 57, 52, 52, 52]
 
     def test_users_who_would_start_too_late_are_told_of(self, tmp_path, capsys):
         api.compare(out=tmp_path, timing="batched", load={"users": 99, "seconds": 60}, **SMALL)

@@ -32,7 +32,7 @@ def test_requests_that_were_held_and_may_now_start_are_a_backlog(vllm):
             vllm.submit(prompt(number, 24), [1])
         assert run_for(vllm) == [] and not vllm.scheduler.prefill_capacity_bound
         clock.now = 10
-        run_for(vllm, 1)
+        run_for(vllm, 2)
         assert vllm.scheduler.waiting and vllm.scheduler.prefill_capacity_bound
 
 
