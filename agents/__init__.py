@@ -1,1 +1,1 @@
-"""The learners, and their training."""
+"""The learners (PPO, DQN and contextual bandits), and the loop that trains them."""

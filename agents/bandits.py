@@ -24,10 +24,10 @@ from wakman.selection.learned import Layer, Normalisation
 @dataclass
 class BanditSettings(LearnerSettings):
     exploration: float = 0.2
-    """This weighs an arm's uncertainty, in the units of that lead."""
+    """The weight of an arm's uncertainty, in the units of its lead."""
     ridge: float = 0.1
     hold_steps: int = 20
-    """A round of training lasts this many steps. The trained selector chooses at every step."""
+    """The steps in a round of training. The trained selector chooses at every step."""
 
     def __post_init__(self) -> None:
         require_positive("agent.exploration", self.exploration, or_zero=True)

@@ -8,7 +8,7 @@ import numpy as np
 from wakman.arrays import Floats
 
 _MAX_POINTS, _MIN_STEPS = 20, 64
-_SMOOTHED_STEPS = 2048  # A point with fewer is too noisy to read, so it takes in those before it.
+_SMOOTHED_STEPS = 2048  # A point with fewer steps is too noisy, so it includes earlier ones.
 
 
 def lead_of(info: dict[str, Any], hits: str = "lead_on_best_tokens") -> tuple[float, float]:
@@ -19,7 +19,7 @@ def lead_of(info: dict[str, Any], hits: str = "lead_on_best_tokens") -> tuple[fl
 
 
 class Curve:
-    """It cuts a run into equal slices, and keeps each environment's lead and whole in each."""
+    """Cuts a run into equal slices, and sums each environment's lead and whole in each slice."""
 
     def __init__(self, run_steps: int, envs: int, by_turns: bool) -> None:
         slices = min(max(run_steps // max(_MIN_STEPS, 4 * envs), 1), _MAX_POINTS)

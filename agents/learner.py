@@ -15,11 +15,11 @@ from wakman.selection.learned import Layer, Normalisation
 Env = gymnasium.Env[Float32s, np.int64]
 
 EXPERIENCE = "experience."
-"""This prefix marks tensors that suit one run only, and that a later run does not take up."""
+"""The prefix of the tensors that suit one run only, which a run that continues it leaves out."""
 
 
 class Stage(NamedTuple):
-    """A stage is the part of a run between two checkpoints. It begins with new episodes."""
+    """The part of a run between two checkpoints. Every stage begins with new episodes."""
 
     steps_before: int
     steps: int
@@ -32,7 +32,7 @@ class Stage(NamedTuple):
 
 
 class Network(NamedTuple):
-    """A network scores the arms from an observation, and the best arm scores highest."""
+    """A network that scores the arms from an observation. The best arm scores highest."""
 
     normalisation: Normalisation
     layers: tuple[Layer, ...]
@@ -43,7 +43,7 @@ class Update(NamedTuple):
     """How one update of a policy went. What a learner does not have is NaN."""
 
     steps: int
-    """Of the whole run."""
+    """The steps of the whole run so far."""
     entropy: float
     kl: float
     """An estimate of how far the update moved the policy."""
@@ -51,7 +51,7 @@ class Update(NamedTuple):
 
 
 class Learner(ABC):
-    """A learner trains for one stage from the last one's state, so a resumed run is the same."""
+    """Trains for one stage from the last stage's state, so that a resumed run is the same."""
 
     updates: Sequence[Update] = ()
 

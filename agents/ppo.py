@@ -20,11 +20,13 @@ class PpoSettings(Sb3Settings):
     gae_lambda: float = 0.9
     """A higher value trusts the rewards more, and the value estimates less."""
     clip_range: float = 0.2
-    """This limits how far an update may change the chance of an action."""
+    """The limit on how far an update may change the chance of an action."""
     entropy_weight: float = 0.001
     head_start: float = 4.0
-    """This is added to the initial logit of a policy that learns online, as `return_time` does.
-    That pays only when kept for minutes, which uniform exploration would never do."""
+    """A bonus on the initial logit of a policy that learns online, as `return_time` does.
+
+    Such a policy pays only when kept for minutes, which uniform exploration would never do.
+    """
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -22,21 +22,23 @@ _BUFFER = ("observations", "next_observations", "actions", "rewards", "dones", "
 _MIN_VARIANCE = 1e-3  # A feature that hardly moved in training must not be magnified later.
 _MIN_RATE = 0.02
 _LOGGED = ("entropy_loss", "approx_kl", "value_loss", "loss")
-_MAX_UPDATES = 32  # Of a stage, in which DQN makes a thousand.
+_MAX_UPDATES = 32  # The updates logged for a stage, in which DQN makes a thousand.
 
 
 @dataclass
 class Sb3Settings(LearnerSettings):
     envs: int = 16
-    """This many episodes run at once, so that an update sees many mixes. vLLM runs one."""
+    """The episodes that run at once, so that an update sees many mixes. vLLM runs only one."""
     batch_size: int = 256
     learning_rate: float = 1e-3
-    """The rate starts here, and falls to nearly 0 by the end of the run."""
+    """The initial learning rate, which falls to nearly 0 by the end of the run."""
     gamma: float = 0.97
-    """This is the discount per step. With 30-second steps, 0.97 looks about 17 minutes ahead."""
+    """The discount per step. With 30-second steps, 0.97 looks about 17 minutes ahead."""
     switch_cost: float = 0.02
-    """A switch costs this many points of an episode's hit rate or score. Among arms that do
-    equally well, it teaches the selector to keep the one that it has."""
+    """The cost of a switch, in points of an episode's hit rate or score.
+
+    Among arms that do equally well, the cost teaches the selector to keep the one that it has.
+    """
     hidden_sizes: list[int] = field(default_factory=lambda: [64, 64])
 
     def __post_init__(self) -> None:
@@ -87,7 +89,7 @@ class Sb3Learner(Learner):
             seed=stage.seed,
         )
         adam = self.model.policy.optimizer
-        for weights in adam.param_groups[0]["params"]:  # Adam's first step would do this.
+        for weights in adam.param_groups[0]["params"]:  # Make Adam's state now, for `restore`.
             moments = {name: torch.zeros_like(weights) for name in ("exp_avg", "exp_avg_sq")}
             adam.state[weights] = {"step": torch.tensor(0.0), **moments}
 
@@ -98,7 +100,7 @@ class Sb3Learner(Learner):
         updates: dict[int, Update] = {}
 
         def note_update(*_: Any) -> bool:
-            """SB3 calls this at every step, and leaves the last update's figures in its logger."""
+            """Note any new update, whose figures SB3 leaves in its logger. SB3 calls every step."""
             logged = logger.name_to_value
             if (count := logged.get("train/n_updates")) and count not in updates:
                 steps = self._stage.steps_before + self.model.num_timesteps
@@ -146,10 +148,18 @@ class Sb3Learner(Learner):
 
 
 def selector_of(model: Any) -> LearnedSelector:
-    """Return a selector that acts as this SB3 model does, when that predicts deterministically.
+    """Convert a Stable-Baselines3 model into a selector that can be compared, saved and served.
 
-    The model needs an MLP policy and a `PolicySwitch-v0` environment, with `VecNormalize` or not.
-    Any other wrapper that changes its observations or actions is refused.
+    Args:
+        model: A model with a plain MLP policy, with Tanh or ReLU between its layers. Its
+            environment must be a `PolicySwitch-v0`, with `VecNormalize` or without.
+
+    Returns:
+        A selector that acts as the model does when it predicts deterministically.
+
+    Raises:
+        WakmanError: If the model has no such policy or environment, or another wrapper changes its
+            observations or actions, which a selector file cannot reproduce.
     """
     if model.get_env() is None:
         raise WakmanError("the model has no environment to tell its arms; call set_env first")

@@ -36,7 +36,7 @@ Episode = dict[str, Any]
 
 
 class Training:
-    """This is one training run. Its checkpoint gets `provenance`, the steps and any earlier run."""
+    """One training run. Its checkpoints record `provenance`, the steps and any earlier run."""
 
     def __init__(
         self,
@@ -56,7 +56,7 @@ class Training:
         self._provenance["reward"] = self._env.reward
         self.counts = (*EPISODE_COUNTS, *SERVICE_COUNTS * self._by_turns)
         self.episodes: list[Episode] = []
-        """Each finished episode has its `counts` here, with the run's `steps` by then."""
+        """The `counts` of each finished episode, with the run's `steps` by then."""
         self.updates: list[Update] = []
         simulated = isinstance(self._env.engine, SimEngine)
         self._stage_steps = checkpoint_steps or (_SIMULATED_STAGE if simulated else _REAL_STAGE)
@@ -79,7 +79,7 @@ class Training:
         self._provenance["continues"] = earlier.provenance
 
     def resume(self, checkpoint: Path) -> None:
-        """Take up this same run where it stopped."""
+        """Resume this same run from where it stopped."""
         earlier, state = self._read(checkpoint)
         self._provenance, self.steps_taken = earlier.provenance, earlier.provenance["steps"]
         self.episodes = [
@@ -181,7 +181,7 @@ class Training:
 
 
 class _Watched(gymnasium.Wrapper[Float32s, np.int64, Float32s, np.int64]):
-    """It tells of each step, with the `info` before and after it."""
+    """Reports each step to a callback, with the `info` before and after it."""
 
     def __init__(self, env: Env, on_step: Callable[[Episode, Episode, bool], None]) -> None:
         super().__init__(env)

@@ -1,4 +1,4 @@
-"""Checks that a model's wrappers leave it the observations and actions that a selector has."""
+"""Checks that no wrapper changes a model's observations or actions, so that it can be exported."""
 
 import re
 from typing import Any
@@ -32,7 +32,7 @@ def check_wrappers(vector_env: Any) -> None:
         raise WakmanError("cannot export this model: its environment is no PolicySwitch-v0")
     if env is not None and isinstance(env.unwrapped.engine, SimEngine):
         _try_out(env)
-    else:  # We cannot step this one and take that back, so its wrappers' classes must tell.
+    else:  # Steps in this environment cannot be undone, so judge its wrappers by their classes.
         for name in re.findall(
             r"<(\w+)(?=<(?!PolicySwitch-v0>))", vector_env.env_method("__str__")[0]
         ):
@@ -49,7 +49,7 @@ def _try_out(env: Any) -> None:
     try:
         layer = env
         while layer is not inner:
-            if type(layer).__name__ == "Monitor":  # SB3's would write our episode to its file.
+            if type(layer).__name__ == "Monitor":  # SB3's Monitor would log the trial episode.
                 layer.results_writer, layer.allow_early_resets = None, True
             layer = layer.env
         observation, is_over = env.reset(seed=0)[0], False

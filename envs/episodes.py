@@ -47,7 +47,7 @@ def named_scenarios(traffic: Traffic) -> dict[str, Scenario]:
 
 
 def choose_scenario(traffic: Traffic, wanted: Any, rng: np.random.Generator) -> Scenario:
-    """`wanted` is a name, a place among the names, or None to draw one."""
+    """Return the scenario that `wanted` names or numbers, or draw one if it is None."""
     items = _items_of(traffic)
     if wanted is None:
         place = int(rng.integers(len(items))) if len(items) > 1 else 0
@@ -72,7 +72,7 @@ def choose_scenario(traffic: Traffic, wanted: Any, rng: np.random.Generator) -> 
 def draw_episode(
     scenario: Scenario, timing: Timing, load: Load, seconds: float | None, rng: np.random.Generator
 ) -> Drawn:
-    """Of a trace that is longer than `seconds`, draw a stretch of that length."""
+    """Draw an episode's traffic. A trace longer than `seconds` gives a stretch of that length."""
     if not isinstance(scenario.traffic, Trace):
         return scenario.draw(draw_seed(rng), timing, load)
     drawn = scenario.draw(0, timing, load)

@@ -1,9 +1,10 @@
 """Turns goodput into a reward that a learner can compare from one scenario to the next.
 
 One scenario has ten turns a minute, and another four hundred. So a fixed arm serves each episode
-first, in the simulator, and the learner is paid its lead on that run. The luck of the arrivals
-then cancels (Mao et al., ICLR 2019). What is left of it grows with the root of the turns, so the
-lead is divided by that. No action changes the baseline or the scale, so the best actions stay.
+first, in the simulator, and the learner is paid its lead on that baseline, in which the luck of the
+arrivals cancels (Mao et al., ICLR 2019). The remaining noise grows with the square root of the
+turns, so the lead is divided by that root. No action changes the baseline or the scale, so the best
+actions stay the same.
 """
 
 import math
@@ -20,13 +21,16 @@ from wakman.policies.registry import parse_arm
 
 BASELINE = "return_time+reserve(seconds=30)"
 
-_MIN_SHARE = 0.25  # Of the baseline's turns. A hopeless overload must not outweigh all the rest.
+_MIN_SHARE = 0.25  # A floor on the scale, so that a hopeless overload cannot outweigh the rest.
 _USUAL_TURNS, _USUAL_STEPS = 30, 60  # With these, the rewards sum to a share of the turns.
 
 
 class Paired(gymnasium.Wrapper[Float32s, np.int64, Float32s, np.int64]):
-    """`info` gains `lead_turns`, the lead so far, and `baseline_turns`, the scale spread evenly
-    over the steps."""
+    """Pays the lead on the baseline in place of the environment's reward.
+
+    `info` gains `lead_turns`, the lead so far, and `baseline_turns`, the scale spread evenly over
+    the steps.
+    """
 
     def __init__(self, env: PolicySwitchEnv) -> None:
         super().__init__(env)

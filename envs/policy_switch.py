@@ -1,4 +1,4 @@
-"""The Gymnasium environment."""
+"""`PolicySwitch-v0`, the Gymnasium environment in which an agent switches an engine's policies."""
 
 from bisect import bisect_left
 from collections.abc import Sequence
@@ -40,54 +40,79 @@ _OPTIONS = ("traffic", "cache_tokens", "scenario")
 
 
 class PolicySwitchEnv(gymnasium.Env[Float32s, np.int64]):
-    """Choose the policies of a prefix cache, step by step, as it serves a trace.
+    """Choose the eviction and admission policies of an LLM server, step by step, under traffic.
 
     ## Action
-    The index of an arm in `arms`. It governs for the next `step_seconds` of traffic.
-    A switch drops no block, and the new policy starts warm. With `guard_seconds` above 0, a
-    server's guard overrules the actions for a while once the hit rate has stayed behind LRU's.
-    In batched timing an arm may name an admission policy too, which holds a request for `max_hold`
-    seconds at most. It governs the CPU `tier` too, unless that has a policy of its own.
-    A `fleet` of several replicas takes an array, with an index for each.
+
+    The action is the index of an arm in `arms`, which governs for the next `step_seconds`. A switch
+    drops no block, and the new policy starts warm. In batched timing an arm may name an admission
+    policy too. A `fleet` of several replicas takes an array, with an index for each.
 
     ## Observation
-    The features named in `feature_names`, each from -1 to 1. Batched timing adds those of the load.
-    A fleet has a row for each replica. Its rewards and `info` are of all replicas together.
+
+    The observation has the features in `feature_names`, each from -1 to 1. Batched timing adds the
+    features of the load. A fleet has a row for each replica, while the rewards and `info` cover all
+    replicas together.
 
     ## Reward
-    With `reward="hit_rate"`, the step's hit tokens over the episode's prompt tokens, so that the
-    rewards sum to the episode's hit rate. `reward="lead"` subtracts the hits of a shadow LRU,
-    which leaves the best actions as they are and removes most of the noise. `"lead_on_best"`
-    subtracts those of the arm's shadow that has been leading, which removes more.
-    In batched timing the episode's prompts depend on the actions, so a reward is the change in its
-    ratio to the prompts so far. The rewards sum to the same.
 
-    Batched timing has two more. `"throughput"` is the turns that ended in the step, and
-    `"goodput"` those of them whose first token came within `slo`. So that starving a request does
-    not pay, both lose `wait_charge` for each second that any request waits beyond the SLO, and a
-    whole turn for each request that starts ahead of one which has waited six minutes.
+    - `"hit_rate"` is the step's hit tokens over the episode's prompt tokens, so the rewards sum to
+      the episode's hit rate.
+    - `"lead"` subtracts the hits of a shadow LRU, which leaves the best actions as they are and
+      removes most of the noise.
+    - `"lead_on_best"` subtracts the hits of whichever arm's shadow has been leading, which removes
+      more of the noise.
+    - `"throughput"`, in batched timing, is the turns that ended in the step.
+    - `"goodput"`, in batched timing, counts only the turns whose first token met `slo`.
+
+    In batched timing the episode's prompts depend on the actions, so each of the first three is the
+    change in its ratio to the prompts so far, and the sum is the same. So that starving a request
+    does not pay, the last two lose `wait_charge` for each second that any request waits beyond the
+    SLO, and a turn for each request that starts ahead of one which has waited six minutes.
 
     ## Episode
-    `traffic` is a trace to replay, a workload from which each episode draws a new one, or a list
-    of those to draw from. `reset` can ask for one of `scenarios`.
-    Of a trace that is longer than `episode_seconds`, each episode draws a stretch of that length.
-    `cache_tokens` is a size, or a range from which each episode draws one, log-uniformly. The
-    scenarios of `serving` and `serving-random` have their own pools, costs and loads.
-    An episode is truncated once the trace has ended and every request has been admitted.
-    With `timing="batched"`, a turn follows its predecessor's reply, and `load` sets how many users
-    there are and when the episode ends. The seed of `reset` orders the conversations for them.
-    An episode never terminates.
+
+    An episode never terminates, and is truncated once the trace has ended and every request has
+    been admitted. In batched timing a turn follows its predecessor's reply, `load` sets how many
+    users there are and when the episode ends, and the seed of `reset` orders their conversations.
 
     ## Info
-    The episode so far: `seconds`, `prompt_tokens`, `hit_tokens`, `hit_rate`, `switches`, and
-    `lead_tokens` and `lead_on_best_tokens`, the hits beyond those shadows'.
-    Also `scenario`, `cache_tokens`, and `rejected`: the requests that are too large to be served.
-    On a server or in batched timing, `ttft_mean` is the mean of the seconds to the first token.
-    Batched timing has `turns`, `good_turns`, and for the charges `late_seconds` and `overtakes`.
-    Hits are the GPU pool's. With a tier, `cpu_hit_tokens` counts those that were loaded.
 
-    ## Rendering
-    With `render_mode="rgb_array"`, a picture of the traffic, hit rate and policies so far.
+    `info` sums up the episode so far: `seconds`, `prompt_tokens`, `hit_tokens`, `hit_rate`,
+    `switches`, and `lead_tokens` and `lead_on_best_tokens`, the hits beyond the two shadows'. It
+    also has `scenario`, `cache_tokens`, and `rejected`, the requests that are too large to serve.
+    On a server or in batched timing, `ttft_mean` is the mean time to the first token. Batched
+    timing adds `turns`, `good_turns`, and `late_seconds` and `overtakes` for the two charges. Hits
+    are the GPU pool's, and with a tier `cpu_hit_tokens` counts the tokens that were loaded.
+
+    ## Arguments
+
+    Args:
+        traffic: A `Trace` to replay, a `Workload` from which each episode draws a trace, a
+            scenario, or a list of those to draw from. The default is `Workload()`. The workloads
+            `serving` and `serving-random` bring their own pools, costs and loads.
+        arms: The name of a set of arms, or a list of arms or their names.
+        cache_tokens: The pool's size, or a range from which each episode draws log-uniformly.
+        timing: A `Timing`, or its name: `"serial"`, `"paced"` or `"batched"`.
+        engine: An `EngineSettings`, or the name of an engine. The default is the simulator.
+        reward: One of the rewards above.
+        step_seconds: The seconds of traffic in a step.
+        shadow_tokens: The block size of the shadows. Larger blocks are faster and less exact.
+        layout: The model's cache groups.
+        render_mode: `"rgb_array"` to draw the traffic, hit rate and policies so far.
+        episode_seconds: The length of the stretch that each episode draws from a longer trace.
+        guard_seconds: How long the hit rate may stay behind LRU's before the guard overrules the
+            actions for a while, as in a server. 0 turns it off, and None follows the traffic.
+        load: The users of batched timing.
+        slo: The limit on the time to first token.
+        wait_charge: The turns that a second's wait beyond the SLO costs. 0 turns both charges off.
+        tier: A CPU tier, which the arm governs too unless the tier has a policy of its own.
+        fleet: The number of replicas, and their router.
+        **admission: The settings of admission, such as `max_hold`, the most seconds that an
+            admission policy may hold a request.
+
+    Raises:
+        WakmanError: If an argument is unknown or out of range, or does not suit the others.
     """
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 10}  # noqa: RUF012
@@ -170,7 +195,19 @@ class PolicySwitchEnv(gymnasium.Env[Float32s, np.int64]):
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Float32s, dict[str, Any]]:
-        """`options` may give this episode its own `scenario`, `traffic` or `cache_tokens`."""
+        """Start a new episode, with an empty pool.
+
+        Args:
+            seed: The seed of the episode's draws, and of later episodes that have none.
+            options: This episode's own `scenario` (a name or an index), `traffic` or
+                `cache_tokens`.
+
+        Returns:
+            The first observation, and `info`.
+
+        Raises:
+            WakmanError: If an option is unknown, or the traffic does not suit the engine.
+        """
         super().reset(seed=seed)
         self._is_ready, given, rng = False, options or {}, self.np_random
         for name in given.keys() - _OPTIONS:
@@ -201,13 +238,22 @@ class PolicySwitchEnv(gymnasium.Env[Float32s, np.int64]):
             self._prompts_before = tuple(offsets_of(self.engine.trace.prompt_tokens).tolist())
         self._admitted_tokens = 0
         self.actions: list[Any] = []
-        """Those of this episode so far."""
+        """The actions of this episode so far."""
         self._policies: list[tuple[float, str]] = []
         self._tokens = dict.fromkeys(HIT_REWARDS, 0)
         self._progress, self._is_ready = Progress(), True
         return self.observation(), self._info()
 
     def step(self, action: Any) -> tuple[Float32s, float, bool, bool, dict[str, Any]]:
+        """Serve `step_seconds` of traffic under the arm that `action` names.
+
+        Returns:
+            The observation, the reward, False, whether the episode is truncated, and `info`.
+
+        Raises:
+            WakmanError: If the action is out of range, no episode has begun, or an error cut an
+                earlier step short.
+        """
         self._check_ready()
         choices, controllers, leaders = self._choices_in(action), self._control.controllers, []
         before, first, self._is_ready = self._earned(), controllers[0], False
@@ -239,7 +285,11 @@ class PolicySwitchEnv(gymnasium.Env[Float32s, np.int64]):
         return np.stack(rows) if self._is_fleet else rows[0]
 
     def save_state(self) -> Snapshot:
-        """Return the episode as it stands, for `restore_state`. It takes the simulator."""
+        """Return the episode as it stands, which `restore_state` can go back to many times.
+
+        Raises:
+            WakmanError: If the engine is not the simulator, or no episode has begun.
+        """
         if not isinstance(self.engine, SimEngine):
             raise WakmanError("only the simulator's state can be saved; use engine=sim")
         self._check_ready()
@@ -249,7 +299,11 @@ class PolicySwitchEnv(gymnasium.Env[Float32s, np.int64]):
         return Snapshot(self, [*constants, self.action_space, self.observation_space])
 
     def restore_state(self, state: Snapshot) -> tuple[Float32s, dict[str, Any]]:
-        """Go back to a saved state, even from another episode. Return what `reset` would."""
+        """Go back to a saved state, even of another episode, and return its observation and info.
+
+        Raises:
+            WakmanError: If this environment did not save the state.
+        """
         if not (isinstance(state, Snapshot) and state.root is self):
             raise WakmanError("a state goes back only into the environment that saved it")
         state.restore()
@@ -298,7 +352,7 @@ class PolicySwitchEnv(gymnasium.Env[Float32s, np.int64]):
             raise WakmanError("no episode has begun, or an error cut a step short; reset first")
 
     def _earned(self) -> float:
-        """Return the rewards so far. Where the episode's prompts are known, they are in tokens."""
+        """Return the rewards so far. Outside batched timing, they are still in tokens."""
         if self.reward in SERVICE_REWARDS:
             return self._progress.earned(self.reward, self.wait_charge)
         tokens = self._tokens[self.reward]
@@ -336,7 +390,7 @@ class PolicySwitchEnv(gymnasium.Env[Float32s, np.int64]):
 
 
 class _Agent(Selector):
-    """Stands in the controller for whoever calls `step`."""
+    """A selector that passes the action of `step` on to the controller."""
 
     def __init__(self, arms: tuple[Arm, ...], step_seconds: float, shadow_tokens: int) -> None:
         self.arms, self.step_seconds, self.shadow_tokens = arms, step_seconds, shadow_tokens

@@ -8,7 +8,7 @@ from wakman.engines.base import Engine
 from wakman.jit import gil_kernel
 
 STARVED_SECONDS = 360.0
-"""This is beyond the default `max_hold`, under which no request is overtaken so late."""
+"""The wait after which a request is starved, which is beyond the default `max_hold`."""
 
 
 class Progress(NamedTuple):

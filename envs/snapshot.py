@@ -34,9 +34,9 @@ _CONSTANT = (
 
 
 class Snapshot:
-    """It covers all that `root` leads to, but for `constants`. It can be restored many times.
+    """The state of all that `root` leads to, except `constants`, to be restored many times.
 
-    Globals, the order of a set, and the insides of objects that C code keeps are beyond it.
+    A snapshot does not cover globals, the order of a set, or state that C code keeps.
     """
 
     def __init__(self, root: object, constants: Iterable[object] = ()) -> None:
@@ -103,7 +103,7 @@ def _whole(item: Any) -> Any:
 
 
 def _bytes_of(whole: np.ndarray) -> np.ndarray:
-    """NumPy copies records field by field, and bytes many times as fast."""
+    """View records as bytes, which NumPy copies many times as fast as field by field."""
     is_plain = whole.dtype.names and whole.flags.c_contiguous and not whole.dtype.hasobject
     return whole.reshape(-1).view(np.uint8) if is_plain else whole
 

@@ -1,7 +1,8 @@
-"""Choose an LLM server's prefix-cache eviction policy from its live traffic.
+"""Eviction and admission for an LLM server's prefix cache, chosen from its live traffic.
 
-The public names are those in `__all__`, here and in `wakman.api`, `wakman.envs`, `wakman.policies`,
-`wakman.selection`, `wakman.traffic` and `wakman.vllm`. Everything else is private.
+The public names are those in `__all__`, here and in `wakman.admission`, `wakman.api`,
+`wakman.envs`, `wakman.policies`, `wakman.selection`, `wakman.traffic` and `wakman.vllm`. Everything
+else is private.
 """
 
 from wakman.errors import WakmanError

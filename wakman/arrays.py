@@ -16,10 +16,10 @@ Bools = NDArray[np.bool_]
 Records = NDArray[np.void]
 
 NONE = -1
-"""In place of an id: no such block, content or queue."""
+"""The id that stands for no block, content or queue."""
 
 HASH_FACTOR = 0x2545F4914F6CDD1D
-"""Odd, with no pattern in its bits, so that a product with it scatters keys."""
+"""The multiplier of multiplicative hashing: odd, and with no pattern in its bits."""
 
 _CACHE_LINE = 64
 
@@ -38,7 +38,7 @@ def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
 
 
 class _ReadOnlyArray(np.ndarray):
-    """NumPy's `add.at` and its kin ignore the flag that makes an array read-only."""
+    """An array that also refuses `add.at` and its kin, which ignore NumPy's read-only flag."""
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **keywords: Any) -> Any:
         if method == "at" and not inputs[0].flags.writeable:

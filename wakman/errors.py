@@ -7,7 +7,10 @@ from numbers import Integral
 
 
 class WakmanError(ValueError):
-    """Bad input. The command line prints the message alone, with no traceback."""
+    """Input that wakman refuses, with a message that names the cause.
+
+    The command line prints the message alone, with no traceback.
+    """
 
 
 class PolicyError(WakmanError):

@@ -19,7 +19,7 @@ class Registration(NamedTuple):
     kind: str
     name: str
     file: Path | None
-    """The extension that was being loaded, if one was."""
+    """The file that made the registration, or None if a script or notebook did."""
 
 
 registrations: list[Registration] = []
@@ -29,7 +29,7 @@ _sources: dict[str, bytes] = {}
 
 
 def claim_name(kind: str, name: str, built_in: Container[str]) -> None:
-    """Take a name for an extension. Policies and selectors share theirs, as both are agents."""
+    """Reserve a name for an extension. Policies and selectors are agents, so they share names."""
     if not (isinstance(name, str) and re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII)):
         raise WakmanError(f"a {kind}'s name must be a letter, then letters, digits or _: {name!r}")
     rivals = _AGENT_KINDS if kind in _AGENT_KINDS else (kind,)

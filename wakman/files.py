@@ -20,5 +20,5 @@ def write_atomically(path: Path, content: str | bytes) -> None:
 
 
 def expand_home(path: str | Path) -> str:
-    """As a shell does, it leaves `~name` alone if there is no such user. pathlib would raise."""
+    """Expand `~` as a shell does: an unknown `~name` stays as it is, where pathlib would raise."""
     return os.path.expanduser(path)  # noqa: PTH111

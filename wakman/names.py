@@ -20,8 +20,10 @@ OTHER_AGENTS = (
     *("auto", "wakman", "wakman_tuned", "linucb", "thompson", "ppo", "dqn"),
     *("belady", "infinite", "stock"),
 )
-"""The names, other than those of policies, that an extension cannot take. It may take any
-that came after the first release."""
+"""The agents' names, other than those of policies, that an extension cannot take.
+
+A built-in agent that is not listed gives way to an extension of the same name.
+"""
 
 
 def with_parameters(name: str, parameters: Mapping[str, Any]) -> str:

@@ -57,7 +57,7 @@ class SampledStep(NamedTuple):
     """A step of a schedule, in which each request has its own length."""
 
     requests: tuple[tuple[int, int], ...]
-    """Each one's tokens in the cache, and those that it computes."""
+    """The tokens that each request has in the cache, and those that it computes."""
     seconds: float
     share: float = 0.0
     """The share of its schedule's time, under `reference`, that the step stands for."""
@@ -81,7 +81,7 @@ class TimedSchedule(NamedTuple):
 
 
 def read_steps(path: Path) -> list[TimedStep]:
-    """They are sorted, so that every second one covers the sizes evenly."""
+    """Return the timed steps, sorted so that every second one covers the sizes evenly."""
     with path.open(newline="") as file:
         rows = [[row[name] for name in TimedStep._fields] for row in csv.DictReader(file)]
     return sorted(TimedStep(int(a), int(b), int(c), int(d), float(s)) for a, b, c, d, s in rows)
@@ -110,7 +110,7 @@ def splits_of(steps: list[TimedStep]) -> dict[str, tuple[list[TimedStep], list[T
 
 
 def errors_of(costs: Costs, steps: Sequence[TimedStep | SampledStep]) -> Floats:
-    """An error above 0 means that the formula gives too long a time."""
+    """Return each step's relative error, which is above 0 if the formula's time is too long."""
     return np.array([step.predicted(costs) / step.seconds - 1 for step in steps])
 
 
@@ -149,9 +149,9 @@ def tables_of(steps: list[TimedStep]) -> list[str]:
 
 
 def time_of(steps: Sequence[SampledStep], costs: Costs | None = None) -> float:
-    """Return the measured time, or that under some costs, of all that these steps stand for.
+    """Return the time of all that these steps stand for, as measured or else under `costs`.
 
-    Its unit is the time of their whole schedule under `reference`.
+    The unit is the time of their whole schedule under `reference`.
     """
     return sum(
         step.share * (step.predicted(costs) if costs else step.seconds) / step.predicted(REFERENCE)

@@ -36,7 +36,7 @@ STUDIES: dict[str, ModuleType] = {
 
 
 def run_study(study: ModuleType, path: Path) -> None:
-    """The rows so far are kept beside the table, so that a run which is cut short goes on."""
+    """Run a study's jobs. The rows so far are kept on disk, so that a run can be resumed."""
     unfinished = path.with_suffix(".unfinished")
     rows = read_table(unfinished)
     jobs = Parallel(-1, return_as="generator")(map(delayed(study.run), study.JOBS[len(rows) :]))

@@ -52,7 +52,7 @@ def render(folder: Path) -> dict[str, str | bytes]:
 
 
 def _summary(folder: Path, job: str = "") -> Summary:
-    """Summarise a run. Its arms are among the agents, and so are any rivals that ran apart."""
+    """Summarise a run, with its arms and any rivals that ran apart among the agents."""
     found = read_study(folder / job).tables
     rivals = read_study(_rivals(folder) / job).tables["arms"] if _has_rivals(folder) else []
     return Summary([*found["results"], *found["arms"], *rivals], found["arms"])

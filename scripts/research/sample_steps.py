@@ -76,7 +76,7 @@ def schedule_of(
 def sample(steps: Sequence[SampledStep], count: int) -> Iterator[SampledStep]:
     """Yield up to `count` steps of each kind, each with the share of all time that it stands for.
 
-    They are the steps under way at even intervals of the kind's time, so long ones come more often.
+    The steps are sampled at even intervals of the kind's time, so long ones come more often.
     """
     total = sum(step.seconds for step in steps)
     for kind in SAMPLED_KINDS:

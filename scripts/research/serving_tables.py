@@ -22,7 +22,7 @@ def _tables(folder: Path) -> dict[str, list[Row]]:
 
 
 def _summary(folder: Path, shipped_only: bool = False) -> ServiceSummary:
-    """PPO's further training seeds count as `ppo`, whose figures are then means over them."""
+    """Summarise a run. PPO's further training seeds count as `ppo`, which averages them."""
 
     def merged(row: Row) -> Row:
         seed = re.search(r"ppo-serving-(\d+)", row["agent"])

@@ -64,7 +64,7 @@ class PlannedStep(NamedTuple):
 
 
 Attention = Callable[..., torch.Tensor]
-"""A step's attention. It takes a layer's cache, and the new tokens' queries, keys and values."""
+"""A step's attention, which takes a layer's cache and the new tokens' queries, keys and values."""
 Row = dict[str, object]
 
 LLAMA_8B = ModelShape(32, 4096, 32, 8, 128, 14_336, 128_256, pool_tokens=400_000)
@@ -86,7 +86,7 @@ _FIGURES: dict[str, Callable[[list[float]], float]] = {
     "slowest": max,
 }
 _ROPE_BASE = 500_000.0
-# These are vLLM's defaults. It bounds the splits of attention in a step that fits a CUDA graph.
+# vLLM's defaults, with which it bounds the splits of attention in a step that fits a CUDA graph.
 _BLOCK_SIZE, _GRAPH_TOKENS, _GRAPH_SPLITS = 16, 512, 32
 
 
@@ -104,7 +104,7 @@ def planned_steps(pool_tokens: int) -> Iterator[PlannedStep]:
 
 
 def attend(queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
-    """Each is by request, token and head. The queries are those of the last tokens."""
+    """Return causal attention for the last tokens. Tensors are by request, token and head."""
     tokens, length = queries.shape[1], keys.shape[1]
     # `is_causal` would align the queries with the first keys, and so skip the context.
     mask = causal_lower_right(tokens, length) if tokens > 1 else None
@@ -229,7 +229,7 @@ class RandomTransformer:
 
 
 def check_attention(model: RandomTransformer) -> None:
-    """A kernel that skipped some of the context would be timed as a fast one."""
+    """Check the attention's output, since a kernel that skipped context would look fast."""
     keys, values = model.caches[0][:, None, :_LONGEST]
     shape, length = model.shape, keys.shape[1]
     for tokens in (1, 16):

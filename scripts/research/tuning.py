@@ -53,7 +53,7 @@ class ServingTuning:
         self.scenarios = list(compress(self.scenarios, is_kept))
         self._best = good.max(0)[is_kept]
         self.arm_scores: Floats = good[:, is_kept] / self._best
-        """By arm and scenario."""
+        """Each arm's score on each scenario."""
 
     def mean_scores(self, agents: Mapping[str, Agent]) -> dict[str, float]:
         scores = self._run(agents)[0] / self._best

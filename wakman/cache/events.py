@@ -1,4 +1,4 @@
-"""What an engine reports: requests taking blocks and letting them go.
+"""The events that an engine reports when a request takes or releases its blocks.
 
 Features, shadows and selectors learn of the traffic from these events alone.
 """
@@ -15,7 +15,7 @@ from wakman.jit import gil_kernel
 
 ADMIT, RESUME, FINISH, PREEMPT = range(4)
 PROGRESS = 4
-"""A server has cached one more chunk of a prompt. Only its exact shadow of LRU is told."""
+"""A server has cached one more chunk of a prompt. Only the exact LRU shadow gets this event."""
 
 EVENT = np.dtype(
     [
@@ -25,14 +25,24 @@ EVENT = np.dtype(
         ("prompt_tokens", np.int64),
         ("generated_tokens", np.int64),  # So far.
         ("computed_tokens", np.int64),  # Never fewer than at the request's previous event.
-        ("hit_tokens", np.int64),  # Told once a request: at its first admission, if known by then.
+        ("hit_tokens", np.int64),  # Reported once a request, at its first admission if known.
         ("busy_blocks", np.int64),  # Held by all requests just before the event.
     ]
 )
 
 
 class Events(NamedTuple):
-    """Event i concerns the chain `hashes[offsets[i]:offsets[i + 1]]`: its full computed blocks."""
+    """A batch of an engine's events, which hold nothing of a prompt's content.
+
+    An event's `kind` is `ADMIT` when a request first starts, `PREEMPT` when it loses its blocks,
+    `RESUME` when it starts again, and `FINISH` when it ends.
+
+    Attributes:
+        records: A NumPy record for each event, with `time`, `kind`, `request`, `prompt_tokens`,
+            `generated_tokens`, `computed_tokens`, `hit_tokens` and `busy_blocks`.
+        offsets: Event i has the hashes from `offsets[i]` to `offsets[i + 1]`.
+        hashes: The block hashes of each event's full, computed blocks, laid end to end.
+    """
 
     records: Records
     offsets: Int64s
@@ -45,7 +55,7 @@ class Events(NamedTuple):
 
 
 def disguised(events: Events) -> Events:
-    """Return a copy in which only the equality of hashes tells anything."""
+    """Return a copy with scrambled hashes, which reveal only whether two blocks are equal."""
     hashes = np.empty(len(events.hashes), np.int64)
     _scramble(events.hashes.view(np.uint64), hashes.view(np.uint64))
     return Events(events.records.copy(), events.offsets.copy(), hashes)
@@ -53,7 +63,7 @@ def disguised(events: Events) -> Events:
 
 @gil_kernel
 def _scramble(words: NDArray[np.uint64], out: NDArray[np.uint64]) -> None:
-    """Each step can be undone, so no two hashes become one."""
+    """Scramble the words with invertible steps, so that no two hashes collide."""
     for index in range(len(words)):
         word = words[index] + np.uint64(HASH_FACTOR)
         for _ in range(3):

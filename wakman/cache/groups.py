@@ -1,6 +1,6 @@
-"""All the cache groups of a pool together: what a hit needs, and how a prompt is cut into chunks.
+"""A pool's cache groups together: finding a prefix hit, and cutting a prefill into chunks.
 
-This follows vLLM's `KVCacheCoordinator`. Each kind of group has its own rules in specs.py.
+The module follows vLLM's `KVCacheCoordinator`. The rules of each kind of group are in specs.py.
 """
 
 import math
@@ -31,19 +31,19 @@ class Groups:
         first = next((group for group in self.order if group < self.full), self.order[0])
         self.lookups = np.argsort(leads != leads[first], kind="stable")
         self.first_count = int(np.sum(leads == leads[first]))
-        """The order of a lookup. It starts with this many, which are like vLLM's first full one."""
+        """The order in which groups are looked up, and how many at its start match vLLM's first."""
         self.lanes = int(self.specs["parts"].sum())
         self.full_lanes = int(self.specs["parts"][: self.full].sum())
         """The blocks at each position: of all groups, and of the full ones."""
         self.align, self.grain = math.lcm(*sizes), math.gcd(*sizes)
-        """Hits end at multiples of the first, and blocks at multiples of the second."""
+        """Hits end at multiples of `align`, and blocks at multiples of `grain`."""
         self.state = kinds.index(STATE) if STATE in kinds else NONE
         """The first group of states."""
         self.checkpoints = int(self.specs["checkpoints"].sum())
-        """The number of groups in which a prefill can save a state on its way."""
+        """The number of groups in which a prefill can save a state in the middle of a chunk."""
         self.all_checkpoint = self.checkpoints == kinds.count(STATE)
         self.is_one_chain = self.total == self.full == 1
-        """Most models have just that, so it has short cuts."""
+        """Whether there is just one full group, as in most models. That case has fast paths."""
         self.is_planned = isinstance(layout, PlannedLayout)
         self.step_tokens = STEP_TOKENS if self.is_planned else NEVER // 2
         """The longest chunk, where no step's budget sets one."""
@@ -62,11 +62,13 @@ class Groups:
     def find_hit(
         self, table: BlockTable, hashes: Int64s, tokens: int, chains: Int32s, own: RequestBlocks
     ) -> tuple[int, int]:
-        """Write the blocks of a prompt's hit. Return its tokens, and the junction: where the full
-        groups alone would have ended it, or 0 if that is no further."""
+        """Write the blocks of a prompt's hit into `chains`, and return its tokens and junction.
+
+        The junction is where the full groups alone would have ended the hit, or 0 if no further.
+        """
         hit = min(tokens - 1, len(hashes) * self.unit) // self.align * self.align
         reach, others, agreed, turn = hit, self.total - self.full, 0, 0
-        # Full groups are asked once. Any other that cuts the hit short may undo an earlier one.
+        # Full groups are asked once. If another group shortens the hit, the rest are asked again.
         while turn < self.full or agreed < others:
             place = turn if turn < self.total else self.full + (turn - self.full) % others
             group = self.lookups[place]
@@ -82,7 +84,7 @@ class Groups:
         spec = self.specs[group]
         size = spec["size"]
         end = index = most // size
-        if spec["kind"] == FULL_KIND and size == self.unit:  # Most of all lookups are these.
+        if spec["kind"] == FULL_KIND and size == self.unit:  # The most common lookup.
             for index in range(end):
                 chain[index] = block = cached_block(table, hashes[index], group)
                 if block == NONE:
@@ -103,7 +105,7 @@ class Groups:
         return end * size
 
     def ends_hit(self, table: BlockTable, block_hash: int) -> bool:
-        """Tell whether every group that must has a cached block that ends with this one."""
+        """Tell whether a hit can end at this hash: every group that it needs has the block."""
         for group in range(self.total):
             is_needed = self.specs[group]["kind"] not in (CHUNKED, DRAFT_WINDOW)
             if is_needed and cached_block(table, block_hash, group) == NONE:
@@ -121,7 +123,7 @@ class Groups:
         return soonest
 
     def checkpoint_in(self, start: int, end: int, request: Request) -> int:
-        """Return the tokens after which a chunk saves a state on its way, or 0 if it saves none.
+        """Return the token at which a chunk saves a checkpoint of its state, or 0 for none.
 
         A checkpoint is at the last boundary within the prompt or, if dense, within the chunk.
         """
@@ -131,7 +133,7 @@ class Groups:
         return last if start % self.unit == 0 and start < last < end else 0
 
     def has_room(self, free: int, start: int, end: int, request: Request) -> bool:
-        """Tell whether this many free blocks do for a chunk. Mostly a rough bound settles that."""
+        """Tell whether `free` blocks are enough for a chunk. A cheap bound mostly settles it."""
         is_plenty = free * self.unit >= (end - start + self.unit) * self.lanes
         return is_plenty or free >= self.blocks_to_grow(start, end, request)
 
@@ -160,7 +162,7 @@ class Groups:
     def is_retained(self, group: int, index: int, junction: int, prompt: int) -> bool:
         """Tell whether a window's block or a state is cached once it is full.
 
-        Unless dense, only those are that end the prompt or the junction.
+        A layout that is not dense caches only the blocks that end the prompt or the junction.
         """
         spec, align = self.specs[group], self.align
         if spec["kind"] == CHUNKED:

@@ -1,4 +1,9 @@
-"""A priority queue of blocks, for policies to build on."""
+"""A priority queue of blocks, for policies to build on.
+
+`Heap` is a tournament tree over sorted runs. A release comes tail first, so its priorities mostly
+rise. Each rising run is a linked list, and only the runs' heads are in the tree. A call therefore
+takes constant time, or time that grows with the logarithm of the number of runs.
+"""
 
 import math
 
@@ -12,11 +17,16 @@ _ABSENT = -2
 
 
 class Heap:
-    """A priority queue of ids from 0 to below `ids`. The lowest comes first, and then the oldest.
+    """A priority queue of ids. The lowest priority comes first, and among equals the oldest.
 
-    A release comes tail first, so its priorities mostly rise. Each such run is kept as a linked
-    list, and only the runs' heads play in a tournament tree. So a call takes constant time, or time
-    that grows with the logarithm of the number of runs.
+    A heap works in a `CompiledPolicy` and in plain Python. `len(heap)` counts its ids.
+
+    Args:
+        ids: The heap can hold the ids from 0 to `ids - 1`, each at most once.
+
+    Raises:
+        PolicyError: If a call pushes an id that is out of range or present, or a priority of NaN;
+            removes an absent id; or takes from an empty heap.
     """
 
     def __init__(self, ids: int) -> None:
@@ -42,6 +52,7 @@ class Heap:
         return self._priority[item]
 
     def push(self, item: int, priority: float) -> None:
+        """Add an id that is not in the heap."""
         if not 0 <= item < len(self._before) or self._before[item] != _ABSENT:
             raise PolicyError("Heap.push got an id that is out of range, or already in the heap")
         if priority != priority:
@@ -85,6 +96,7 @@ class Heap:
         return self._winners[1]
 
     def pop(self) -> int:
+        """Remove and return the id with the lowest priority."""
         item = self.front()
         self.remove(item)
         return item
@@ -99,7 +111,7 @@ class Heap:
         node = self._leaves + run
         self._lowest[node], self._winners[node] = priority, item
         while node > 1:
-            # A branch on who wins would be guessed wrong half of the time. Only ties take one.
+            # A branch on the winner would be mispredicted half of the time, so only ties branch.
             rivals = self._lowest[node ^ 1]
             winner = node ^ int(rivals < priority)
             if rivals == priority:

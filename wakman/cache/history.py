@@ -1,8 +1,8 @@
 """What the pool remembers of each content, while it is cached and for a while after.
 
-A *content* is one key: a block hash within a cache group. It has a dense id for as long as it is
-remembered. Once its last copy is evicted it is a *ghost*, and a fixed number of evictions later it
-is forgotten and its id is reused. That bounds memory however long the pool runs.
+A *content* is one key: a block hash within a cache group. A content has a dense id for as long as
+it is remembered, and becomes a *ghost* when its last copy is evicted. A fixed number of evictions
+later the ghost is forgotten and its id reused, so memory stays bounded however long the pool runs.
 """
 
 from typing import NamedTuple
@@ -14,7 +14,7 @@ from wakman.jit import jitable
 from wakman.jit.prefetch import prefetch
 
 MAX_USES = 2**30
-"""A count of uses stops here, short of what its type can hold."""
+"""Use counts saturate here, so that they cannot overflow."""
 
 _LOOK_AHEAD = 32
 CACHED_ROWS = 16_384
@@ -28,9 +28,9 @@ class History(NamedTuple):
     uses: Int32s
     """Requests that stored or hit the content since it was last forgotten."""
     used_at: Floats
-    """When it was last stored, hit or released."""
+    """When the content was last stored, hit or released."""
     block: Int32s
-    """The oldest block that holds it, which is the one that gets hit. NONE for a ghost."""
+    """The oldest block that holds the content, which is the one that gets hit. NONE for a ghost."""
     ghosts: Int32s
     """A ring of the latest evictions, with NONE where the content has returned."""
     evictions: Int64s
@@ -40,7 +40,7 @@ class History(NamedTuple):
     link: Int32s
     """The next content in the same bucket."""
     unused: Int32s
-    """A stack of ids."""
+    """A stack of free content ids."""
     unused_count: Int64s
 
 
@@ -86,7 +86,7 @@ def find(history: History, key: int) -> int:
 
 @jitable
 def fetch(history: History, hashes: Int64s, group: int) -> None:
-    """Ask memory for these contents all at once."""
+    """Prefetch the hash table's entries for these hashes, so that the cache misses overlap."""
     if len(history.key) > CACHED_ROWS:
         for block_hash in hashes:
             prefetch(history.key, history.buckets[_bucket(history, key_of(block_hash, group))])
@@ -143,7 +143,7 @@ def forget_ghosts(history: History) -> None:
 
 @jitable
 def _forget(history: History, content: int, unused: int) -> int:
-    """Stack a ghost's id on that many unused ones, and return how many there are then."""
+    """Unlink a ghost, push its id onto a stack of `unused` ids, and return the stack's size."""
     bucket = _bucket(history, history.key[content])
     ahead = history.buckets[bucket]
     if ahead == content:

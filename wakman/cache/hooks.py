@@ -31,10 +31,12 @@ class Hooks(NamedTuple):
     """A stand-in for the governing policy, which a switch points at another."""
 
     targets: Int64s
-    """A row for the policy, and one for each listener. It has the addresses of a function, a state
-    and a view of the table. The rows end at one of zeros."""
+    """The addresses of a function, a state and a view of the table, for each target.
+
+    The first row is the policy's, the listeners' rows follow, and a row of zeros ends them.
+    """
     running: Int64s
-    """One number: the hook that has yet to return, or NONE."""
+    """One number: the hook that is running, or NONE."""
 
     def running_hook(self) -> str | None:
         return None if self.running[0] == NONE else _NAMES[self.running[0]]
@@ -68,7 +70,7 @@ class Hooks(NamedTuple):
         self._call(hook, blocks, request, 0)
 
     def _call(self, hook: int, blocks: Int32s, request: Request, row: int) -> None:
-        """`blocks` must be contiguous."""
+        """Call the target in one row. `blocks` must be contiguous, as it is passed by address."""
         target = self.targets[row]
         places = (target[1], target[2], hook, np.int64(blocks.ctypes.data), len(blocks))
         number, now, prompt, reply = request
@@ -87,7 +89,7 @@ class BoundPolicy:
         if isinstance(policy, ListeningPolicy):
             self.listener = BoundPolicy(policy.listener, view)
         self.is_kept = bool(policy.resumes)
-        """Whether a switch back to it starts this same instance again."""
+        """Whether a switch back to the policy reuses this instance."""
         if isinstance(policy, CompiledPolicy):
             self.is_kept |= bool(policy.is_reusable)
             self.target = self._compile(policy)
@@ -158,7 +160,7 @@ def _run_python(
 
 
 class _PythonHooks:
-    """Gives a policy in plain Python copies of the blocks, so that it cannot reach our memory."""
+    """Calls a plain Python policy with copies of the blocks, so that it cannot corrupt the pool."""
 
     def __init__(self, policy: Policy, view: BlockTable) -> None:
         self._policy, self._view = policy, view

@@ -6,13 +6,13 @@ from wakman.arrays import columns
 
 
 class IndexedHeap:
-    """Of equal priorities, the one with the lower `tie` comes first. Callers check their ids."""
+    """A min-heap that breaks equal priorities by the lower `tie`. Callers must check their ids."""
 
     def __init__(self, ids: int) -> None:
-        # Arrays with no rows have other strides, for which all would be compiled again.
+        # An array with no rows has other strides, and numba would compile everything again for it.
         self.priorities, self.ties, self.items = columns(ids + 1, np.float64, np.int64, np.int32)
         self.places = np.empty(ids, np.int32)
-        """Where in `items` each id is."""
+        """Each id's index in `items`."""
         self.size = 0
 
     def push(self, item: int, priority: float, tie: int) -> None:

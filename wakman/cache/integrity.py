@@ -1,4 +1,4 @@
-"""Checks that a block table agrees with itself. It takes time in proportion to the pool."""
+"""Checks the invariants of a block table, in time proportional to the size of the pool."""
 
 import numpy as np
 

@@ -11,34 +11,39 @@ KINDS = ("full", "window", "chunked", "draft_window", "state")
 
 
 class Group(NamedTuple):
-    """Layers that share a block table, as vLLM plans them."""
+    """One of vLLM's KV cache groups: the layers that share a block table."""
 
     kind: str
     """`full` attention, a sliding `window`, `chunked` local attention, the `draft_window` of
     DFlash, or the `state` of Mamba, GDN or KDA layers."""
     block_size: int
+    """The tokens in one of the group's blocks."""
     window_tokens: int = 0
     """The length of a window, or of a chunk of local attention."""
     checkpoints: bool = False
-    """Whether a prefill can save a state on its way, so that no chunk has to end there."""
+    """Whether a prefill can save a state in mid-chunk, so that no chunk has to end at a block."""
 
 
 class Layout(NamedTuple):
-    """The groups with full attention are numbered first, and then those with a sliding window.
+    """A model's KV cache groups, all with the traffic's block size.
 
-    All have the traffic's block size. A `PlannedLayout` describes any other cache.
+    The default is one group with full attention. Groups with full attention are numbered before
+    those with a sliding window. `plan_layout` describes any other cache.
     """
 
     full_groups: int = 1
+    """The number of groups with full attention, at least 1."""
     window_groups: int = 0
+    """The number of groups with a sliding window."""
     window_tokens: int = 0
+    """The length of that window, at least 2 if there are window groups."""
     dense: bool = False
     """Whether a window group caches every block. By default vLLM caches just the windows that end
     a prompt, or that end a prefix which the full groups had and the window groups lacked."""
 
 
 class PlannedLayout(Layout):
-    """A model's own `groups`, in vLLM's order. As a `Layout`, it counts a state as a window."""
+    """A model's own `groups`, in vLLM's order. The inherited fields count a state as a window."""
 
     groups: tuple[Group, ...]
 
@@ -51,7 +56,7 @@ class PlannedLayout(Layout):
 
     @property
     def block_size(self) -> int:
-        """That of the anchor group, which is the one that traffic and policies count in."""
+        """The anchor group's block size, in which traffic and policies count."""
         return self.groups[numbering(self.groups)[0]].block_size
 
     def _replace(self, **changes: Any) -> "PlannedLayout":
@@ -83,7 +88,7 @@ def make_layout(
     dense: bool,
     groups: Iterable[Group | Mapping[str, Any]] | None = None,
 ) -> Layout:
-    """Return a checked layout, with the types that compiled code expects. `groups` decide it."""
+    """Return a checked layout, with the types that numba expects. `groups` override the counts."""
     if groups is not None:
         return plan_layout(groups, dense)
     for name, value in zip(
@@ -101,7 +106,19 @@ def make_layout(
 
 
 def plan_layout(groups: Iterable[Group | Mapping[str, Any]], dense: bool = False) -> Layout:
-    """Return the checked layout of these groups. It is a plain one wherever that says it all."""
+    """Build the layout of any model's KV cache from its groups.
+
+    Args:
+        groups: From 1 to 64 `Group`s, or mappings of their fields, in vLLM's order.
+        dense: Whether window and state groups cache every block, as in `Layout`.
+
+    Returns:
+        A layout for an environment or for `replay`, which is a plain `Layout` if one can describe
+        the groups.
+
+    Raises:
+        WakmanError: If a group is malformed, or the groups' block sizes cannot be combined.
+    """
     try:
         checked = tuple(_checked(Group(**g) if isinstance(g, Mapping) else g) for g in groups)
     except (TypeError, AttributeError):
@@ -157,9 +174,9 @@ def is_alike(layout: Layout, other: Layout, block_size: int) -> bool:
 
 
 def numbering(groups: tuple[Group, ...]) -> list[int]:
-    """Return the places of these groups in our order: the full ones, and the larger blocks, first.
+    """Return the groups' indices in our order: full attention first, and then larger blocks first.
 
-    The very first is the *anchor* group.
+    The first group in that order is the *anchor* group.
     """
     return sorted(
         range(len(groups)), key=lambda at: (groups[at].kind != "full", -groups[at].block_size)

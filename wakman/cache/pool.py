@@ -1,8 +1,4 @@
-"""A block table with the policy that governs it.
-
-The simulator, the shadows and the plugin all change a pool through the operations of
-`CompiledPool`, which is why a policy behaves alike in each.
-"""
+"""The block pool: a block table, and the eviction policy that governs it."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
@@ -42,7 +38,7 @@ class CompiledPool(NamedTuple):
     """Working space, where the layout lets a chain have gaps of NONE."""
 
     def claim(self, blocks: Int32s, is_hit: bool, request: Request) -> None:
-        """Hold cached blocks. It is no hit when a preempted request takes its own blocks back."""
+        """Hold cached blocks. `is_hit` is False when a preempted request takes its own back."""
         if len(self.gathered):
             blocks = self.gathered[: self._gather(blocks)]
             self.forget_demotion(blocks)
@@ -94,7 +90,7 @@ class CompiledPool(NamedTuple):
 
     @subroutine
     def release(self, blocks: Int32s, request: Request) -> None:
-        """Let go of a chain, given head first."""
+        """Release a chain, which is given head first."""
         if len(self.gathered):
             blocks = self.gathered[: self._gather(blocks)]
         count = tables.release(self.table, blocks, request.now)
@@ -154,7 +150,8 @@ class Pool:
         """Hand the pool to another policy. No block moves, and none is dropped."""
         if not warm:
             self.run(_forget, self.struct)
-        # Compiled code has the addresses of what is kept, so nothing goes until the new is built.
+        # Compiled code has the old policies' addresses, so they must live until the new one is
+        # built.
         kept = dict(self._kept) if warm else {}
         bound = kept.get(policy) or BoundPolicy(policy(self._view), self._view)
         if bound.is_kept:
@@ -180,7 +177,7 @@ class Pool:
         self.switch(self._factory, now)
 
     def run(self, kernel: Callable[..., Result], *arguments: Any) -> Result:
-        """Call a kernel that changes the pool. If one ever fails, no other may follow."""
+        """Call a kernel that changes the pool. A failed call leaves it unfit for any other."""
         if self._is_half_changed:
             raise InterruptedRunError
         self._is_half_changed = True

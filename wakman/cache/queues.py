@@ -9,9 +9,18 @@ _SENTINEL = -2
 
 
 class Queues:
-    """`count` FIFO queues of ids from 0 to below `ids`. An id is in one of them at most.
+    """FIFO queues of ids, as doubly linked lists. An id is in at most one of the queues.
 
-    Each call takes constant time for each id, removal from the middle included.
+    The queues work in a `CompiledPolicy` and in plain Python. Each call takes constant time for
+    each id, removal from the middle included. `push` adds at the back, and `pop` takes the front.
+
+    Args:
+        ids: The queues can hold the ids from 0 to `ids - 1`.
+        count: The number of queues, which are numbered from 0.
+
+    Raises:
+        PolicyError: If a call pushes an id that is out of range or already queued, removes an id
+            that is in no queue, or takes more ids than a queue has.
     """
 
     def __init__(self, ids: int, count: int = 1) -> None:
@@ -45,6 +54,7 @@ class Queues:
         self._close(queue, self._append(queue, sentinel, item), following, 1)
 
     def push_all(self, queue: int, items: Int32s) -> None:
+        """Add the ids at the back of a queue, in their order."""
         sentinel = self._sentinel(queue, 0)
         last = self._before[sentinel]
         for item in items:
@@ -64,11 +74,12 @@ class Queues:
             self._close(queue, last, sentinel, index - first)
 
     def remove(self, item: int) -> None:
+        """Take an id out of whichever queue has it."""
         queue = self._leave(item)
         self._close(queue, self._before[item], self._after[item], -1)
 
     def remove_all(self, items: Int32s) -> None:
-        # A hit's blocks lie back to front in their queue, so one cut takes out each such run.
+        # A hit's blocks lie back to front in their queue, so each run of them is unlinked at once.
         index = 0
         while index < len(items):
             first, item = index, items[index]

@@ -1,7 +1,7 @@
-"""What one request does to a pool, group by group and in vLLM's order.
+"""A request's allocations, stores and releases in a pool, group by group and in vLLM's order.
 
-A request's `REQUEST_BLOCKS` record says which blocks it has. They are in `chains`, an array that
-many requests share. The simulator and the shadows both work through these functions.
+A request's `REQUEST_BLOCKS` record says where its blocks are in `chains`, an array that many
+requests share. The simulator and the shadows both work through these functions.
 """
 
 import numpy as np
@@ -15,18 +15,18 @@ from wakman.jit import jitable, subroutine
 
 REQUEST_BLOCKS = np.dtype(
     [
-        ("base", np.int64),  # It has the chains of the positions from here on,
-        ("room", np.int64),  # and of this many. All the rest count tokens.
+        ("base", np.int64),  # The request's chains start at this position,
+        ("room", np.int64),  # and have this many. The other fields count tokens.
         ("hit", np.int64),
-        ("junction", np.int64),  # Where its hit could have ended but for windows or states, or 0.
-        ("tokens", np.int64),  # It has taken blocks for these.
-        ("limit", np.int64),  # Its blocks would do for these.
+        ("junction", np.int64),  # Where the full groups alone would have ended the hit, or 0.
+        ("tokens", np.int64),  # The request has taken blocks for this many.
+        ("limit", np.int64),  # The blocks taken could hold this many.
         ("stored", np.int64),
-        ("slid", np.int64),  # It has let go of the blocks that it does not need after these.
+        ("slid", np.int64),  # Blocks that are not needed beyond this many are released.
         ("slides_at", np.int64),
-        ("tip", np.int64),  # Where the last state ends that it has cached, or 0.
-        ("checkpoint", np.int64),  # Where the state ends that this step saves on its way, or 0.
-        ("pinned", np.int64),  # Where the reply's state ends that it keeps to cache later, or 0.
+        ("tip", np.int64),  # The end of the last state that the request cached, or 0.
+        ("checkpoint", np.int64),  # The end of the state that this step saves in mid-chunk, or 0.
+        ("pinned", np.int64),  # The end of the reply's state that is kept to cache later, or 0.
     ]
 )
 
@@ -35,7 +35,7 @@ REQUEST_BLOCKS = np.dtype(
 def look_up(
     pool: CompiledPool, chains: Int32s, own: RequestBlocks, hashes: Int64s, tokens: int
 ) -> int:
-    """Make the holding that of a prompt's hit, and return its tokens. `claim` then takes it."""
+    """Record a prompt's prefix hit in `own`, and return its tokens. `claim` takes the blocks."""
     hit, junction = pool.groups.find_hit(pool.table, hashes, tokens, chains, own)
     begin(pool.groups, own, hit, junction)
     return hit
@@ -93,7 +93,7 @@ def extend(
 def _save_checkpoint(
     pool: CompiledPool, chains: Int32s, own: RequestBlocks, hashes: Int64s, request: Request
 ) -> None:
-    """vLLM keeps these blocks apart from the request's. Here they lie in a gap of its chains."""
+    """Cache a checkpoint in a gap of the request's chains. vLLM keeps these blocks apart."""
     groups, index = pool.groups, own["checkpoint"] // pool.groups.unit - 1
     for group in groups.order:
         if groups.specs[group]["checkpoints"]:
@@ -298,7 +298,7 @@ def _is_to_cache(
 
 @jitable
 def _held(pool: CompiledPool, own: RequestBlocks, group: int, tokens: int) -> slice:
-    """Return where in the chains it has a group's blocks for these tokens. Some may be NONE."""
+    """Return the slice of the chains with a group's blocks for these tokens. Some may be NONE."""
     spec, start = pool.groups.specs[group], pool.groups.chain(own, group).start
     return slice(start + _first_held(pool, own, group), start + blocks_for(spec, tokens))
 

@@ -1,7 +1,7 @@
-"""FIFO queues of ids, each a ring buffer in which an id that leaves early makes a hole.
+"""FIFO queues of ids in ring buffers, where an id that leaves early makes a hole.
 
-A ring is read in order, where a linked list would wait on memory for each link. In return its holes
-must be closed now and then, which costs O(1) for each id that was added since.
+A ring is read sequentially, whereas a linked list waits on memory for each link. In return a ring's
+holes must be closed now and then, which costs amortised O(1) for each id.
 """
 
 import numpy as np
@@ -18,8 +18,8 @@ class Rings:
         self.slots = np.empty(count * self.length, np.int32)
         """The rings, end to end."""
         self.places = np.full(ids, NONE, np.int32)
-        """Where in `slots` each id is."""
-        # A queue's front and back count on as they go round.
+        """Each id's index in `slots`."""
+        # A queue's front and back only ever grow, and wrap when they index a ring.
         self.fronts, self.backs, self.sizes = np.zeros((3, count), np.int64)
 
     def clear(self) -> None:
@@ -35,7 +35,7 @@ class Rings:
         self.close_back(queue, back)
 
     def remove_all(self, queue: int, items: Int32s) -> None:
-        """Take ids out of a queue. This and `pop_into` leave their `places` as they were."""
+        """Take ids out of a queue. Like `pop_into`, this leaves their `places` stale."""
         for item in items:
             self.slots[self.places[item]] = NONE
         self.sizes[queue] -= len(items)

@@ -1,4 +1,4 @@
-"""A pool's size, from tokens to blocks."""
+"""Converts a pool's size between tokens and blocks, and finds the longest request that fits."""
 
 import math
 from bisect import bisect_right
@@ -42,7 +42,7 @@ class Shape(NamedTuple):
 
 
 def _request_blocks(specs: Records, step_tokens: int, tokens: int) -> int:
-    """Others may share a request's hit, which then stays beside all that it holds later."""
+    """Return a request's most blocks, with its hit, which stays in use if others share it."""
     hit = np.minimum(specs["need"], -(-tokens // specs["size"])).sum()
     return int(hit) + sum(rules.most_blocks(spec, tokens, step_tokens) for spec in specs)
 
@@ -59,7 +59,7 @@ def tokens_to_serve(tokens: int, block_size: int, layout: Layout, step_tokens: i
 def shape_of(cache_tokens: int, block_size: int, layout: Layout) -> Shape:
     """Return the pool that has these tokens for each group."""
     blocks, groups = pool_blocks(cache_tokens, block_size), group_count(layout)
-    if isinstance(layout, PlannedLayout):  # Its groups do not take blocks in equal numbers.
+    if isinstance(layout, PlannedLayout):  # Planned groups take unequal numbers of blocks.
         return Shape(int(cache_tokens * groups // block_size), block_size, layout)
     return Shape(blocks * groups, block_size, layout)
 

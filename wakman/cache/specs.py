@@ -1,9 +1,7 @@
-"""The rules of one cache group: which blocks a request needs there, and when it lets them go.
+"""The rules of one cache group: which blocks a request needs there, and when it releases them.
 
-These follow vLLM's `SingleTypeKVCacheManager` of each kind.
-
-A group's *spec* is a record. An *index* counts the group's own blocks, and a
-*position* those of the anchor group.
+The rules follow vLLM's `SingleTypeKVCacheManager` of each kind. A group's *spec* is a record of
+`SPEC`. An *index* counts the group's own blocks, and a *position* those of the anchor group.
 """
 
 from typing import Any
@@ -21,10 +19,10 @@ SPEC = np.dtype(
     [
         ("kind", np.int64),
         ("size", np.int64),  # The tokens in a block.
-        ("parts", np.int64),  # Its blocks at each position, or 1 if they are larger.
+        ("parts", np.int64),  # The group's blocks at each position, or 1 if they are larger.
         ("lane", np.int64),  # The sum of the earlier groups' parts.
-        ("reach", np.int64),  # How many tokens back the next one looks, at most.
-        ("need", np.int64),  # The blocks that end a hit, unless it needs them all.
+        ("reach", np.int64),  # How far back a token attends, at most.
+        ("need", np.int64),  # The blocks that must end a hit, unless it needs them all.
         ("checkpoints", np.int64),
         ("lead", np.int64),  # The first group with the same rules, which goes just before it.
     ]
@@ -72,8 +70,10 @@ def skipped_blocks(spec: Spec, computed: int) -> int:
 
 @jitable
 def unread_blocks(spec: Spec, most: int, tokens: int) -> int:
-    """Return the leading blocks that a hit of up to `most` tokens, in a prompt of `tokens`, can do
-    without. NONE stands for a group whose hit is looked for from the end."""
+    """Return how many leading blocks a hit of up to `most` of a prompt's `tokens` can do without.
+
+    The result is NONE for a group whose hit is searched from the end.
+    """
     if spec["kind"] == WINDOW or spec["kind"] == STATE:
         return NONE
     # A drafter reads only the window that ends the whole prompt.
@@ -82,7 +82,7 @@ def unread_blocks(spec: Spec, most: int, tokens: int) -> int:
 
 @jitable
 def next_slide(spec: Spec, computed: int) -> int:
-    """Return the computed tokens before which a request lets go of no more blocks."""
+    """Return the computed tokens at which a request can next release a block."""
     if spec["kind"] == FULL_KIND:
         return NEVER
     size = spec["size"]
@@ -95,7 +95,7 @@ def next_slide(spec: Spec, computed: int) -> int:
 
 @jitable
 def first_new_block(spec: Spec, start: int, end: int) -> int:
-    """Return the first block that a chunk of tokens takes. It takes all from there to its end."""
+    """Return the first block that a chunk takes. The chunk takes all from there to its end."""
     first = blocks_for(spec, start)
     if spec["kind"] == STATE:  # A chunk leaves one state, at its end.
         return max(first, blocks_for(spec, end) - 1)

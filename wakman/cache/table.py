@@ -25,33 +25,42 @@ EMPTY, EVICTABLE, _RELEASES = range(3)
 
 
 class BlockTable(NamedTuple):
-    """Blocks are numbered from 0. The arrays from `refs` to `previous_copy` are by block."""
+    """The state of every block in a pool, which a policy can only read.
+
+    Blocks are numbered from 0, and the arrays from `refs` to `previous_copy` are indexed by block.
+    A *content* is what a block caches: a block hash within a cache group. `history.uses` and
+    `history.used_at` are indexed by content, and outlast its eviction for a while. The first counts
+    the requests that stored or hit a content, and the second has when it was last used or released.
+    """
 
     capacity: int
+    """The number of blocks, of all cache groups together."""
     block_size: int
+    """The tokens in a block. In a planned layout, that is a block of group 0."""
     layout: Layout
-    """Where no group has full attention, the first counts as one."""
+    """The cache groups. Where no group has full attention, the first counts as a full one."""
     specs: Records
     """Each group's rules."""
     hits_replies: bool
-    """Whether a hit can end within a reply. It cannot if some group caches no window there."""
+    """Whether a hit can end within a reply, for which every window group must cache replies."""
     refs: Int32s
     """How many requests hold the block."""
     content: Int32s
-    """An index into the arrays of `history`, or NONE."""
+    """The block's index into the arrays of `history`, or -1 if the block caches nothing."""
     position: Int32s
-    """How many blocks come before it in its chain, counted in blocks of `block_size` tokens."""
+    """The block's place in its chain, from 0, counted in blocks of `block_size` tokens."""
     group: Int32s
+    """The block's cache group."""
     release_number: Int64s
-    """How many blocks became evictable before it last did. A chain's tail counts first."""
+    """The block's place in the order of release. A chain's tail is released first."""
     next_copy: Int32s
     previous_copy: Int32s
-    """The blocks that hold one content make a ring, in order of age."""
+    """The blocks that hold the same content form a ring, in order of age."""
     part: Int32s
-    """By block, in a group with smaller blocks: how many follow it at the same position."""
+    """In a group with smaller blocks: how many blocks follow this one at the same position."""
     history: History
     empty_blocks: Int32s
-    """A stack."""
+    """A stack of the free blocks that cache nothing."""
     counts: Int64s
     """Empty blocks, evictable blocks, and releases so far."""
     scratch: Int32s
@@ -118,7 +127,7 @@ def evictable_blocks(table: BlockTable) -> Int32s:
 def _write_sort_keys(
     refs: Int32s, content: Int32s, release_number: Int64s, counts: Int64s, bits: int, out: Int64s
 ) -> None:
-    """A key has the block in its low `bits`, and sorts by its release. `out` has one to spare."""
+    """Write keys that sort by release, with the block in the low `bits`. `out` needs one spare."""
     count, longest_ago = 0, -(1 << 62 - bits)
     for block in range(len(refs)):
         out[count] = max(release_number[block] - counts[_RELEASES], longest_ago) << bits | block
@@ -141,7 +150,7 @@ def cached_at(table: BlockTable, hashes: Int64s, group: int, index: int) -> int:
 
 @jitable
 def tag_of(group: int, part: int) -> int:
-    """Return what sets a block's key apart from the others that have the same hash."""
+    """Return the tag that sets a block's key apart from others with the same hash."""
     return group + MAX_GROUPS * part
 
 
@@ -213,7 +222,7 @@ def evict(table: BlockTable, victims: Int32s) -> None:
 
 @jitable
 def discard(table: BlockTable, blocks: Int32s) -> None:
-    """Drop whatever contents these blocks have. Those that are free become empty."""
+    """Drop the contents of these blocks, which makes the free ones empty."""
     count = 0
     for block in blocks:
         if table.content[block] != NONE:
@@ -226,7 +235,7 @@ def discard(table: BlockTable, blocks: Int32s) -> None:
 
 @jitable
 def fetch(table: BlockTable, blocks: Int32s) -> None:
-    """Ask memory for these blocks and their contents all at once, and not one after another."""
+    """Prefetch these blocks and their contents, so that the cache misses overlap."""
     if len(table.history.key) > history.CACHED_ROWS and len(blocks) > 1:
         for block in blocks:
             prefetch(table.content, block)
@@ -243,7 +252,10 @@ def _add_empty(table: BlockTable, block: int) -> None:
 
 @jitable
 def _drop_content(table: BlockTable, block: int, gone: int) -> int:
-    """`scratch` starts with `gone` contents with no copy left. Return the new count."""
+    """Drop a block's content, and add it to the `gone` contents in `scratch` if no copy is left.
+
+    Return the new count of those contents.
+    """
     content, following = table.content[block], table.next_copy[block]
     table.content[block] = NONE
     if following == block:
@@ -260,9 +272,9 @@ def _drop_content(table: BlockTable, block: int, gone: int) -> int:
 def store(
     table: BlockTable, blocks: Int32s, hashes: Int64s, group: int, first: int, now: float
 ) -> None:
-    """Give held blocks their contents, from the index `first` of a chain with these hashes.
+    """Cache held blocks, from the index `first` of a chain with these hashes.
 
-    Like vLLM, keep a second copy of one that is cached.
+    As in vLLM, a content that is already cached gets a second copy.
     """
     is_plain = table.specs[group]["size"] == table.block_size
     if is_plain:
@@ -288,7 +300,7 @@ def store(
 
 @jitable
 def release(table: BlockTable, blocks: Int32s, now: float) -> int:
-    """Let go of a chain. Write what became evictable to `scratch`, tail first, and count it."""
+    """Release a chain. Write what became evictable to `scratch`, tail first, and count it."""
     count, earlier = 0, table.counts[_RELEASES]
     fetch(table, blocks)
     for index in range(len(blocks) - 1, -1, -1):

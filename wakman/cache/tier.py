@@ -1,12 +1,12 @@
 """The CPU tier: a second pool, filled as vLLM's `OffloadingConnector` fills it.
 
-Prompts are written through, and replies are left out. The tier keeps no second copy of a block. A
-request *offers* its prompt's blocks as they are computed or loaded, and holds them meanwhile.
-After a load it offers nothing of its hit on the GPU, so its chain here may have gaps of NONE.
+Prompts are written through, replies are left out, and no block has a second copy. A request
+*offers* its prompt's blocks as they are computed or loaded, and holds them meanwhile. After a load
+the request does not offer its hit on the GPU, so its chain in the tier may have gaps of NONE.
 
-vLLM may evict the blocks of a request that still runs, which matters once a reply takes as long as
-the tier to turn over. So a request lets go of its prompt when it has offered all of it, and at its
-end makes what is left the most recent.
+vLLM may evict the blocks of a running request, which matters once a reply outlasts the tier's
+turnover. So a request releases its prompt as soon as all of it is offered. When the request ends,
+the blocks that are left become the most recent.
 """
 
 from typing import Any, NamedTuple
@@ -21,11 +21,17 @@ from wakman.jit import gil_kernel, subroutine
 from wakman.jit.structs import Struct
 
 _GHOST_POOLS = 4
-_LET_GO = -2  # In a chain, in place of a block.
+_LET_GO = -2  # Marks a block of a chain that the request has released.
 
 
 class CpuTier(NamedTuple):
-    """The size of a replica's CPU tier. With no `policy` of its own, it evicts as the pool does."""
+    """A replica's second cache tier, in CPU memory, as vLLM's `OffloadingConnector` keeps it.
+
+    Attributes:
+        tokens: The size of the tier, which must hold the longest prompt.
+        policy: The tier's own eviction policy, as an `Arm`. With None, the tier evicts by whichever
+            policy governs the GPU's pool.
+    """
 
     tokens: int
     policy: PolicyFactory | None = None
@@ -40,7 +46,7 @@ class CompiledTier:
         """Working space, and the positions that the last offer stored."""
 
     def reach(self, hashes: Int64s, end: int) -> int:
-        """Return where the run of cached blocks ends that starts at this position."""
+        """Return the end of the run of cached blocks that starts at the position `end`."""
         while end < len(hashes) and cached_block(self.pool.table, hashes[end], 0) != NONE:
             end += 1
         return end
@@ -49,10 +55,10 @@ class CompiledTier:
     def offer(
         self, chain: Int32s, hashes: Int64s, held: int, first: int, request: Request
     ) -> tuple[int, int]:
-        """Extend a chain of `held` blocks over these hashes, and store those that are missing from
-        `first` on, as far as there is room. Return its new length, and how many were stored.
+        """Extend a chain of `held` blocks over `hashes`. Return its length, and the blocks stored.
 
-        vLLM's LRU takes no notice of the blocks before `first`. To our policies they are hits.
+        Missing blocks from `first` on are stored, as far as there is room. Our policies count the
+        blocks before `first` as hits, though vLLM's LRU ignores them.
         """
         table, room = self.pool.table, self.pool.table.free_count()
         end, known, missing = held, 0, 0
@@ -87,7 +93,7 @@ class CompiledTier:
         for position in range(len(chain)):
             if chain[position] == _LET_GO:
                 chain[position] = block = cached_block(self.pool.table, hashes[position], 0)
-                number = NONE  # To a predictor, this is no second use.
+                number = NONE  # A predictor must not count this as a second use.
                 if block != NONE:
                     self.blocks[count], count = block, count + 1
         self.pool.claim(self.blocks[:count], False, request)
@@ -104,9 +110,9 @@ class CompiledTier:
 
 
 class Tier:
-    """Owns a tier and switches its policy. It starts on `stock`, which is the class of LRU.
+    """Owns a CPU tier and switches its policy, starting from `stock`, the class of LRU.
 
-    With a capacity of 0 it stands in for none. A `pinned` policy stays through every switch.
+    A capacity of 0 stands for no tier. A `pinned` policy stays through every switch.
     """
 
     def __init__(
@@ -138,7 +144,7 @@ class Tier:
         return _reach(self._struct, hashes, end)
 
     def find(self, hashes: Int64s) -> Int32s:
-        """Return the block that has each of these, or NONE."""
+        """Return the block that caches each hash, or NONE."""
         _find(self._struct, hashes, blocks := np.empty(len(hashes), np.int32))
         return blocks
 
@@ -153,7 +159,7 @@ class Tier:
         self.pool.run(_release, self._struct, chain, hashes, *request)
 
     def compile(self) -> None:
-        """See to it that no request waits for the compiler. These calls change nothing."""
+        """Compile the kernels with empty calls, so that no request waits for the compiler."""
         chain, hashes, nobody = np.empty(0, np.int32), np.empty(0, np.int64), Request(0, 0.0, 0, 0)
         self.offer(chain, hashes, 0, self.reach(hashes, 0), nobody)
         self.release(chain, hashes, nobody)

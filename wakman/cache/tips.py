@@ -1,8 +1,8 @@
 """Finds the state that a conversation has left behind, as vLLM's `MambaManager` does.
 
-A request's *tip* is the last state that it cached. When a turn goes on from an earlier tip, that
-one stays as a fallback for an edited turn, and the fallback before it is superseded. A tip from
-which a second request goes on is a fork, and is followed no further.
+A request's *tip* is the last state that it cached. When a turn continues from an earlier tip, that
+tip stays as a fallback for an edited turn, and the fallback before it is superseded. A tip from
+which a second request continues is a fork, and is followed no further.
 """
 
 import numpy as np
@@ -26,7 +26,7 @@ class Tips:
         self.slots["role"] = self.counts[:] = _UNUSED
 
     def forget(self, group: int, block_hash: int) -> int:
-        """Return the role that this state had."""
+        """Remove a state's entry, and return the role that it had."""
         slot = self._slot(group, block_hash)
         role = self.slots[group, slot]["role"]
         if role != _UNUSED:
@@ -35,7 +35,7 @@ class Tips:
 
     @subroutine
     def follow(self, table: BlockTable, group: int, tip: int, has_hit: bool, hit: int) -> int:
-        """A request that hit one state has ended with another. Return a superseded one, or NONE."""
+        """Note a request that hit `hit` and ended at `tip`. Return a superseded block, or NONE."""
         before, stale = self.slots[group, self._slot(group, hit)], NONE
         role, earlier = before["role"] if has_hit else _UNUSED, before["earlier"]
         if role == _FALLBACK:

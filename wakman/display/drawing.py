@@ -11,10 +11,10 @@ from matplotlib.figure import Figure
 from wakman.display.plain_text import printable
 
 PALETTE = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#999999")
-"""The palette follows Okabe and Ito (2008), for colour-blind readers."""
+"""The colours of Okabe and Ito (2008), which colour-blind readers can tell apart."""
 MARKERS = "osD^vP*X<>hp"
 DIVERGING = "PuOr"
-"""This colour map is orange below 0, and purple above."""
+"""The diverging colour map: orange below 0, and purple above."""
 
 _STYLE: Any = {
     "text.parse_math": False,  # Names are the user's, and may hold a dollar sign.
@@ -58,4 +58,4 @@ def label_of(name: str) -> str:
     text = printable(name)
     if len(text) > _MAX_LABEL_LENGTH:
         text = f"{text[:10]}…{text[11 - _MAX_LABEL_LENGTH :]}"
-    return f" {text}" if text.startswith("_") else text  # A legend would leave it out.
+    return f" {text}" if text.startswith("_") else text  # A legend would skip a leading "_".

@@ -1,4 +1,4 @@
-"""Keeps a user's text from acting on a terminal."""
+"""Escapes control characters in a user's text, so that printing it is safe."""
 
 
 def printable(text: str) -> str:

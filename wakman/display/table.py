@@ -11,7 +11,7 @@ from tabulate import tabulate
 from wakman.display.plain_text import printable
 from wakman.display.rows import Row, rows_csv
 
-_LEAST_GAIN = 0.005  # A smaller one is printed as zero in points, and is half a percent of a score.
+_LEAST_GAIN = 0.005  # A smaller gain prints as zero points, and is half a percent of a score.
 
 
 class Estimate(NamedTuple):
@@ -25,7 +25,7 @@ class Estimate(NamedTuple):
         return bool(self.mean > self.margin and self.mean >= _LEAST_GAIN)
 
     def __format__(self, style: str) -> str:
-        """`style` is a sign, a number of decimals other than 2, or both, as in `+.3`."""
+        """Format by `style`: a sign, a number of decimals other than 2, or both, as in `+.3`."""
         sign, _, digits = style.partition(".")
         margin = "" if math.isnan(self.margin) else f" ± {self.margin:.{digits or 2}f}"
         return f"{self.mean:{sign}z.{digits or 2}f}{margin}"

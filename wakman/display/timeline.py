@@ -27,7 +27,7 @@ def timeline_rows(
     until: float | None = None,
     max_bins: int = _BINS,
 ) -> list[Row]:
-    """Sum the requests in equal bins of time. `policies` has each one's start, in order."""
+    """Sum the requests in equal bins of time. `policies` has (start, name) pairs, in order."""
     until = until or float(arrival.max(initial=1, where=arrival < np.inf))
     edges = np.linspace(0, until, min(max(max_bins, 1), _BINS) + 1)
     columns = {"prompt_tokens": prompt_tokens, "hit_tokens": hit_tokens}

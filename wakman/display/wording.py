@@ -1,4 +1,4 @@
-"""How advice writes a time, a size, a number and a model's name."""
+"""Formats durations, sizes, numbers and model names for the advisor's text."""
 
 from pathlib import Path
 

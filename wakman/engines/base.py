@@ -1,4 +1,8 @@
-"""The interface of an engine: something that serves a trace from a pool whose policy can change."""
+"""The interface of an engine, which serves a trace from a KV cache pool whose policy can change.
+
+The simulator, vLLM in this process and a remote server all implement `Engine`. A caller resets one
+with a trace and a `RunSpec`, and then alternates `advance`, which returns events, with `switch`.
+"""
 
 import math
 from abc import ABC, abstractmethod
@@ -32,19 +36,19 @@ from wakman.traffic.trace import Trace
 _MAX_LEAD_IN_SECONDS = 366 * 24 * 3600  # A trace that starts later counts from the epoch.
 
 WALL_CLOCK_COSTS = Costs(step=2e-4, weights=0.0, per_token=1e-5, per_pair=0.0, per_context=0.0)
-"""No real engine is as fast as this, even with no forward pass."""
+"""Costs that no real engine beats, even with no forward pass."""
 
 
 class Engine(ABC):
-    """The server's side of a run. Its `clients` are the other side.
+    """The server's side of a run, which `clients` send the trace's requests to.
 
-    A subclass implements `switch` and the three abstract methods that start with an underscore.
+    A subclass implements `switch`, `_load`, `_advance` and `_next_event`.
     """
 
     clients: Clients
     gate: Gate | None = None
     makes_gates = True
-    """This is False if the engine has a gate only when its operator has asked for admission."""
+    """False if the engine has an admission gate only when its operator has asked for one."""
     makes_tiers = makes_fleets = False
 
     def reset(self, trace: Trace, spec: RunSpec) -> None:
@@ -77,7 +81,7 @@ class Engine(ABC):
         )
         self.trace, self.served, self.hit_tokens = clients.trace, clients.served, clients.hit_tokens
         self.waiting = clients.sender if isinstance(clients.sender, WaitingLoad) else None
-        """In batched timing, this load has each request's `progress`."""
+        """The users of batched timing, with each request's `progress`, or None in other timings."""
         self._check_tier_size()
         self._ids = np.arange(len(self.served) * clients.attempts)
         """The place in `served` of the request that each number in an event stands for."""
@@ -110,12 +114,12 @@ class Engine(ABC):
 
     @property
     def done(self) -> bool:
-        """Whether every hit is known. Unless users wait for them, some replies may still go on."""
+        """Whether every hit is known. Replies that no user waits for may still be running."""
         return self.clients.are_done(self._next_event())
 
     @property
     def next_time(self) -> float:
-        """No event comes before this time, and neither does the end."""
+        """A lower bound on the time of the next event, and of the end of the run."""
         return self.clients.next_time(self._next_event())
 
     @property
@@ -146,7 +150,7 @@ class Engine(ABC):
 
     @property
     def ample_blocks(self) -> int:
-        """A pool with this many blocks for each group never evicts."""
+        """The blocks for each group with which a pool never evicts on this trace."""
         served = self.served
         return ample_blocks(self.config.layout, served.block_size, served.ample_blocks, len(served))
 
@@ -155,7 +159,7 @@ class Engine(ABC):
         """Whether the pool is too small to hold the whole trace."""
         return self.shape.cache_tokens < self.ample_blocks * self.shape.block_size
 
-    # These four make an engine a controller's `Source`.
+    # The next four methods complete the controller's `Source` protocol.
 
     def notes(self) -> None:
         return None
@@ -191,7 +195,7 @@ class Engine(ABC):
 
     @abstractmethod
     def _load(self) -> None:
-        """Empty the pool, and line up `served`."""
+        """Empty the pool, and queue the requests of `served`."""
 
     @abstractmethod
     def _advance(self, until: float) -> Events: ...

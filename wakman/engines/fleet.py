@@ -15,8 +15,10 @@ from wakman.selection.base import Selector
 
 
 class FleetControl:
-    """It takes a selector for each replica. Replicas share a load, so none can run ahead: the
-    first controller to ask for more events moves them all, and the others' events are kept.
+    """Runs a controller for each replica, given a selector for each.
+
+    Replicas share one load, so none can run ahead. The first controller to ask for more events
+    advances them all, and the other replicas' events are buffered.
     """
 
     def __init__(

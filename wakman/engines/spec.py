@@ -18,7 +18,7 @@ class ReplicaConfig:
     """One engine: its caches, its timing and its gate."""
 
     cache_tokens: int = DEFAULT_CACHE_TOKENS
-    """The pool has this many tokens for each cache group."""
+    """The size of the pool, in tokens for each cache group."""
     timing: Timing = field(default_factory=Timing)
     layout: Layout = FULL
     tier: CpuTier | None = None

@@ -1,6 +1,7 @@
-"""The invariants that any policy, selector, feature or workload must keep.
+"""The invariants that `wakman check` tests on a policy, selector, feature or workload.
 
-A check is a function that raises if its invariant is broken. Its docstring states the invariant.
+A check is a function that raises if its invariant is broken. `wakman check` prints the function's
+docstring under the extension's name, so each states its invariant as a clause.
 """
 
 import math

@@ -1,4 +1,4 @@
-"""Runs several agents on the same traffic."""
+"""Runs several agents on the same traffic, as one job for each scenario, seed and agent."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
@@ -38,7 +38,7 @@ class Job(NamedTuple):
 
 
 class JobResult(NamedTuple):
-    """This is what one job measured. All of it survives a round trip through JSON."""
+    """The measurements of one job, all of which survive a round trip through JSON."""
 
     result: Row
     kinds: list[Row]
@@ -56,9 +56,9 @@ class Comparison:
     engine: EngineSettings = field(default_factory=EngineSettings)
     extensions: Sequence[str] = ()
     warm_up: float = 0.0
-    """This first share of each trace's requests is served, and not counted."""
+    """The leading share of each trace's requests that is served but not counted."""
     parts: Sequence[Sequence[Scenario]] = ()
-    """Where these are given, each seed has its own, which stand in for the `scenarios`."""
+    """Each seed's own scenarios. If given, they replace `scenarios`."""
 
     def jobs(self) -> list[Job]:
         parts = self.parts or [self.scenarios] * len(self.seeds)
@@ -76,7 +76,7 @@ class Comparison:
             parallel = Parallel(
                 min(workers, len(jobs)),
                 return_as="generator",
-                max_nbytes=None,  # Or large traces would arrive read-only and be compiled for anew.
+                max_nbytes=None,  # Shared traces would be read-only, and numba would recompile.
                 initializer=load_extensions,
                 initargs=((*self.extensions, *files),),
             )

@@ -98,10 +98,10 @@ def arms_of(agent: Agent) -> tuple[Arm, ...]:
 
 
 def spec_for(agent: Agent, spec: RunSpec) -> RunSpec:
-    """Return the run with a gate and a guard only if the agent has use for them.
+    """Return the spec with a gate and a guard only if the agent needs them.
 
     Raises:
-        WakmanError: If the agent cannot run in it.
+        WakmanError: If the agent cannot run under this spec.
     """
     replica = spec.replica
     if agent is Bound.BELADY and (replica.tier or spec.fleet.replicas > 1):

@@ -1,9 +1,9 @@
-"""The oracle: it knows the traffic to come, and searches for a good schedule of switches.
+"""The oracle, which knows the traffic to come and searches for a good schedule of switches.
 
-It starts from the best fixed arm, and goes through the run period by period. From a saved state it
-tries every arm for the next few periods. The winner then has to improve the whole run: for this
-period alone, or from here on. That is a rollout algorithm (Bertsekas, Tsitsiklis and Wu, 1997). It
-shows how much a selector could gain at least, luck included, and is no upper bound.
+The search is a rollout algorithm (Bertsekas, Tsitsiklis and Wu, 1997). Starting from the best fixed
+arm, it goes through the run period by period, and from a saved state tries every arm for the next
+few periods. The winner is kept only if it improves the whole run, for this period alone or from
+here on. The result is a gain that a selector could reach with luck, and not an upper bound.
 """
 
 import math
@@ -40,7 +40,7 @@ class Schedule(Selector):
 
 @dataclass(frozen=True)
 class Oracle:
-    """It seeks good turns in batched timing, and hits in any other."""
+    """The oracle's settings. The search maximises good turns in batched timing, and else hits."""
 
     name: ClassVar[str] = "oracle"
 

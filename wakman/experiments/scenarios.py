@@ -14,7 +14,7 @@ _MAX_BLOCKS_TO_SORT = 20_000_000
 
 
 def scenarios_of(traffic: LoadedTraffic | Workload, timing: Timing | None = None) -> list[Scenario]:
-    """For batched timing, conversations are inferred here, and not again in every run."""
+    """Return the scenarios. Batched timing infers conversations here, once for all runs."""
     if isinstance(traffic, LoadedTraffic):
         is_batched = timing is not None and timing.batched
         return [

@@ -20,10 +20,10 @@ class Service(NamedTuple):
 
 
 def service_of(engine: Engine, load: Load, slo: Slo, warm_up: float = 0.0) -> Service:
-    """Measure a finished run. The warm-up lasts until `warm_up` of the requests are sent, too.
+    """Measure a finished run, after a warm-up that also covers the first `warm_up` of requests.
 
-    A request that the end cuts short counts toward the waits alone, with its wait so far. So does
-    one whose client gave up.
+    A request that the end cuts short, or whose client gave up, counts only toward the waits, with
+    its wait so far.
     """
     assert engine.waiting
     progress, trace = engine.waiting.progress, engine.trace

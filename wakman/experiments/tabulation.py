@@ -1,4 +1,4 @@
-"""Runs a comparison into the tables of a run's folder, taking up an unfinished one."""
+"""Runs a comparison into the tables of a run's folder, and resumes an unfinished one."""
 
 import json
 from collections.abc import Sequence
@@ -32,7 +32,7 @@ _JOURNAL = ".journal.jsonl"
 
 
 class Tabulation:
-    """A tabulation runs a comparison, and writes its tables and report.
+    """Runs a comparison, and writes its tables and report.
 
     `shown` are the agents that were asked for, and regret is measured against `arms`.
     """
@@ -83,7 +83,7 @@ class Tabulation:
         longest_tokens: int = 0,
         **facts: Any,
     ) -> Report:
-        """Record the run, and report on it. `longest_tokens` is of the requests in training."""
+        """Record the run, and report on it. `longest_tokens` is training's longest request."""
         comparison, engine = self._comparison, self._comparison.engine
         timing = comparison.spec.replica.timing
         prefill_costs = costs_name(timing)
@@ -118,7 +118,7 @@ class Tabulation:
 
     def _outcomes(self, jobs: Sequence[Job], folder: RunFolder, workers: int) -> list[JobResult]:
         path = folder.path / _JOURNAL
-        # Earlier releases judged a trace in one part, so their journals have other jobs.
+        # The mark keeps a journal that judged the trace in one part from being resumed.
         heading = folder.fingerprint + " in parts" * bool(self._comparison.parts)
         lines = _whole_lines(path, heading) if folder.resumes else []
         write_atomically(path, "".join([f"{heading}\n", *lines]))

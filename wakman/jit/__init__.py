@@ -1,7 +1,7 @@
-"""How the hot loops are compiled.
+"""The decorators that compile the hot loops with numba.
 
-All compiled code checks its bounds, and its errors reach the caller. It runs without numba's
-reference counting, so it cannot allocate: callers hand it their output arrays.
+All compiled code checks its bounds, and its errors reach the caller. numba's reference counting is
+off, so compiled code cannot allocate, and callers pass in the output arrays.
 """
 
 from collections.abc import Callable
@@ -25,12 +25,12 @@ OPTIONS = {
 
 
 def kernel(function: Function) -> Function:
-    """Compile a function for Python to call. It releases the GIL."""
+    """Compile a function that Python calls, and that releases the GIL while it runs."""
     return cached_dispatcher(function, nogil=True)
 
 
 def gil_kernel(function: Function) -> Function:
-    """Compile a short function that holds the GIL, which in a server can take 5 ms to win back."""
+    """Compile a short function that keeps the GIL, since a server can take 5 ms to win it back."""
     return cached_dispatcher(function)
 
 

@@ -1,4 +1,4 @@
-"""Calls from compiled code to functions that are chosen at run time. Their errors pass through."""
+"""Calls from compiled code to functions that are chosen at run time, with errors passed on."""
 
 from collections.abc import Callable
 from functools import cache

@@ -35,7 +35,7 @@ _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 
 def with_disk_cache(dispatcher: Any) -> Any:
-    # numba raises RuntimeError where no folder is writable. Then every process compiles anew.
+    # numba raises RuntimeError where no folder is writable, and every process then compiles anew.
     with suppress(RuntimeError):
         dispatcher._cache = _CheckedCache(dispatcher.py_func)
     return dispatcher
@@ -52,7 +52,7 @@ def source_stamp(package: Path = Path(__file__).parents[1]) -> bytes:
 
 
 class _TemporaryLocator(caching.UserWideCacheLocator):
-    """The last resort, for a container whose install and home are both read-only."""
+    """The cache folder of last resort, for a container whose install and home are read-only."""
 
     def __init__(self, py_func: Any, py_file: str) -> None:
         super().__init__(py_func, py_file)
@@ -68,7 +68,7 @@ class _TemporaryLocator(caching.UserWideCacheLocator):
 
 
 class _WarmedLocator(caching.UserProvidedCacheLocator):
-    """numba would pass over a `NUMBA_CACHE_DIR` that is read-only, as it is in many an image."""
+    """Accepts a read-only `NUMBA_CACHE_DIR`, as many images have, which numba would pass over."""
 
     def ensure_cache_path(self) -> None:
         if not Path(self.get_cache_path()).is_dir():
@@ -86,8 +86,8 @@ class _Implementation(caching.CompileResultCacheImpl):
 class _CheckedCache(caching.FunctionCache):
     """A cache with one file for each signature, which starts with a checksum.
 
-    numba's own would run a damaged file, or a stale copy of a callee that was edited. Our checksum
-    covers the code and all that it was made from, so such a file is just compiled again.
+    numba's own cache would run a damaged file, or a stale copy of a callee that was edited. The
+    checksum covers the code and all its sources, so such a file is just compiled again.
     """
 
     _impl_class = _Implementation

@@ -1,4 +1,4 @@
-"""Sixteen float32 numbers in vector registers, for compiled code.
+"""SIMD vectors of sixteen float32 numbers, for compiled code.
 
 `+`, `-`, `*` and `/` work lane by lane, also with a float32 on the left. Each rounds as the scalar
 operation does, so results are the same on every processor.
@@ -81,7 +81,7 @@ def where_positive(_: Any, condition: Any, value: Any) -> Any:
 
 @intrinsic
 def clip(_: Any, value: Any, limit: Any) -> Any:
-    """Bring each lane to within a float32 of 0."""
+    """Clip each lane to the range from `-limit` to `limit`, a float32."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         lanes, top = arguments[0], _spread(builder, arguments[1])
@@ -118,11 +118,11 @@ def _shift(step: int) -> Any:
 
 
 following, preceding = _shift(1), _shift(-1)
-"""Each lane gets its neighbour's number. The last follows itself, and 0 precedes the first."""
+"""Shift a vector by one lane. The last lane follows itself, and 0 precedes the first."""
 
 
 def _picked(builder: Any, vector: Any, places: list[int]) -> Any:
-    """The place after the last lane stands for 0."""
+    """Shuffle a vector's lanes. The index after the last lane gives 0."""
     return builder.shuffle_vector(vector, _VECTOR(None), ir.VectorType(_INDEX, LANES)(places))
 
 

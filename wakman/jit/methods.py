@@ -21,7 +21,7 @@ def bound_method(struct: Any, name: str) -> Any:
     with user_code.noting_errors():
         if user_code.is_library(method):
             made[method] = _own_dispatcher(method)
-        else:  # It is compiled anew for each type, whose name covers the constants that it reads.
+        else:  # A user's method is compiled for each type, whose name covers its constants.
             user_code.compile_function(method, made)
     function = types.Dispatcher(made[method])
 
@@ -52,7 +52,7 @@ def _own_dispatcher(method: Callable[..., Any]) -> Any:
 
 
 def _check_assignments(result: Any) -> None:
-    """A field keeps its first type, and numba would cut a value down to that in silence."""
+    """Refuse a store that changes a field's type, since numba would truncate it in silence."""
     kinds = result.type_annotation.typemap
     for block in result.type_annotation.blocks.values():
         for store in block.find_insts(ir.SetAttr):

@@ -9,7 +9,7 @@ from numba.extending import intrinsic, overload
 
 
 def prefetch(array: Any, index: Any) -> None:
-    """Start to bring an item into the processor's cache, if compiled. No index can be wrong."""
+    """Prefetch an item in compiled code, and do nothing in Python. Any index is safe."""
 
 
 @overload(prefetch, jit_options={"forceinline": True})

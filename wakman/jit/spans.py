@@ -1,7 +1,8 @@
-"""Spans: arrays that compiled code indexes from the front alone.
+"""Spans: arrays without negative indices, for compiled code.
 
-So one comparison checks an index, where numba's arrays need three, and an id of NONE is an error
-and not the last item. Nor may a slice have a negative bound. A user's code gets ordinary arrays.
+One comparison checks an index into a span, where numba's arrays need three, and an id of NONE is an
+error rather than the last item. A slice may not have a negative bound either. A user's code gets
+ordinary arrays.
 """
 
 import operator
@@ -29,7 +30,7 @@ class Span(types.Array):
         super().__init__(dtype, ndim, layout, readonly, name)
 
     def copy(self, dtype: Any = None, ndim: Any = None, layout: Any = None, **_: Any) -> "Span":
-        """numba types a slice by this, so a slice of a span is a span."""
+        """Keep the span type in a copy, by which numba types a slice."""
         ndim = self.ndim if ndim is None else ndim
         return Span(dtype or self.dtype, ndim, layout or self.layout, not self.mutable)
 
@@ -54,7 +55,7 @@ def make_array(
 def _array_at(readonly: bool) -> Any:
     @intrinsic
     def array_at(_: Any, model: Any, address: Any, count: Any) -> Any:
-        """Make an array at an address. It has `model`'s items, and is a span if that is one."""
+        """Make an array at an address, with the item type and the array class of `model`."""
         kind = type(model)(model.dtype, 1, "C", readonly)
 
         def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:

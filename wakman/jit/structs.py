@@ -38,8 +38,7 @@ _owners: dict[str, type] = {}  # Kept out of the types, which are pickled with c
 
 
 class Struct:
-    """The compiled form of a named tuple or a plain object, whose fields are arrays, numbers and
-    more such objects.
+    """A named tuple or a plain object of arrays, numbers and such objects, for compiled code.
 
     Arrays are shared with the source. Numbers are copied, so Python does not see them change.
     """
@@ -56,9 +55,9 @@ class Struct:
 
 class _Member(NamedTuple):
     kind: Any
-    """Its numba type, or the name of a Python type that compiled code cannot use."""
+    """The member's numba type, or the name of a Python type that compiled code cannot use."""
     offset: int
-    """In words, from its owner's start."""
+    """The member's offset in words, from its owner's start."""
     stride: int = 0
     column: int = 0
     """Bytes to add to an array's address."""
@@ -133,7 +132,7 @@ class _Layout:
         elif isinstance(value, tuple) and hasattr(value, "_asdict"):
             return _Member(self.add(value), offset)
         elif hasattr(value, "__dict__") and not user_code.is_library(type(value), but="wakman"):
-            if id(value) in self._objects:  # Its numbers would part ways.
+            if id(value) in self._objects:  # Two copies of its numbers would diverge.
                 return _Member(f"second reference to one {type(value).__name__}", offset)
             self._objects.add(id(value))
             return _Member(self.add(value), offset)
@@ -162,7 +161,7 @@ def _unbox(kind: StructType, struct: Any, unboxer: Any) -> Any:
 
 @intrinsic
 def struct_at(_: Any, like: Any, address: Any) -> Any:
-    """Return the `Struct` that has this address. It must be built just as `like` was."""
+    """Return the `Struct` at this address, which must have the same type as `like`."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.inttoptr(arguments[1], arguments[0].type)

@@ -1,7 +1,7 @@
 """Compiles the methods of a user's class, and tells when code that was cached for it is stale.
 
-Unlike ours, such code may allocate, raises on a division by zero, and calls the user's own
-functions with no decorator.
+Unlike wakman's own compiled code, a user's may allocate, raises on a division by zero, and calls
+the user's functions with no decorator.
 """
 
 import dis
@@ -37,10 +37,10 @@ def is_library(definition: Any, but: str = "") -> bool:
 
 
 def compile_function(function: Callable[..., Any], made: dict[Any, Any]) -> Any:
-    """Return a dispatcher for a copy of the function. `made` gets it, and those of its helpers."""
+    """Return a dispatcher for a copy of the function, and add it and its helpers to `made`."""
     if function in made and made[function] is None:
         code = function.__code__
-        raise TypingError(  # It could overflow the stack, which no check would catch.
+        raise TypingError(  # Recursion could overflow the stack, which no check would catch.
             f"{function.__name__} calls itself; write it as a loop",
             Loc(code.co_filename, code.co_firstlineno),
         )
@@ -128,7 +128,7 @@ def explaining_errors(refuse: Callable[[str], Exception]) -> Iterator[None]:
 
 
 def _explain(errors: list[Exception]) -> str:
-    """The errors come innermost first."""
+    """Return the cause of a compile failure in one line. `errors` come innermost first."""
     texts = [re.sub(r"\x1b\[[\d;]*m", "", str(error)) for error in errors]
     lines = [line.strip() for line in texts[0].splitlines()]
     reason = next((line for line in lines if line and not line.startswith("Failed in")), "")

@@ -1,4 +1,8 @@
-"""Eviction policies, one to a file, behind one interface."""
+"""Eviction policies, one to a file, and all that a user needs in order to write another.
+
+A policy subclasses `Policy` or `CompiledPolicy`, and `register_policy` gives it a name. An `Arm` is
+a policy with its parameters, as a selector chooses it.
+"""
 
 from wakman.cache.heap import Heap
 from wakman.cache.policy import CompiledPolicy, Policy, Request

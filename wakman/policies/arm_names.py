@@ -31,6 +31,6 @@ def _parameters(text: str, name: str) -> dict[str, Any]:
         if not (is_set and key.isidentifier() and value) or key in parameters:
             raise WakmanError(f"in the arm {name!r}, give each parameter once, as KEY=VALUE")
         parameters[key] = {"true": True, "false": False}.get(value, value)
-        with suppress(ValueError, TypeError, SyntaxError):  # Then it is plain text.
+        with suppress(ValueError, TypeError, SyntaxError):  # Any other value stays text.
             parameters[key] = ast.literal_eval(value)
     return parameters

@@ -1,7 +1,7 @@
-"""Belady's rule: evict the block whose next use is furthest away.
+"""Belady's rule (MIN): evict the block whose next use is furthest away.
 
-It reads the future, so it is a bound and never an arm. The rule is optimal for independent blocks.
-With chains, and blocks in use, it is a close stand-in for the optimum and no proof of it.
+The rule reads the future, so it serves as a bound and never as an arm. It is optimal for
+independent blocks. With chains and blocks in use, it is close to the optimum but not proved so.
 """
 
 import numpy as np
@@ -16,13 +16,13 @@ from wakman.traffic.trace import Trace
 
 
 class Belady(CompiledPolicy):
-    """Uses are named by their index in `trace.hashes`, so that later means larger."""
+    """Belady's rule. A use is numbered by its index in `trace.hashes`, so later means larger."""
 
     def __init__(self, table: BlockTable, trace: Trace) -> None:
         """`trace` holds just the requests that the pool will serve, from an empty start."""
         self.offsets, self.next_use = trace.offsets, _next_uses(trace)
         self.last_use = np.zeros(table.capacity, np.int64)
-        """By block."""
+        """Each block's latest use."""
         self.future = 0
         """Where the uses of requests that are still to be admitted begin."""
         self.evictable = IndexedHeap(table.capacity)
@@ -40,7 +40,7 @@ class Belady(CompiledPolicy):
             self.evictable.push(block, -float(self.upcoming_use(table, block)), block)
 
     def upcoming_use(self, table: BlockTable, block: int) -> int:
-        """A block that has none gets one beyond the trace's end."""
+        """Return a block's next use, or a number beyond the trace's end if it has none."""
         use = self.next_use[self.last_use[block]]
         while use != NONE and use < self.future:
             use = self.next_use[use]
@@ -74,7 +74,7 @@ def _next_uses(trace: Trace) -> Int64s:
 
 @kernel
 def _link(hashes: Int64s, order: Int64s, positions: Int64s, can_hit: Bools, out: Int64s) -> bool:
-    """Return False if the hashes are not chained."""
+    """Write each use's next one into `out`. Return False if the hashes are not chained."""
     upcoming = later = NONE
     for use in order[::-1]:
         if later == NONE or hashes[later] != hashes[use]:

@@ -16,7 +16,7 @@ class GhostLists(Rings):
         back = self.open_back(queue, len(victims))
         for block in victims:
             content = table.content[block]
-            prefetch(table.history.key, content)  # The table is about to make a ghost of it.
+            prefetch(table.history.key, content)  # The table is about to make this content a ghost.
             if self.places[content] == NONE:  # A second copy may have been evicted before.
                 back = self.put(queue, back, content)
         self.close_back(queue, back)
@@ -33,7 +33,7 @@ class GhostLists(Rings):
         queue = int(place >= self.length)
         self.slots[place] = self.places[content] = NONE
         self.sizes[queue] -= 1
-        # On a first use the id was listed for another content, which the table has since forgotten.
+        # On a first use, the listed id was that of another content, which the table has forgotten.
         return queue if table.history.uses[content] > 1 else NONE
 
     def trim(self, queue: int, size: int) -> None:
@@ -50,7 +50,7 @@ class GhostLists(Rings):
     def inherit(self, table: BlockTable, max_uses: int, size: int) -> None:
         """Start over from the table's last pool's worth of ghosts.
 
-        Those with up to `max_uses` uses go in list 0, and the others in list 1.
+        Ghosts with up to `max_uses` uses go in list 0, and the others in list 1.
         """
         self.clear()
         history = table.history

@@ -24,7 +24,7 @@ NEW = 0
 
 _BINS_A_POOL, _BINS = 32, 1024
 _CLASSES = _BINS.bit_length() + 1
-_BINS_A_PERIOD = 16  # The densities are worked out again after this many.
+_BINS_A_PERIOD = 16  # The densities are recomputed after this many bins.
 _EXPLORED_RELEASES = 1 / 32
 
 

@@ -22,7 +22,7 @@ class Lirs(QueuedPolicy):
         require_share("lirs's hir_share", hir_share)
         super().__init__(table)
         self.stamp = np.zeros(len(table.history.key), np.int64)
-        """By content, so that a ghost has one too."""
+        """Each content's stamp, so that a ghost has one too."""
         self.clock, self.hir_share = 0, float(hir_share)
 
     def start(self, table: BlockTable, evictable: Int32s, now: float) -> None:
@@ -33,7 +33,7 @@ class Lirs(QueuedPolicy):
     def on_store(self, table: BlockTable, blocks: Int32s, request: Request) -> None:
         for block in blocks:
             self.home[block] = HIR
-            if table.uses(block) == 1:  # New, so its id's stamp was another content's.
+            if table.uses(block) == 1:  # The id's stamp was another content's.
                 self.stamp[table.content[block]] = 0
         self.on_hit(table, blocks, request)
 

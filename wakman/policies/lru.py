@@ -1,4 +1,4 @@
-"""LRU: evict the block that was released longest ago. This is what stock vLLM does."""
+"""LRU, which stock vLLM uses: evict the block that was released longest ago."""
 
 from wakman.arrays import Int32s
 from wakman.cache.policy import CompiledPolicy, Request

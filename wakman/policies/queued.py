@@ -1,4 +1,4 @@
-"""What most known policies share: the evictable blocks wait in a few queues."""
+"""The base of the policies that keep their evictable blocks in a few FIFO queues."""
 
 import numpy as np
 
@@ -9,15 +9,15 @@ from wakman.cache.table import BlockTable
 
 
 class QueuedPolicy(CompiledPolicy):
-    """A block leaves its queue while in use, and joins the back of one when released.
+    """A policy whose blocks leave their queue while in use, and rejoin at the back on release.
 
-    That keeps a chain's head behind its tail, which a fixed place in the queue would not.
+    Rejoining keeps a chain's head behind its tail, which a fixed place in the queue would not.
     """
 
     def __init__(self, table: BlockTable, queue_count: int = 2) -> None:
         self.evictable = Queues(table.capacity, queue_count)
         self.home = np.zeros(table.capacity, np.int8)
-        """By block: the queue that it belongs to, also while it is in use."""
+        """Each block's queue, which is remembered while the block is in use."""
 
     def on_release(self, table: BlockTable, blocks: Int32s, request: Request) -> None:
         self.evictable.push_each(self.home, blocks)

@@ -1,4 +1,4 @@
-"""Policies by name, and the arms that are made of them."""
+"""The registry of eviction policies, and the arms that pair one with an admission policy."""
 
 import inspect
 import re
@@ -37,17 +37,27 @@ POLICIES: dict[str, type[Policy]] = {
 BUILT_IN_POLICIES = tuple(POLICIES)
 BUILT_IN_AGENTS = {*POLICIES, *OTHER_AGENTS}
 _RESERVED = BUILT_IN_AGENTS - {"lhd", "workload_aware", "tlru", "cost_idle"}
-"""The names of the first release. An extension may have had any other before we did."""
+"""The agents' names that an extension cannot take. It may replace any other built-in policy."""
 
 
 def claim_agent_name(kind: str, name: str) -> None:
-    """Take a name for an extension's policy or selector, in place of any later built-in policy."""
+    """Reserve a name for an extension's agent, and drop any built-in policy that it replaces."""
     claim_name(kind, name, _RESERVED)
     POLICIES.pop(name, None)
 
 
 def register_policy(name: str) -> Callable[[PolicyClass], PolicyClass]:
-    """Return a class decorator that makes a policy available as an arm and as an agent."""
+    """Make a policy available by name, as an agent and in arms.
+
+    Args:
+        name: A letter, followed by letters, digits or underscores.
+
+    Returns:
+        A decorator for a subclass of `Policy`, which returns the class unchanged.
+
+    Raises:
+        WakmanError: From the decorator, if the name is malformed, or is another agent's.
+    """
 
     def register(policy_class: PolicyClass) -> PolicyClass:
         claim_agent_name("policy", name)
@@ -59,12 +69,23 @@ def register_policy(name: str) -> Callable[[PolicyClass], PolicyClass]:
 
 @dataclass(frozen=True)
 class Arm:
-    """An eviction policy with its parameters. Call it with a table to build that policy."""
+    """One choice of a selector: an eviction policy with its parameters, and any admission policy.
+
+    Calling an arm with a `BlockTable` builds its eviction policy.
+
+    Args:
+        policy: The name of a built-in or registered eviction policy.
+        parameters: The keywords that the policy's `__init__` takes after the table.
+        admission: The admission policy. With None, requests start as in stock vLLM.
+
+    Raises:
+        WakmanError: If the policy is unknown or refuses the parameters, or `admission` is not an
+            `Admission`.
+    """
 
     policy: str
     parameters: Mapping[str, Any] = field(default_factory=dict, hash=False)
     admission: Admission | None = None
-    """Without one, requests start as stock vLLM would start them."""
 
     def __post_init__(self) -> None:
         if self.policy not in POLICIES:
@@ -81,17 +102,18 @@ class Arm:
 
     @cached_property
     def name(self) -> str:
+        """The arm's name in commands and results, such as `return_time+reserve(seconds=30)`."""
         eviction = with_parameters(self.policy, self.parameters)
         return f"{eviction}+{self.admission.name}" if self.admission else eviction
 
     @cached_property
     def under_lru(self) -> "Arm":
-        """This arm with LRU for its eviction policy."""
+        """The same arm, with LRU for its eviction policy."""
         return Arm("lru", {}, self.admission)
 
     @cached_property
     def eviction(self) -> "Arm":
-        """This arm without its admission policy."""
+        """The same arm, without its admission policy."""
         return Arm(self.policy, self.parameters) if self.admission else self
 
     def __call__(self, table: BlockTable) -> Policy:
@@ -115,7 +137,7 @@ def names_admission(arms: Iterable[Arm]) -> bool:
 
 
 def names_an_arm(name: str) -> bool:
-    """Tell whether an agent's name is that of a policy, or goes on from one as an arm's does."""
+    """Tell whether an agent's name starts with a policy's, as the name of an arm does."""
     return re.split(r"\s*[+(]", name)[0] in POLICIES
 
 

@@ -70,7 +70,7 @@ class S3Fifo(SmallAndMain):
             self.counter[block] = min(self.counter[block] + 1, MAX_COUNT)
 
     def on_release(self, table: BlockTable, blocks: Int32s, request: Request) -> None:
-        # Until the pool is full, what the small queue has no room for is main. A chain goes whole.
+        # Until the pool is full, a chain that the small queue has no room for goes to the main one.
         if table.history.evictions[0] == 0 and self.evictable.size(SMALL) >= self.small_size:
             for block in blocks:
                 self.home[block] = MAIN

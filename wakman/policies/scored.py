@@ -1,7 +1,7 @@
-"""What the policies that score blocks share: they evict the lowest of a sample of tails.
+"""The base of the policies that score blocks, and evict the lowest of a random sample.
 
 A block is of no use without those before it, so only a *tail* is a candidate: an evictable block
-from which no cached block goes on. In a sliding-window group every evictable block is one.
+that no cached block follows. In a sliding-window group every evictable block is a tail.
 """
 
 import math
@@ -27,26 +27,26 @@ class ScoredPolicy(CompiledPolicy):
         self.evictable = Queues(table.capacity)
         self.tails, self.tail_count = np.zeros(table.capacity, np.int32), 0
         self.place = np.full(table.capacity, NONE, np.int32)
-        """By block: where it is in `tails`."""
+        """Each block's index in `tails`."""
         self.parent = np.full(table.capacity, NONE, np.int32)
         self.children = np.zeros(table.capacity, np.int32)
         self.drops, self.parent_drops = np.zeros((2, table.capacity), np.int64)
-        """How often a block has lost its content, and its parent had when they were linked."""
+        """How often each block has lost its content, and its parent's count at the link."""
         self.latest = np.zeros((REQUESTS, table.layout.full_groups), np.int32)
-        """By request and group: the last block of its chain so far."""
+        """The last block of each request's chain so far, by group."""
         self.seed = 1
 
     def score(self, table: BlockTable, block: int, now: float) -> float:
         raise NotImplementedError
 
     def note_use(self, table: BlockTable, blocks: Int32s, request: Request, is_hit: bool) -> None:
-        """A request hit or stored these blocks."""
+        """Note that a request hit or stored `blocks`."""
 
     def note_release(self, table: BlockTable, blocks: Int32s, request: Request) -> None:
-        """These blocks became evictable, or were when the policy took over."""
+        """Note that `blocks` became evictable, or already were when the policy took over."""
 
     def note_eviction(self, table: BlockTable, block: int) -> None:
-        """This block is about to lose its content."""
+        """Note that `block` is about to lose its content."""
 
     def on_hit(self, table: BlockTable, blocks: Int32s, request: Request) -> None:
         self._follow(table, blocks, request, True)
@@ -58,7 +58,7 @@ class ScoredPolicy(CompiledPolicy):
     def on_release(self, table: BlockTable, blocks: Int32s, request: Request) -> None:
         self.evictable.push_all(0, blocks)
         for index in range(len(blocks)):
-            if index + 1 < len(blocks):  # Another policy may have seen these stored.
+            if index + 1 < len(blocks):  # Link blocks that another policy saw stored.
                 self._link(table, blocks[index], blocks[index + 1])
             self._add_if_tail(blocks[index])
         self.note_release(table, blocks, request)
@@ -86,14 +86,16 @@ class ScoredPolicy(CompiledPolicy):
             block = self._unlink(block)
 
     def random(self) -> float:
-        """Draw from 0 to 1, by Park and Miller's generator. Its state is ours, so runs repeat."""
+        """Draw from 0 to 1 with a private Park-Miller generator, so that runs repeat."""
         self.seed = self.seed * 48_271 % 2_147_483_647
         return self.seed / 2_147_483_647
 
     @subroutine
     def _lowest(self, table: BlockTable, now: float) -> tuple[int, float]:
-        """Return the lowest of a sample of tails, and the next score. Second copies of contents can
-        leave no tail, and then it is the oldest block."""
+        """Return the lowest of a sample of tails, and the runner-up's score.
+
+        Second copies of contents can leave no tail, and then the oldest block is returned.
+        """
         best, lowest, runner_up = int(self.evictable.front(0)), math.inf, math.inf
         for draw in range(min(self.tail_count, _SAMPLE)):
             place = draw if self.tail_count <= _SAMPLE else int(self.random() * self.tail_count)
@@ -126,7 +128,7 @@ class ScoredPolicy(CompiledPolicy):
             self._remove_if_tail(parent)
 
     def _unlink(self, block: int) -> int:
-        """A block loses its content. Return its parent, or NONE."""
+        """Detach a block that loses its content, and return its parent or NONE."""
         parent = int(self.parent[block])
         self.parent[block], self.children[block] = NONE, 0
         self.drops[block] += 1

@@ -18,7 +18,7 @@ class Slru(QueuedPolicy):
         require_share("slru's protected_share", protected_share)
         super().__init__(table)
         self.protected_share = float(protected_share)
-        """A share of the free blocks, since no segment can count on those in use."""
+        """The protected share of the free blocks, since no segment can count on those in use."""
 
     def start(self, table: BlockTable, evictable: Int32s, now: float) -> None:
         for block in range(table.capacity):

@@ -26,7 +26,7 @@ class TailOptimizedLru(QueuedPolicy):
         self.xi, self.q = float(threshold), float(next_prompt)
 
     def start(self, table: BlockTable, evictable: Int32s, now: float) -> None:
-        """The table does not tell how long the conversations are, so every block is needed."""
+        """Mark every block as needed, since the table does not have the conversations' lengths."""
         for block in range(table.capacity):
             self.home[block] = NEEDED
         self.evictable.push_all(NEEDED, evictable)

@@ -1,12 +1,13 @@
 """The workload-aware policy of Wang et al. (ATC 2025; arXiv 2506.02634).
 
-Requests fall into categories by type and turn. For each, it fits the share p of released blocks
-that return, and an exponential distribution F of the time that they take. A block idle for t scores
+Requests fall into categories by type and turn. For each category the policy fits the share p of
+released blocks that return, and an exponential distribution F of the time that they take. A block
+that has been idle for t scores its chance of a return within the next `life` seconds:
 
     p * (F(t + life) - F(t))
 
-which is its chance of a return within the next `life` seconds. The paper's clients name their
-types. Here a conversation is agentic or not by the rule of our reports, from its pauses so far.
+The paper's clients name their types. Here a conversation's pauses so far decide whether it is
+agentic, by the rule of `traffic/kinds.py`.
 """
 
 import math
@@ -27,7 +28,7 @@ _CONTINUED_SHARE = 0.9  # A request that repeats less of a prompt shares it, and
 _LAST_USE = np.dtype(
     [
         ("released", np.float64),
-        ("category", np.int32),  # NONE once it has returned.
+        ("category", np.int32),  # NONE once the content has returned.
         ("prompt_blocks", np.int32),
         ("turn", np.int32),
         ("quick_pauses", np.int32),
@@ -46,7 +47,7 @@ class WorkloadAware(ScoredPolicy):
         super().__init__(table)
         self.life, self.memory_blocks = float(life), float(memory * table.capacity)
         self.last_uses = np.zeros(len(table.history.key), _LAST_USE)
-        """By content, so that a ghost's return counts too."""
+        """Indexed by content, so that a ghost's return counts too."""
         self.last_uses["category"] = NONE
         self.conversations = np.zeros(REQUESTS, _CONVERSATION)
         self.category = np.zeros(table.capacity, np.int8)
@@ -55,7 +56,7 @@ class WorkloadAware(ScoredPolicy):
         self.seconds = np.full(_CATEGORIES, float(life))
 
     def score(self, table: BlockTable, block: int, now: float) -> float:
-        """It is a logarithm, since the chances of long idle blocks are too small to tell apart."""
+        """Return the log of the chance, since the chances of long idle blocks would underflow."""
         category, idle = self.category[block], now - table.history.used_at[table.content[block]]
         rate = self.returns[category] / self.seconds[category]
         share = min(self.returns[category] / self.releases[category], 1)

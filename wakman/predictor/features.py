@@ -1,5 +1,7 @@
-"""A segment's description, which has no content: its conversation's turn and gaps, its lengths,
-and how widely it is shared. A change here needs a new version of the predictor file."""
+"""The content-free features of a segment: its conversation's turn, gaps, lengths and sharing.
+
+A change here needs a new version of the predictor file.
+"""
 
 import math
 from typing import Any
@@ -38,7 +40,7 @@ FEATURE_GROUPS = {
 
 _ROWS_A_FEATURE = 64
 ROWS = KINDS * FEATURES * _ROWS_A_FEATURE
-"""Each kind of segment has its own rows of the model's embeddings, since they have little alike."""
+"""The rows of the model's embeddings. The kinds of segment differ too much to share any."""
 
 
 def shown(without: str) -> Bools:
@@ -51,10 +53,10 @@ def shown(without: str) -> Bools:
 def measure(
     segment: Any, block_size: int, request: Request, lineage: Lineage, out: Float32s
 ) -> None:
-    """The scales set how finely the model can tell values apart. Negative ones are missing."""
+    """Write a segment's features. Their scales set the model's resolution; below 0 is missing."""
     for feature in range(FEATURES):
         out[feature] = MISSING
-    is_popular = segment["uses"] >= 2 * (lineage.turn + 1)  # Then this request says little of it.
+    is_popular = segment["uses"] >= 2 * (lineage.turn + 1)  # One request says little of it.
     out[_KIND] = is_popular
     if segment["kind"] == SHARED:
         out[_USES] = 2 * math.log2(segment["uses"])

@@ -1,4 +1,4 @@
-"""The predictor file: what a predictor has learned, as numbers. It holds nothing of any block.
+"""The predictor file, which holds a predictor's weights and nothing about any block.
 
 docs/formats.md describes it.
 """
@@ -34,7 +34,7 @@ def predictor_bytes(predictor: Predictor) -> bytes:
 
 
 def load_predictor(predictor: Predictor, path: str | Path) -> None:
-    """Give a new predictor what the file holds. After an error it is as it was."""
+    """Load a file's weights into a new predictor. An error leaves the predictor unchanged."""
     tensors, metadata = _read(path)
     if damage := _damage(tensors, _learned(predictor), metadata.get("crc32")):
         raise WakmanError(f"{path} is a damaged predictor file: {damage}")

@@ -25,9 +25,9 @@ from wakman.jit.lanes import LANES
 
 BINS = 2 * LANES
 EDGES = np.concatenate([[0], 2 ** (np.arange(BINS) / 2)])
-"""Ages, in a unit that the caller chooses. They grow by √2."""
+"""The edges of the bins of age, in a unit that the caller chooses. Each is √2 times the last."""
 TURNOVER_OCTAVES = 7
-"""The caller keeps that unit about this many octaves below the pool's turnover."""
+"""The caller keeps the unit of age about this many octaves below the pool's turnover."""
 
 _HIDDEN = 2 * LANES
 _KNOTS = LANES  # An even bin's logit is an output, and an odd one's is the mean of two.
@@ -37,24 +37,24 @@ _ONE, _HALF = np.float32(1), np.float32(0.5)
 _MAX_LOGIT = np.float32(14)
 # Few segments grow old, so those bins learn slowly. A hopeful prior there would keep dead blocks.
 _PRIORS = math.log(0.07) - 0.15 * np.clip(np.arange(_KNOTS) - TURNOVER_OCTAVES, 0, 3)
-# Estimates are noisy, and without this a newcomer's lucky one displaces a block that has waited.
+# Without a bonus for age, a new block's lucky estimate would displace one that has waited.
 _AGE_BONUS = ((1 + 4 * np.minimum(EDGES[:-1] / 2**TURNOVER_OCTAVES, 8)) ** 0.1).astype(np.float32)
 _EMBEDDING_RATE, _OUTPUT_RATE = 0.08, 0.8
-_DECAY = np.float32(0.9997)  # It is below 1, so that learning never stops and drift is followed.
+_DECAY = np.float32(0.9997)  # A decay below 1 keeps the model learning, so it follows drift.
 _NEGLIGIBLE = 3e-4  # A squared error below this is not worth a step.
 
 
 @jitable
 def bin_of(octaves: float) -> float:
-    """Return the bin of an age, given as its logarithm, with how far through it as the fraction."""
+    """Return the bin of an age in octaves. The fraction says how far into the bin the age is."""
     return min(max(1 + 2 * octaves, 0.0), BINS)
 
 
 class HazardModel:
     """The network, and its optimiser: AdaGrad with one decayed accumulator for each row.
 
-    A feature is a place among the rows of `embeddings`, and blends the two beside it. A negative
-    one is missing.
+    A feature is a fractional index into `embeddings`, and interpolates the two rows beside it. A
+    negative feature is missing.
     """
 
     def __init__(self, rows: int) -> None:
@@ -73,7 +73,7 @@ class HazardModel:
         self.layer = aligned_zeros((_HIDDEN,), np.float32)
         self.errors = aligned_zeros((_KNOTS,), np.float32)
         self.hazard = aligned_zeros((2, LANES), np.float32)
-        """The even bins', and then the odd ones'."""
+        """The hazards of the even bins, and then those of the odd ones."""
         self.hits, self.held, self.survival = np.zeros((3, BINS), np.float32)
 
     @subroutine
@@ -106,7 +106,7 @@ class HazardModel:
             out[age_bin + 1] = out[age_bin] * (_ONE - self.hazard[age_bin & 1, age_bin >> 1])
 
     def chance_within(self, octaves: int) -> float:
-        """Return that of a return by the age of so many octaves, for the segment scored last."""
+        """Return the chance that the segment scored last returns by an age of `octaves`."""
         left = _ONE
         for age_bin in range(2 * octaves + 1):
             left *= _ONE - self.hazard[age_bin & 1, age_bin >> 1]
@@ -162,7 +162,7 @@ class HazardModel:
                 logits += self._blend(row * _WIDTH + _HIDDEN, upper_share)
         lanes.store(self.layer, 0, lanes.where_positive(lower, lower))
         lanes.store(self.layer, LANES, lanes.where_positive(higher, higher))
-        for unit in range(0, _HIDDEN, 2):  # Two sums wait less for each other than one for itself.
+        for unit in range(0, _HIDDEN, 2):  # Two independent sums shorten the dependency chain.
             logits += self.layer[unit] * lanes.load(self.outputs, unit * _KNOTS)
             others += self.layer[unit + 1] * lanes.load(self.outputs, (unit + 1) * _KNOTS)
         logits = lanes.clip(logits + others, _MAX_LOGIT)
@@ -205,7 +205,7 @@ class HazardModel:
 
 @jitable
 def _sigmoid(logits: Any) -> Any:
-    """The exponential is taken as (1 + x / 64) ** 64, which needs no call."""
+    """Return the sigmoid, with exp(x) taken as (1 + x / 64) ** 64, which needs no call."""
     odds_against = _ONE - np.float32(1 / 64) * logits
     for _ in range(6):
         odds_against = odds_against * odds_against

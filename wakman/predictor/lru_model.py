@@ -11,14 +11,14 @@ _OLDEST, _BLOCKS, _LEAD = range(3)
 
 
 class LruModel:
-    """LRU keeps the newest segments that fit the free blocks. Here each stays or goes whole.
+    """An estimate of LRU: the newest segments that fit the free blocks stay, each of them whole.
 
-    That is far cheaper than a shadow, and near enough to tell a loss from a gain.
+    The estimate is far cheaper than a shadow, and near enough to tell a loss from a gain.
     """
 
     def __init__(self, slots: int) -> None:
         self.blocks = np.zeros(slots, np.int32)
-        """By slot: the blocks of all groups that LRU holds for a segment."""
+        """The blocks of all groups that LRU holds for the segment in each slot."""
         self.counts = np.array([1, 0, 0], np.int64)
         """The oldest serial that LRU holds, the sum of `blocks`, and the lead."""
 
@@ -32,7 +32,7 @@ class LruModel:
             self.counts[_BLOCKS] += count
 
     def add_windows(self, table: BlockTable, segments: Segments, blocks: Int32s) -> None:
-        """Windows leave an LRU pool along with the segment that was newest at their release."""
+        """Charge windows to the newest segment, since LRU would evict them along with it."""
         for block in blocks:
             segments.latest[table.content[block]] = 2 * segments.newest[0]
         self.add(segments, segments.newest[0], len(blocks))
@@ -46,7 +46,7 @@ class LruModel:
 
     @subroutine
     def take(self, table: BlockTable, segments: Segments, blocks: Int32s, is_hit: bool) -> None:
-        """Blocks of the first group were hit or stored, which the segments have yet to note."""
+        """Note that blocks of group 0 were hit or stored. Call this before `note_returns`."""
         first, layout = 0, table.layout
         while first < len(blocks) and table.uses(blocks[first]) > 1:
             serial, end, cached = segments.awaited(table, table.content[blocks[first]]), first, 0

@@ -1,11 +1,11 @@
-"""The predictor: it listens to a pool, and tells each segment's hit density at any age.
+"""The predictor, which listens to a pool and forecasts each segment's hit density at any age.
 
     on release:  train the model on a few past segments, and judge the forecasts that are due
                  cut the blocks into segments (segments.py), and score each (hazard.py)
     on return:   note the age at which a segment's blocks came back, whether cached or ghosts
 
-Each release does a bounded share of the training, so nothing ever takes long. No time is fixed: the
-bins of age and the stretch of the past that it learns from follow the pool's turnover.
+Each release does a bounded share of the training, so no call takes long. No time scale is fixed:
+the bins of age, and the stretch of the past that the model learns from, follow the pool's turnover.
 """
 
 import numpy as np
@@ -24,15 +24,16 @@ from wakman.predictor.turnover import Turnover
 UNIT, RELEASES, _OLDEST, _SEED = range(4)
 MAX_UNIT = 46
 
-# A release trains for a step, and one more for every few blocks. That keeps learning a small part
-# of a pool's work, whatever its block size. The limit falls, and is halfway after some releases.
+# A release trains for one step, and one more for every few blocks, so that learning stays a small
+# part of a pool's work at any block size. The limit on the steps falls from the first to the last,
+# and is halfway after `_HALFWAY` releases.
 _BLOCKS_A_STEP, _FIRST_LIMIT, _LAST_LIMIT, _HALFWAY = 8, 32, 12, 1500
-_MIN_SEGMENTS, _TURNOVERS = 2000, 12  # It learns from the longer of these stretches.
+_MIN_SEGMENTS, _TURNOVERS = 2000, 12  # Training draws from the longer of these two stretches.
 _SLACK = 0.75  # In octaves. With less than a half, the unit would swing to and fro.
 
 
 class Predictor(CompiledPolicy):
-    """It evicts nothing. All that it changes is in arrays, so that a policy can share it."""
+    """A listener that evicts nothing. All its state is in arrays, so that a policy can share it."""
 
     def __init__(self, table: BlockTable, without: str = "") -> None:
         self.segments, self.turnover = Segments(table), Turnover()
@@ -44,15 +45,18 @@ class Predictor(CompiledPolicy):
         """Each segment's hit density by age, in the unit that the model had when it was scored."""
         self.units = np.zeros(slots, np.int8)
         self.counts = np.array([0, 0, 1, 1], np.int64)
-        """The model's unit of age in octaves, the releases that it has learned at, the oldest
-        serial that it learns from, and the state of its random numbers."""
+        """Four numbers, by `UNIT`, `RELEASES`, `_OLDEST` and `_SEED`.
+
+        These are the model's unit of age in octaves, the releases trained on, the oldest serial to
+        train on, and the state of the random generator.
+        """
         self.is_shown, self.sees_replies = features.shown(without), without != "replies"
 
     def on_release(self, table: BlockTable, blocks: Int32s, request: Request) -> None:
         group = table.group[blocks[0]]
         if group == 0:
             if request.number == NONE and self.segments.is_awaited(table.content[blocks[0]]):
-                return  # A connector has held these since their release, which is no use of them.
+                return  # A connector has only held these blocks since their release.
             self._follow_turnover(table, request.now)
             self.scores.judge(self.segments, request.now)
             self.counts[RELEASES] += 1
@@ -70,7 +74,7 @@ class Predictor(CompiledPolicy):
         self.lru.evict(table, self.segments)
 
     def releases(self) -> int:
-        """Return how many releases it has learned at, those before it was saved included."""
+        """Return how many releases the model has trained on, any in a loaded file included."""
         return int(self.counts[RELEASES])
 
     def sees_all(self) -> bool:
@@ -93,7 +97,7 @@ class Predictor(CompiledPolicy):
 
     @subroutine
     def train(self, steps: int, now: float) -> None:
-        """Recent segments are drawn more often, so that a change is soon followed."""
+        """Train on random past segments, mostly recent ones, so that the model follows change."""
         segments, unit, newest = self.segments, self.counts[UNIT], self.segments.newest[0]
         span = newest + 1 - self._oldest_to_learn_from(now)
         for _ in range(steps if newest else 0):
@@ -162,13 +166,13 @@ class Predictor(CompiledPolicy):
     def _oldest_to_learn_from(self, now: float) -> int:
         segments, since = self.segments, now - _TURNOVERS * self.turnover.seconds()
         oldest = max(self.counts[_OLDEST], segments.newest[0] + 1 - len(segments.records))
-        last = min(oldest + 16, segments.newest[0] + 1 - _MIN_SEGMENTS)  # It catches up by steps.
+        last = min(oldest + 16, segments.newest[0] + 1 - _MIN_SEGMENTS)  # Advance by 16 at most.
         while oldest < last and segments.records[segments.place_of(oldest)]["released"] < since:
             oldest += 1
         self.counts[_OLDEST] = oldest
         return oldest
 
     def _random(self) -> float:
-        """Draw from 0 to 1, by Park and Miller's generator. Its state is ours, so runs repeat."""
+        """Draw from 0 to 1 with a private Park-Miller generator, so that runs repeat."""
         self.counts[_SEED] = self.counts[_SEED] * 48_271 % 2_147_483_647
         return self.counts[_SEED] / 2_147_483_647

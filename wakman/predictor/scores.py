@@ -1,4 +1,4 @@
-"""How good the forecasts are. Each is made at a segment's release, and judged at its horizon."""
+"""The log loss and calibration of the forecasts, each judged when its horizon has passed."""
 
 import math
 from typing import Any
@@ -16,15 +16,15 @@ _SEGMENTS, _FORECAST, _RETURNED, _LOSS = range(4)
 
 
 class Scores:
-    """A forecast is the chance that a block of the segment returns within the horizon."""
+    """Scores forecasts of the chance that a segment's block returns within the horizon."""
 
     def __init__(self, slots: int) -> None:
         self.chances, self.horizons = columns(slots, np.float32, np.int32)
-        """By slot. A horizon is in octaves."""
+        """Each slot's forecast, and its horizon in octaves."""
         self.sums = np.zeros((_CLASSES, 4))
-        """For each tenth of the range of chances."""
+        """The sums for each tenth of the range of chances."""
         self.judged = np.zeros(1, np.int64)
-        """One number: the last serial that was."""
+        """One number: the last serial that was judged."""
 
     def note(self, slot: int, chance: float, horizon: int) -> None:
         self.chances[slot] = min(max(chance, _LEAST_CHANCE), 1 - _LEAST_CHANCE)

@@ -1,7 +1,7 @@
 """Segments: runs of blocks that one request released together, and that look alike.
 
-They lie in a ring, and outlive their blocks so that late returns are seen. They are cut from the
-first cache group alone, since the others hold the same chains.
+Segments lie in a ring, and outlive their blocks so that late returns are seen. Only the first cache
+group is cut into segments, since the others hold the same chains.
 """
 
 import math
@@ -24,7 +24,7 @@ _USES_A_TURN = 2  # Uses rise by one a turn toward the head. A larger step is a 
 _SPARE_SEGMENTS = 16_384
 _REQUESTS = 8192
 _MIN_COVERAGE = 0.9  # A request that takes up less of a segment shares it, and is no next turn.
-_SHARED_GAPS, _TURNS = 32, 4  # The means are taken over this many.
+_SHARED_GAPS, _TURNS = 32, 4  # The running means span this many samples.
 _TICKS_A_SECOND = 2.0**20
 
 _SEGMENT = np.dtype(
@@ -35,7 +35,7 @@ _SEGMENT = np.dtype(
         ("end", np.int32),  # The position after its last block.
         ("uses", np.int32),
         ("turn", np.int32),
-        ("returned", np.int32),  # How many of its blocks have.
+        ("returned", np.int32),  # The number of its blocks that have returned.
         ("return_octaves", np.float64),  # The sum over those blocks, of `octaves_of` their age.
         ("shared_gap", np.float32),
         ("mean_gap", np.float32),
@@ -69,13 +69,13 @@ class Lineage(NamedTuple):
 
 
 class Segments:
-    """The ring. A segment's *slot* is its place there, and its *serial* counts all so far."""
+    """The ring of segments. A *slot* is a place in the ring, and a *serial* counts all segments."""
 
     def __init__(self, table: BlockTable) -> None:
         slots = table.capacity // group_count(table.layout) + _SPARE_SEGMENTS
         self.records = np.zeros(1 << slots.bit_length() - 1, _SEGMENT)
         self.latest = np.zeros(len(table.history.key), np.int64)
-        """By content: the serial of its last segment, doubled, plus 1 once it has returned."""
+        """The serial of each content's last segment, doubled, plus 1 once it has returned."""
         self.contexts = np.zeros(_REQUESTS, _CONTEXT)
         """What each running request found at admission, by its number."""
         self.contexts["number"] = NONE
@@ -86,7 +86,7 @@ class Segments:
         return serial & len(self.records) - 1
 
     def slot_of(self, serial: int) -> int:
-        """Return NONE if the segment is forgotten."""
+        """Return a segment's slot, or NONE if the segment is forgotten."""
         is_kept = serial > max(self.newest[0] - len(self.records), 0)
         return self.place_of(serial) if is_kept else NONE
 
@@ -98,22 +98,22 @@ class Segments:
 
     def awaited(self, table: BlockTable, content: int) -> int:
         """Return the serial of the segment that a content has yet to return from, or 0."""
-        is_new = table.history.uses[content] == 1  # Then its id's segment was another content's.
+        is_new = table.history.uses[content] == 1  # A new content reuses another's id.
         return self.serial_of(content) if self.is_awaited(content) and not is_new else 0
 
     @subroutine
     def note_returns(self, table: BlockTable, blocks: Int32s, request: Request) -> None:
-        """A request hit or stored these blocks. Credit the segments that they were last in."""
+        """Credit the segments that last held these blocks, which a request just hit or stored."""
         context = self.contexts[request.number % _REQUESTS]
         if context["number"] != request.number:
             context["number"], context["admitted"] = request.number, request.now
             context["known"] = context["parent"] = context["last_uses"] = context["fork"] = 0
             if table.specs[0]["kind"] != FULL_KIND and table.uses(blocks[0]) > 1:
-                context["known"] = table.position[blocks[0]]  # Its hit needs none before these.
+                context["known"] = table.position[blocks[0]]  # The hit needs no earlier block.
         serial, slot, octaves = 0, NONE, 0.0
         for block in blocks:
             content = table.content[block]
-            if table.history.uses[content] == 1:  # New, so its id's segment was another content's.
+            if table.history.uses[content] == 1:  # A new content reuses another's id.
                 self.latest[content] = 0
                 continue
             latest = self.latest[content]
@@ -139,7 +139,7 @@ class Segments:
         if context["number"] != request.number or request.number == NONE:
             return Lineage(0, MISSING, MISSING, output, 0, 0)
         known, slot = context["known"], self.slot_of(context["parent"])
-        if slot == NONE:  # Then the table alone must tell the turn.
+        if slot == NONE:  # The parent is forgotten, so the use counts must tell the turn.
             turn = context["fork_uses"] - 1 if context["last_uses"] == 2 else 0
             fork = context["fork"] if turn else known
             return Lineage(turn, MISSING, MISSING, output, known, fork)

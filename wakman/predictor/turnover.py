@@ -12,7 +12,7 @@ _SECONDS, _POOLS = range(2)
 
 
 class Turnover:
-    """It is a mean over the last few pools' worth. LRU keeps a block for about this long."""
+    """The turnover, as a mean over the last few pools. LRU keeps a block for about this long."""
 
     def __init__(self) -> None:
         self.sums = np.zeros(2)

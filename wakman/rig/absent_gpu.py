@@ -1,6 +1,6 @@
-"""A vLLM platform that plans as an H100 does, on any machine. It can compute nothing.
+"""A vLLM platform that plans the KV cache as an H100 does, on any machine, but cannot compute.
 
-Importing it swaps the CUDA kernels for stand-ins, so only the planner's own process may do that.
+Importing the module swaps the CUDA kernels for stand-ins, so only the planner's own process may.
 """
 
 import sys
@@ -19,7 +19,7 @@ _CAPABILITY, _MEMORY, _UNITS = (9, 0), 80 * 2**30, 132
 
 
 class _Kernels:
-    """While a model is built, a kernel is asked only whether it is supported, or for a size."""
+    """Stand-in kernels. Building a model only asks a kernel for a size, or if it is supported."""
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):

@@ -15,7 +15,7 @@ class _Copy(NamedTuple):
     due: float
     job: int | None
     requests: list[str]
-    """These wait for it."""
+    """The requests that wait for the copy."""
 
 
 class Copies:
@@ -33,7 +33,7 @@ class Copies:
         self._copies = [copy._replace(due=-math.inf) for copy in self._copies]
 
     def step(self, orders: Any, start: float, end: float, seconds_per_block: float) -> Any:
-        """Take the connector's orders for a step, and return its worker's report on that step."""
+        """Take the connector's metadata for a step, and return its worker's output."""
         stored = start + self.store_seconds
         if isinstance(orders, common.OffloadingConnectorMetadata):
             report: Any = common.OffloadingWorkerMetadata

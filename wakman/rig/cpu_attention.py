@@ -35,7 +35,7 @@ class PlainAttention(AttentionImpl):
     def do_kv_cache_update(
         self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor
     ) -> None:
-        real = slot_mapping >= 0  # The others are padding.
+        real = slot_mapping >= 0  # Negative slots are padding.
         block_size = kv_cache.shape[2]
         blocks, places = slot_mapping[real] // block_size, slot_mapping[real] % block_size
         kv_cache[blocks, :, places, : self.head_size] = key[: len(real)][real]
@@ -73,7 +73,7 @@ class _BatchLayout(AttentionMetadataBuilder):
     def build(
         self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False
     ) -> list[tuple[slice, Tensor, int]]:
-        """For each request: its rows of the batch, its blocks, and its length in tokens."""
+        """Return each request's rows of the batch, its blocks, and its length in tokens."""
         batch, block_size = common_attn_metadata, self.vllm_config.cache_config.block_size
         starts = batch.query_start_loc.tolist()
         return [

@@ -16,16 +16,16 @@ _PREFILL_CHUNK_TOKENS = 2048
 class PlainCpuPlatform(CpuPlatform):
     @classmethod
     def get_cpu_architecture(cls) -> Any:
-        """Any other answer makes vLLM look for Triton or for kernels of that architecture."""
+        """Return `OTHER`, or vLLM would look for Triton or for an architecture's kernels."""
         return CpuArchEnum.OTHER
 
     @classmethod
     def import_kernels(cls) -> None:
-        """There are none to import."""
+        """Import nothing, since this platform has no compiled kernels."""
 
     @classmethod
     def check_and_update_config(cls, vllm_config: Any) -> None:
-        """A CPU has no use for async scheduling, but weightless we want what a GPU would run."""
+        """Keep async scheduling for a weightless engine, which must schedule as on a GPU."""
         scheduler, parallel = vllm_config.scheduler_config, vllm_config.parallel_config
         overlaps, executor = scheduler.async_scheduling, parallel.distributed_executor_backend
         super().check_and_update_config(vllm_config)

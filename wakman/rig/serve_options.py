@@ -19,7 +19,7 @@ def parse_serve_options(arguments: Sequence[str]) -> Namespace:
 
 
 def engine_config(options: Namespace) -> Any:
-    """Return vLLM's config for these options. It runs no code that comes with the model."""
+    """Return vLLM's config for these options, without running code that comes with the model."""
     from vllm import AsyncEngineArgs
 
     is_trusted, options.trust_remote_code = options.trust_remote_code, False

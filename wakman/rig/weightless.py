@@ -112,7 +112,7 @@ class WeightlessExecutor(Executor):
         return []
 
     def check_health(self) -> None:
-        """There is no worker that could fail."""
+        """Do nothing, since there is no worker that could fail."""
 
     def collective_rpc(self, method: str, *_: Any, non_block: bool = False, **__: Any) -> Any:
         if method not in _WORKER_ANSWERS:
@@ -125,7 +125,7 @@ class WeightlessExecutor(Executor):
             self._replies.pop(name, None)
         for request in scheduler_output.scheduled_new_reqs:
             script = (request.sampling_params.extra_args or {}).get("wakman")
-            if not isinstance(script, Script):  # None can come over HTTP.
+            if not isinstance(script, Script):  # A request over HTTP has no script.
                 script = Script([], None)
             reply = _ScriptedReply(*script, len(request.prompt_token_ids))
             # A request that resumes comes as a new one, with its reply so far.
@@ -145,7 +145,7 @@ class WeightlessExecutor(Executor):
             orders, size = scheduler_output.kv_connector_metadata, self.cache_config.block_size
             fields["kv_connector_output"] = self.copies.step(orders, start, end, per_token * size)
         self._output = ModelRunnerOutput(**fields)
-        # On None, vLLM asks `sample_tokens` for the output. It does not for an empty step.
+        # After None, vLLM calls `sample_tokens` for the output, except in an empty step.
         return _deliver(None if scheduled else self._output, non_block)
 
     def sample_tokens(self, grammar_output: Any, non_block: bool = False) -> Any:
@@ -169,7 +169,7 @@ class WeightlessExecutor(Executor):
 
 
 def _manager_class(name: str) -> Any:
-    """The name may come from a file, so it must be one of vLLM's managers."""
+    """Return vLLM's cache manager of this name, and no other object, as a file may give it."""
     found = getattr(managers, name, None)
     if not (isinstance(found, type) and issubclass(found, managers.SingleTypeKVCacheManager)):
         raise WakmanError(f"this vLLM has no cache manager {name!r}")
@@ -187,7 +187,7 @@ def _wall_clock_timer() -> "StepTimer | None":
 
 
 class _Later(Future[Any]):
-    """A result that is known at once, and that whoever asks for it must wait for."""
+    """A future whose result is known at once, but is handed over only after `wait`."""
 
     def __init__(self, result: Any, wait: Callable[[], None]) -> None:
         super().__init__()
@@ -200,7 +200,7 @@ class _Later(Future[Any]):
 
 
 def _no_wait() -> None:
-    """The result is due now."""
+    """Return at once, for a result that is due now."""
 
 
 def _deliver(result: Any, as_future: bool, wait: Callable[[], None] = _no_wait) -> Any:

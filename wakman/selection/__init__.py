@@ -1,4 +1,8 @@
-"""Selectors, which pick a policy from content-free events."""
+"""Selectors, which switch a running engine among arms, and the observations that they get.
+
+A `Monitor` turns the engine's content-free `Events` into features, and runs a *shadow* cache for
+each arm's eviction policy. At every step a `Selector` reads the monitor and chooses an arm.
+"""
 
 from wakman.cache.events import ADMIT, FINISH, PREEMPT, RESUME, Events
 from wakman.selection.auto import Auto

@@ -1,4 +1,4 @@
-"""`auto`: follow the shadows, and leave an arm only on a clear lead. It needs no training."""
+"""`auto`, the default selector, which follows the shadows and the load and needs no training."""
 
 import math
 from collections.abc import Sequence
@@ -11,22 +11,32 @@ from wakman.selection.features import HALF_LIVES
 from wakman.selection.monitor import STEP_SECONDS, Monitor
 
 _CROWDED_DEMAND, _CROWDED_WAIT = 0.8, 0.5
-_HORIZON = 0.5  # Of the time in which the engine could compute a whole pool.
-_ORDER_ALONE = 3.0  # A policy that looks less far ahead holds next to nothing.
+_HORIZON = 0.5  # A share of the time in which the engine could compute a whole pool.
+_ORDER_ALONE = 3.0  # With a shorter horizon, a policy only reorders and holds next to nothing.
 _FIRST_HORIZON, _STICKINESS = 30.0, 0.15
-_OTHER, _STOCK = 50.0, 100.0  # As misfits, these are beyond any logarithm.
+_OTHER, _STOCK = 50.0, 100.0  # These distances exceed any between two horizons.
 
 
 class Auto(Selector):
-    """Starts on `return_time` if that is an arm, since it evicts as LRU does until it has learned
-    better, and otherwise on the first arm.
+    """The default selector, which leaves an arm only when another's shadow has a clear lead.
 
-    A lead is clear once it exceeds `margin`, as a share of prompt tokens, by `confidence` standard
-    errors. Evidence fades with the traffic, so that it adds up on a quiet server too.
+    `Auto` starts on `return_time` if that is an arm, since that policy evicts as LRU does until it
+    has learned better, and otherwise on the first arm. The shadows' evidence fades with the traffic
+    and not the clock, so that it adds up on a quiet server too.
 
-    Shadows cannot value an order of admission. So where the arms name admission policies, it
-    admits as stock does until the pool is crowded or requests queue. Then it reserves further ahead
-    the more a miss costs: room that is kept for t seconds pays if it takes longer to compute anew.
+    Shadows cannot value an order of admission. So where the arms name admission policies, `Auto`
+    admits as stock vLLM does unless the pool is crowded or requests queue. It then reserves room
+    further ahead the more a miss costs, since keeping a prefix for t seconds pays if recomputing it
+    would take longer.
+
+    Args:
+        arms: The name of a set of arms, or a list of arms or their names.
+        margin: The lead that a switch needs, as a share of prompt tokens.
+        confidence: The standard errors by which the lead must exceed `margin`.
+        step_seconds: The time between two choices.
+
+    Raises:
+        WakmanError: If an arm is unknown or repeated, or a number is out of range.
     """
 
     shadow_tokens = None
@@ -56,10 +66,11 @@ class Auto(Selector):
         demand = max(map(pressure.demand, HALF_LIVES))
         wait = max(map(pressure.wait_seconds, HALF_LIVES))
         refill = pressure.refill_seconds("slow")
-        # With no evidence yet it expects a crowd, since an empty pool holds nothing back.
+        # With no evidence yet, assume a crowd: that is safe, since an empty pool holds nothing
+        # back.
         is_crowded = demand > _CROWDED_DEMAND or wait > _CROWDED_WAIT or not refill
         wanted = _HORIZON * refill or _FIRST_HORIZON
-        if pressure.pause_seconds("slow") < refill:  # Then even the shortest horizon is worth it.
+        if pressure.pause_seconds("slow") < refill:  # Even the shortest horizon then pays.
             wanted = max(wanted, 3 * _ORDER_ALONE)
 
         def misfit(index: int) -> tuple[float, bool]:

@@ -11,37 +11,48 @@ from wakman.selection.monitor import SHADOW_TOKENS, STEP_SECONDS, Monitor
 
 
 class Selector(ABC):
-    """Picks an arm at time 0, and then every `step_seconds`. Choices are indices into `arms`."""
+    """Chooses one of its `arms` at time 0, and again every `step_seconds`.
+
+    A subclass sets `arms`, defines `choose`, and may change the other attributes.
+    """
 
     arms: tuple[Arm, ...]
     step_seconds: float = STEP_SECONDS
     shadow_tokens: int | None = SHADOW_TOKENS
-    """The block size of the monitor's shadows. None suits it to the pool."""
+    """The block size of the monitor's shadows, in tokens. None picks one that suits the pool."""
     reads_features: bool = True
-    """False lets a replay save the work of the shadows."""
+    """False if `choose` reads no feature or evidence, so that a replay can skip the shadows."""
     reads_load: bool = False
-    """True if it reads the features of the load. It then needs batched timing, or a server."""
+    """True if `choose` reads the features of the load, which need batched timing or a server."""
     reads_waits: bool = False
     """True to have `observe_waits` called."""
     warm: bool = True
     """False to make each switch clear the pool's ghosts and use counts."""
     guarded: bool = False
-    """True to have the guard cover it in a comparison too. In a server it covers every selector."""
+    """True to run the guard in a comparison too. In a server the guard covers every selector."""
     reason: str = ""
     """Why the last choice was made, for an operator to read."""
 
     def start(self) -> None:  # noqa: B027
-        """Forget any earlier traffic."""
+        """Forget any earlier traffic, before a run begins."""
 
     def observe(self, events: Events) -> None:  # noqa: B027
-        """See the events themselves. A step's may come in several parts."""
+        """See the engine's events, with scrambled hashes. A step's may come in several calls."""
 
     def observe_waits(self, events: Events, waits: Floats) -> None:  # noqa: B027
-        """See the same events, and how long each one's request had waited when it was admitted."""
+        """See the same events, with the seconds that each one's request waited for admission."""
 
     @abstractmethod
     def choose(self, monitor: Monitor) -> int:
-        """Choose for the next step. `monitor.arm` governed the last one."""
+        """Choose the arm for the next step.
+
+        Args:
+            monitor: The features and the shadows' evidence so far. `monitor.arm` governed the last
+                step, and is None before the first.
+
+        Returns:
+            An index into `arms`. Any other value ends a run with a `WakmanError`.
+        """
 
 
 def needs_gate(selector: Selector) -> bool:
@@ -56,7 +67,7 @@ def checked_choice(selector: Selector, monitor: Monitor) -> int:
 
 
 class Fixed(Selector):
-    """Always the same policy. An LRU shadow still runs beside it."""
+    """A selector that always chooses one arm. An LRU shadow still runs beside it."""
 
     reads_features = False
     shadow_tokens = None

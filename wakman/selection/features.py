@@ -25,7 +25,7 @@ _LEAD_SCALE = 0.25
 
 Feature = Callable[[Records, int], tuple[float, float]]
 ADDED_FEATURES: dict[tuple[str, int], Feature] = {}
-"""By name and version."""
+"""The registered features, by name and version."""
 
 
 class Totals(NamedTuple):
@@ -71,10 +71,22 @@ class TrafficFeatures(NamedTuple):
 
 
 def register_feature(name: str, version: int = 1) -> Callable[[Feature], Feature]:
-    """A decorator for a function of some events' records and the pool's size in tokens.
+    """Add a feature to the observations of every environment and monitor that is made later.
 
-    It returns a part and a whole, each a sum over those events. The feature is their ratio over the
-    recent past, cut off at -1 and 1. Every environment that is made afterwards observes it.
+    The decorated function takes some `Events.records` and the pool's size in tokens. It returns a
+    part and a whole, each a finite sum over those events. The feature is their ratio over the
+    recent past, clipped to -1 and 1, and is observed as `NAME.fast.vN` and `NAME.slow.vN`.
+
+    Args:
+        name: A letter, followed by letters, digits or underscores.
+        version: The N in the feature's names. Raise it when the meaning changes, since selector
+            files ask for features by name.
+
+    Returns:
+        A decorator, which returns the function unchanged.
+
+    Raises:
+        WakmanError: From the decorator, if the name is malformed or taken.
     """
 
     def register(feature: Feature) -> Feature:
@@ -189,7 +201,7 @@ def _totals_in(row: Floats) -> Totals:
 
 @jitable
 def written_tokens(totals: Totals) -> float:
-    """What an LRU pool had to write, which no action changes."""
+    """Return the tokens that an LRU pool had to write, which no action changes."""
     return totals.prompt_tokens - totals.lru_hits + totals.generated_tokens
 
 
@@ -222,7 +234,7 @@ def _describe(totals: Totals, capacity: int, block_size: int) -> TrafficFeatures
 
 @jitable
 def log_scale(value: float, centre: float, decades: float) -> float:
-    """0 at `centre`, and 1 or -1 that many powers of ten from it. -1 where there is no value."""
+    """Map `centre` to 0, a value `decades` powers of ten away to 1 or -1, and no value to -1."""
     return math.log10(value / centre) / decades if value > 0 else -1.0
 
 

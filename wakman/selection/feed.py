@@ -1,4 +1,4 @@
-"""Prepares events for shadows: it thins their chains, and ties each release to its admission."""
+"""Prepares events for shadows, by sampling their chains and tying each release to its admission."""
 
 import math
 from typing import Any, NamedTuple
@@ -16,8 +16,8 @@ NUMBER, EVENTS, OWNERS, CARRIED = range(4)
 class Feed(NamedTuple):
     """A batch of events. An *owner* of blocks is a request, from an admission to its release.
 
-    Those that are carried over from the feed before are numbered first. The arrays have room to
-    spare, and `counts` says how much of them is in use, after the feed's own number.
+    Owners that are carried over from the previous feed are numbered first. The arrays have room to
+    spare. `counts` has the feed's own number, and then how much of the arrays is in use.
     """
 
     counts: Int64s
@@ -25,13 +25,13 @@ class Feed(NamedTuple):
     offsets: Int64s
     hashes: Int64s
     owner: Int64s
-    """By event. The rest are by owner."""
+    """Each event's owner. The arrays that follow are indexed by owner."""
     request: Int64s
-    """NONE once it has let go."""
+    """The owner's request, or NONE once it has released its blocks."""
     bases: Int64s
-    """Where its blocks go when all are laid end to end, and then where the last ends."""
+    """Where the owner's blocks start when all are laid end to end, and then where the last ends."""
     former: Int64s
-    """Its number in the feed before, if it was carried over."""
+    """The owner's number in the previous feed, if it was carried over."""
     by_request: Int64s
     """A hash table of the owners."""
 
@@ -88,7 +88,7 @@ def _fill(
             thinned[place] = _rotated(chain[(place + 1) * stride - 1], bits)
         slot = _slot(feed, event["request"])
         own = feed.by_request[slot]
-        if own == NONE:  # Also for a release, of a request that came before the shadows did.
+        if own == NONE:  # A release has no owner if its request began before the shadows did.
             own, count = count, count + 1
             feed.by_request[slot], lengths[own] = own, 0
         lets_go = event["kind"] == FINISH or event["kind"] == PREEMPT

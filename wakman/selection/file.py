@@ -32,6 +32,16 @@ _LEARNER = "learner."
 def save_selector(
     selector: LearnedSelector, path: str | Path, learner: Mapping[str, NDArray[Any]] | None = None
 ) -> None:
+    """Write a trained selector to a safetensors file, whole or not at all.
+
+    Args:
+        selector: The selector, as `load_selector` or `selector_of` returns it.
+        path: The file to write or replace. Missing folders are made.
+        learner: A learner's own tensors, which make the file a checkpoint of training.
+
+    Raises:
+        WakmanError: If the file cannot be written.
+    """
     tensors = {_LEARNER + name: tensor for name, tensor in (learner or {}).items()}
     for index, layer in enumerate(selector.layers):
         for part, tensor in layer._asdict().items():
@@ -53,11 +63,23 @@ def save_selector(
 
 
 def load_selector(path: str | Path) -> LearnedSelector:
+    """Read a selector file or a checkpoint. No code in the file can run.
+
+    Args:
+        path: A file that `save_selector`, `wakman export` or `wakman train` wrote.
+
+    Returns:
+        The selector, with the arms that it was trained on.
+
+    Raises:
+        WakmanError: If the file is missing, damaged or from a newer format, or needs a policy or
+            feature that is not registered.
+    """
     return load_checkpoint(path)[0]
 
 
 def load_checkpoint(path: str | Path) -> tuple[LearnedSelector, Tensors]:
-    """The selector, and whatever tensors its learner added."""
+    """Return a file's selector, and whatever tensors its learner added."""
     if not Path(path).is_file():
         raise WakmanError(f"there is no selector file at {path}")
     try:

@@ -1,4 +1,4 @@
-"""How fast evidence on a policy fades, by the traffic and not by the clock."""
+"""The half-life of the evidence on a policy, measured in traffic and not in time."""
 
 REQUESTS, POOLS = 500, 2
 

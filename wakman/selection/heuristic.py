@@ -1,12 +1,4 @@
-"""The WAKMan heuristic.
-
-Start on the first arm. At the end of each window, replay its prompts one at a time through an
-empty pool for each arm, as large as the window's mean number of free blocks. Switch, cold, if
-another arm's hit rate leads the current one's by the margin.
-
-Such a replay has no queue. So where the arms name admission policies, it serves the window in
-batched timing instead, and compares the shares of its requests that start within the SLO.
-"""
+"""The selection rule of the WAKMan paper, which replays each window of traffic under every arm."""
 
 from collections import deque
 from collections.abc import Sequence
@@ -32,7 +24,25 @@ TUNED_FOR_SERVING = {"window_seconds": 300.0, "margin": 0.05}
 
 
 class Heuristic(Selector):
-    """The defaults are the paper's."""
+    """The WAKMan paper's selector, with the paper's defaults.
+
+    The selector starts on the first arm. At the end of each window it replays the window's prompts
+    one at a time through an empty pool for each arm, as large as the window's mean number of free
+    blocks. If another arm's hit rate leads by `margin`, it switches, and a new eviction policy
+    starts cold.
+
+    Such a replay has no queue. So where the arms name admission policies, the window is served in
+    batched timing instead, and arms are compared by the share of requests that meet the SLO.
+
+    Args:
+        arms: The name of a set of arms, or a list of arms or their names.
+        window_seconds: The length of a window, which is also the time between two choices.
+        margin: The lead that a switch needs, as a share of prompt tokens or of requests.
+        slo_ttft: The SLO on the time to first token, in seconds.
+
+    Raises:
+        WakmanError: If an arm is unknown or repeated, or a number is out of range.
+    """
 
     reads_features = False
     warm = False

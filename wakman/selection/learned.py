@@ -22,7 +22,7 @@ ACTIVATIONS: dict[str, Callable[[Float32s], Float32s]] = {
 
 class Layer(NamedTuple):
     weight: Float32s
-    """Outputs by inputs."""
+    """The weights, with a row for each output."""
     bias: Float32s
 
 
@@ -39,7 +39,17 @@ class Normalisation(NamedTuple):
 
 @dataclass(eq=False)
 class LearnedSelector(Selector):
-    """Takes the arm with the highest score. The activation comes between layers."""
+    """A trained selector, which scores the arms with a small network and takes the highest.
+
+    `load_selector` and `selector_of` make one. The network runs in NumPy alone.
+
+    Attributes:
+        arms: The arms that it was trained on, in the order of the network's outputs.
+        features: The names of the network's inputs.
+        step_seconds: The time between two choices.
+        shadow_tokens: The block size of the shadows behind its features.
+        provenance: How it was trained, as free-form JSON.
+    """
 
     arms: tuple[Arm, ...]
     features: tuple[str, ...]
@@ -67,7 +77,7 @@ class LearnedSelector(Selector):
         self._check_network()
 
     def act(self, features: Float32s) -> int:
-        """Choose from the values of `self.features`."""
+        """Return the index of the best arm, given the raw values of `self.features` in order."""
         values = self.normalisation(features)
         for weight, bias in self.layers[:-1]:
             values = ACTIVATIONS[self.activation](weight @ values + bias)

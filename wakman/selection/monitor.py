@@ -1,4 +1,8 @@
-"""Turns an engine's events into observations."""
+"""The monitor, which turns an engine's events into the observations that a selector reads.
+
+For each arm's eviction policy the monitor runs a *shadow*: a simulated pool that follows the same
+requests. Features and shadow hits are summed in windows that fade exponentially.
+"""
 
 import math
 from collections.abc import Sequence
@@ -31,16 +35,22 @@ _MIN_SHADOW_BLOCKS = 2048
 
 
 class Evidence(NamedTuple):
-    """Discounted sums over the requests so far."""
+    """The shadows' hits so far, as sums in which older requests count less."""
 
     prompt_tokens: float
+    """The prompt tokens of those requests."""
     hits: Floats
-    """Hit tokens in each arm's shadow."""
+    """The hit tokens in each arm's shadow."""
     products: Floats
     """The products of those hits, request by request, for each pair of arms."""
 
     def lead(self, arm: int, over: int) -> tuple[float, float]:
-        """Return one arm's hit rate less another's, and the standard error of that."""
+        """Compare the shadows of two arms, which are given as indices into `Monitor.arms`.
+
+        Returns:
+            The hit rate of `arm` less that of `over`, as a share of prompt tokens, and the standard
+            error of that difference.
+        """
         products, prompts = self.products, max(self.prompt_tokens, 1.0)
         variance = products[arm, arm] + products[over, over] - 2 * products[arm, over]
         return (self.hits[arm] - self.hits[over]) / prompts, math.sqrt(max(variance, 0)) / prompts
@@ -54,7 +64,7 @@ class EngineModel(NamedTuple):
 
 
 def shadow_stride(capacity: int, block_size: int, shadow_tokens: int | None) -> int:
-    """A shadow's block is `shadow_tokens` long, or as near below as whole live blocks come."""
+    """Return the live blocks in a shadow's block, which has at most `shadow_tokens` if it can."""
     if shadow_tokens is None:
         shadow_tokens = min(max(capacity * block_size // _MIN_SHADOW_BLOCKS, 1), SHADOW_TOKENS)
     require_positive("shadow_tokens", shadow_tokens)
@@ -62,7 +72,20 @@ def shadow_stride(capacity: int, block_size: int, shadow_tokens: int | None) -> 
 
 
 class Monitor:
-    """Watches one pool, with a shadow for each arm's eviction policy and always one for LRU."""
+    """A selector's view of one pool, with a shadow for LRU and for each arm's eviction policy.
+
+    wakman makes the monitor, and passes it to `Selector.choose`. All that it reports is as of the
+    end of the last step.
+
+    Attributes:
+        arms: The selector's arms.
+        arm: The index of the arm that governed the last step, or None if none of `arms` did.
+        capacity: The pool's blocks for each cache group.
+        block_size: The tokens in a block.
+        layout: The pool's cache groups.
+        feature_names: The names of the values in `observation()`.
+        pressure: The load on the engine, which is measured only where it has an admission gate.
+    """
 
     def __init__(
         self,
@@ -77,10 +100,8 @@ class Monitor:
     ) -> None:
         self.arms, self.model = tuple(arms), model
         self.capacity, self.block_size = pool_blocks(cache_tokens, block_size), block_size
-        """The pool's blocks for each group."""
         self.layout = layout
         self.arm: int | None = None
-        """The arm that governed the last step, if one of `arms` did."""
         self.pressure = Pressure()
         stride = shadow_stride(self.capacity, block_size, shadow_tokens)
         # A shadow far larger than the traffic would evict nothing either, and only take memory.
@@ -136,7 +157,7 @@ class Monitor:
     def skip(self, seconds: float) -> None:
         """Let the evidence fade for these seconds of a lull.
 
-        The sum of seconds stays: in a long lull it gains as much as it loses.
+        The sum of seconds stays as it is, since in a long lull it gains as much as it loses.
         """
         counted = self._sums[:, _SECONDS].copy()
         self._fold(seconds, 0.0)
@@ -152,9 +173,14 @@ class Monitor:
         return int(self._sums[_WINDOWS["slow"], TOTALS:].argmax())
 
     def evidence(self, window: str) -> Evidence:
-        """Return the evidence as of the last step's end.
+        """Return the shadows' hits in one window.
 
-        `window` is `fast` or `slow`, which fade by the clock, or `traffic`, which fades by that.
+        Args:
+            window: `fast` or `slow`, in which evidence halves every 120 or 600 seconds, or
+                `traffic`, in which it fades with the requests and tokens that are served.
+
+        Raises:
+            WakmanError: If the window is none of these.
         """
         if window not in _WINDOWS:
             raise unknown("window", window, _WINDOWS)
@@ -168,9 +194,11 @@ class Monitor:
         return Totals._make(self._sums[_WINDOWS["fast"], :TOTALS].tolist())
 
     def observation(self, with_load: bool = False) -> Float32s:
-        """Return the features as of the last step's end, in the order of `feature_names`.
+        """Return the features, each from -1 to 1, in the order of `feature_names`.
 
-        `LOAD_FEATURES` may follow those. They tell nothing unless the engine has a gate.
+        Args:
+            with_load: Whether to append the features of the load, which are constant unless the
+                engine has an admission gate.
         """
         count, sizes = len(self.feature_names), (self.capacity, self.block_size)
         out = np.empty(len(self._places) if with_load else count, np.float32)
@@ -186,7 +214,11 @@ class Monitor:
         return out
 
     def values(self, names: Sequence[str]) -> Float32s:
-        """Return the features of these names, those of the load too."""
+        """Return the features of these names, which may include those of the load.
+
+        Raises:
+            KeyError: If no feature has one of the names.
+        """
         places = [self._places[name] for name in names]
         return self.observation(max(places, default=0) >= len(self.feature_names))[places]
 

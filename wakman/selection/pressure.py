@@ -1,4 +1,4 @@
-"""How hard requests press on an engine, from the tallies of its gate, and the features of that."""
+"""The load on an engine, from its gate's `AdmissionStats`, and the features that describe it."""
 
 import math
 from typing import NamedTuple
@@ -41,20 +41,21 @@ LOAD_FEATURES = tuple(f"{name}.{window}.v1" for window in _WINDOWS for name in L
 
 
 class Pressure:
-    """Fading means, as of the last step's end. A `window` is `now`, `fast` or `slow`.
+    """The load on an engine, as means that fade with time. All are 0 unless it has a gate.
 
-    All are 0 unless there is a gate.
+    Each method takes a `window`, which is `now`, `fast` or `slow`, with a half-life of 20, 120 or
+    600 seconds. Any other window raises `WakmanError`.
     """
 
     def __init__(self) -> None:
         self._seen: AdmissionStats | None = None
         self._folded = np.zeros(_TALLIES)
         self._sums = np.zeros((len(_WINDOWS), _TALLIES + 1))
-        """A window's row has its sums of the tallies, and then its seconds."""
+        """For each window, the sums of the `AdmissionStats`, and then of the seconds."""
         self._step = np.zeros(_TALLIES + 1)
 
     def follow(self, stats: AdmissionStats) -> None:
-        """A monitor that is made later than the gate takes all so far for its first step."""
+        """Note the gate's totals. A monitor younger than the gate counts them all as one step."""
         self._seen = stats
 
     def fold(self, seconds: float) -> None:

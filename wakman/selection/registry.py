@@ -1,4 +1,4 @@
-"""Selectors by name or path."""
+"""The registry of selectors, which builds one from a name or from the path of a file."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -27,7 +27,7 @@ SHIPPED = Path(__file__).parent / "shipped"
 
 SelectorClass = TypeVar("SelectorClass", bound=type[Selector])
 Parameters = Mapping[str, Mapping[str, Any]]
-"""By the name of a policy or a selector."""
+"""The keywords of each policy or selector, by its name."""
 
 
 def _shipped(learner: str, arms: tuple[Arm, ...]) -> Selector:
@@ -43,7 +43,7 @@ def _shipped(learner: str, arms: tuple[Arm, ...]) -> Selector:
 
 
 def _published(arms: tuple[Arm, ...], **parameters: Any) -> Selector:
-    """The paper has no admission. Without that, its heuristic keeps the paper's arms."""
+    """Build the paper's heuristic, over the paper's own arms unless `arms` name admission."""
     return Heuristic(arms if names_admission(arms) else "paper", **parameters)
 
 
@@ -64,7 +64,19 @@ SELECTORS: dict[str, Callable[..., Selector]] = {
 
 
 def register_selector(name: str) -> Callable[[SelectorClass], SelectorClass]:
-    """A class decorator. The class is built with the arms, and then its parameters as keywords."""
+    """Make a selector available by name, as an agent and for a server.
+
+    The class is built with a tuple of `Arm`s, and then its parameters as keywords.
+
+    Args:
+        name: A letter, followed by letters, digits or underscores.
+
+    Returns:
+        A decorator for a subclass of `Selector`, which returns the class unchanged.
+
+    Raises:
+        WakmanError: From the decorator, if the name is malformed, or is another agent's.
+    """
 
     def register(selector_class: SelectorClass) -> SelectorClass:
         claim_agent_name("selector", name)
@@ -80,7 +92,7 @@ def names_a_file(name: str) -> bool:
 
 def arm_named(name: str, parameters: Parameters | None = None) -> Arm | None:
     """Return the arm that an agent's name stands for, or None if it stands for none."""
-    if name in POLICIES:  # It may have a parameter with no default.
+    if name in POLICIES:  # The policy may have a parameter with no default.
         return Arm(name, (parameters or {}).get(name, {}))
     if name in ADMISSIONS and name not in SELECTORS and not Path(name).is_file():
         raise WakmanError(f"{name} is an admission policy; pair it, as in return_time+{name}")
@@ -101,7 +113,7 @@ def _with_parameters(arm: Arm, parameters: Parameters) -> Arm:
 def make_selector(
     name: str, arms: tuple[Arm, ...], parameters: Parameters | None = None
 ) -> Selector:
-    """A file uses its own arms, and an arm's name stands for that arm alone."""
+    """Build a selector. A file brings its own arms, and an arm's name gives that arm alone."""
     own = (parameters or {}).get(name, {})
     if arm := arm_named(name, parameters):
         return Fixed(arm)
@@ -116,7 +128,7 @@ def make_selector(
 
 
 def make_arms(arms: Any, parameters: Parameters, agents: Sequence[str]) -> tuple[Arm, ...]:
-    """The arms with their parameters. Any other parameters must be for one of `agents`."""
+    """Return the arms with their parameters. Any other parameters must be for one of `agents`."""
     parsed = parse_arms(arms)
     pairs = [*parsed, *filter(None, (arm_named(n) for n in agents if n not in POLICIES))]
     names = [arm.policy for arm in pairs] + [arm.admission.policy for arm in pairs if arm.admission]

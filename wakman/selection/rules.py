@@ -16,9 +16,10 @@ _SERVING_PAIR, _SERVING_SHARE = (_SHORT, _MIDDLE), 0.75
 
 
 class Dither(Selector):
-    """Gives the second of a `pair` of arms a `share` of the steps, spread evenly, and the first the
-    rest. It never looks at the traffic. By default it alternates between the first two arms. For
-    `arms=serving` the pair and the share are tuned."""
+    """Gives the second arm of `pair` a `share` of the steps, spread evenly, whatever the traffic.
+
+    By default the first two arms alternate. For `arms=serving` the pair and the share are tuned.
+    """
 
     reads_features = False
     shadow_tokens = None

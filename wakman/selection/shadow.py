@@ -1,9 +1,9 @@
 """Shadows: simulated pools that follow the live events, each under a policy of its own.
 
-Hashes are chained, so every k-th one names a block k times as large, and a shadow of such blocks
-costs a k-th of the work. A shadow holds a prompt's blocks for as long as the live request does.
-It adds the reply's blocks when the request lets go, and it never delays or preempts a request.
-It caches no more of a chain than an event says is computed.
+Hashes are chained, so every k-th hash names a block k times as large, and a shadow of such blocks
+costs a k-th of the work. A shadow holds a prompt's blocks for as long as the live request does, and
+adds the reply's blocks when the request releases them. A shadow never delays or preempts a request,
+and caches no more of a chain than an event says is computed.
 """
 
 from typing import Any, NamedTuple
@@ -30,23 +30,25 @@ LOOKUP = np.dtype(
     [
         ("hit_tokens", np.int64),
         ("known_tokens", np.int64),  # The leading run that is cached or a ghost.
-        ("uses", np.int64),  # Those of the last block of that run, before this request.
+        ("uses", np.int64),  # The uses of that run's last block, before this request.
         ("idle_seconds", np.float64),  # The time since that block was last used.
     ]
 )
-"""A lookup result: what a shadow knew of a prompt at its first admission, and 0 for other events.
-All but the first of the `Shadows` tell their hits alone."""
+"""What a shadow knew of a prompt at its first admission, with 0 for any other event.
+
+Only the first of the `Shadows` fills in more than `hit_tokens`.
+"""
 
 
 class _Memory(NamedTuple):
-    """What each shadow holds for each of a feed's holdings."""
+    """The blocks that each shadow holds for each owner in a feed."""
 
     chains: Int32s
     blocks_of: Records
 
 
 class Shadows:
-    """Pools of one layout. They must follow every feed of one `Feeder`, in order."""
+    """Shadow pools of one layout, which must follow every feed of one `Feeder`, in order."""
 
     def __init__(self, *pools: Pool) -> None:
         self.pools, self._followed = pools, 0
@@ -139,7 +141,7 @@ def _carry_over(
     chains: Int32s,
     blocks_of: Records,
 ) -> None:
-    """Lay out this feed's holdings, and copy in those that began in an earlier one."""
+    """Lay out the blocks of this feed's owners, and copy in those that are carried over."""
     for index in range(feed.counts[OWNERS]):
         own, is_carried = blocks_of[index], index < feed.counts[CARRIED]
         if is_carried:

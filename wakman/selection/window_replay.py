@@ -24,13 +24,13 @@ MAX_HASHES = 2**24  # 128 MB. A busier window keeps its latest requests.
 
 
 class Window:
-    """It has the requests that have ended since it was last taken, each as a recording would."""
+    """The requests that have ended since the last `take`, each as a recording would have it."""
 
     def __init__(self) -> None:
         self._starts: dict[int, tuple[float, float]] = {}
         """When each running request was admitted, and how long it had waited."""
         self._earlier: dict[int, tuple[float, float]] = {}
-        """The same for those of the window before."""
+        """The same times, for requests that were admitted in the previous window."""
         self._ended: deque[tuple[tuple[float, int, int, float, float], Int64s]] = deque()
         self._hashes = 0
 
@@ -77,7 +77,7 @@ class Window:
 def good_shares(trace: Trace, arms: Sequence[Arm], monitor: Monitor, slo_ttft: float) -> Floats:
     """Return the share of a trace that an empty engine starts within the SLO under each arm.
 
-    Each has as long as the live engine took, and a later turn waits for the reply before it.
+    Each arm gets as long as the live engine took, and a later turn waits for the reply before it.
     """
     assert monitor.model and trace.hold_seconds is not None
     (timing, admission), shares = monitor.model, np.zeros(len(arms))

@@ -1,4 +1,4 @@
-"""Traces: generated from a workload, or read from files."""
+"""Traffic: the `Trace` that an engine serves, generated from a `Workload` or read from files."""
 
 from wakman.traffic.generating.generator import generate
 from wakman.traffic.generating.workload import Workload, register_workload

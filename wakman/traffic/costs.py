@@ -14,7 +14,7 @@ from wakman.versions import check_version
 FORMAT, FORMAT_VERSION = "wakman-costs", 1
 PRESETS = Path(__file__).parent / "presets"
 NAME = "name"
-"""Costs that are given term by term may say under this key what reports should call them."""
+"""The key under which a mapping of costs may give the name that reports show for it."""
 
 _NEEDED = ("step", "weights", "per_token", "per_pair", "per_context")
 
@@ -23,26 +23,28 @@ class Costs(NamedTuple):
     """The terms of a step's time, in seconds. docs/costs.md gives the formula."""
 
     step: float
+    """The fixed time of every step."""
     weights: float
-    """Reading the weights that every token needs. Computing the tokens hides it."""
+    """The time to read the weights that every token needs, which overlaps with computing."""
     per_token: float
+    """The time to compute one token, without its attention."""
     per_pair: float
-    """For each pair of a prefilled token and a token that it attends to."""
+    """The time for each pair of a prefilled token and a token that it attends to."""
     per_context: float
-    """For each token whose keys and values the step reads."""
+    """The time for each token whose keys and values the step reads."""
     per_loaded: float = 0.0
-    """For each token that comes from a CPU tier. A load holds up no step."""
+    """The time to load one token from a CPU tier. A load holds up no step."""
     experts: float = 0.0
-    """Reading all the experts of a mixture. A small batch needs only some of them."""
+    """The time to read all the experts of a mixture. A small batch needs only some of them."""
     expert_share: float = 0.0
     """The share of the experts that one token needs."""
     latency: float = 0.0
-    """A request's way from its client to the scheduler, which holds up no step."""
+    """The time from a request's client to the scheduler, which holds up no step."""
     fitted_context: float = 0.0
-    """The tokens of the longest request that these were fitted on, or 0 if they were not fitted."""
+    """The tokens of the longest request in the fit, or 0 if the costs were not fitted."""
 
     def floor(self, tokens: int) -> float:
-        """Return the time of a step with this many tokens, but for attention."""
+        """Return the time of a step with this many tokens, without attention."""
         reading = self.weights + self.experts * (1.0 - (1.0 - self.expert_share) ** float(tokens))
         return self.step + max(reading, self.per_token * tokens)
 
@@ -50,7 +52,7 @@ class Costs(NamedTuple):
         return self.per_pair * pairs + self.per_context * context
 
     def pairs(self, computed: int, tokens: int) -> float:
-        """Return the pairs of a request that has some tokens computed, and computes these more."""
+        """Return the attention pairs of a chunk of `tokens` that follows `computed` tokens."""
         return tokens * (computed + tokens / 2) if tokens > 1 else 0.0
 
     def scaled(self, factor: float) -> "Costs":
@@ -60,7 +62,7 @@ class Costs(NamedTuple):
 
 
 REFERENCE = Costs(0.002, 0.0146, 8e-5, 1.5e-9, 3.4e-8, 2e-6)
-"""A roofline of a dense 70B model on four H100s. It is frozen, so that results compare."""
+"""A roofline of a dense 70B model on four H100s, frozen so that results stay comparable."""
 
 
 def preset_names() -> list[str]:
@@ -68,7 +70,7 @@ def preset_names() -> list[str]:
 
 
 def load_costs(source: Any) -> Costs:
-    """Take a preset's name, a file or a calibration's folder, or changes to `reference` by name."""
+    """Return the costs of a preset, a file, a calibration's folder, or changes to `reference`."""
     if isinstance(source, Costs):
         source = source._asdict()
     if isinstance(source, Mapping):

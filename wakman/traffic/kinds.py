@@ -1,9 +1,9 @@
-"""Tells each request's kind of traffic from its conversation. No policy sees it.
+"""Classifies each request as single-turn, multi-turn or agentic, for reports and not for policies.
 
-Unless a log states its conversations, a request continues the last one that used its deepest known
-block, if it is longer, repeats nearly all of that prompt, and few other prompts part there. A
-request on its own is single-turn. A conversation is agentic if many of its pauses are too short for
-a person, and otherwise multi-turn.
+Unless a log states its conversations, they are inferred. A request continues the last request that
+used its deepest known block, if it is longer, repeats nearly all of that prompt, and few other
+prompts branch there. A request on its own is single-turn. A conversation is agentic if many of its
+pauses are too short for a person, and otherwise multi-turn.
 """
 
 from typing import Any, NamedTuple
@@ -24,12 +24,12 @@ _REWRITTEN_TOKENS, _REWRITTEN_SHARE = 64, 0.1  # A template may change a prompt'
 
 
 class Kinds(NamedTuple):
-    """These arrays have an item for each request."""
+    """The classification of a trace, with an item for each request."""
 
     kinds: Int64s
-    """Each kind is an index into `KINDS`."""
+    """The request's kind, as an index into `KINDS`."""
     return_seconds: Floats
-    """This is the time since the deepest known block was last in a prompt, or NaN with none."""
+    """The time since the request's deepest known block was last in a prompt, or NaN with none."""
 
 
 def kinds_of(trace: Trace, timing: Timing | None = None) -> Kinds:
@@ -61,7 +61,7 @@ def _classified(turns: Turns) -> Int64s:
 
 
 def find_predecessors(trace: Trace) -> tuple[Int64s, Bools]:
-    """Return the last user of each request's deepest known block, and whether it continues that."""
+    """Return each request's last user of its deepest known block, and whether it continues that."""
     requests, counts = np.arange(len(trace)), trace.prompt_tokens // trace.block_size
     offsets, hashes = trace.chains(requests, counts)
     distinct, blocks = np.unique(hashes, return_inverse=True)

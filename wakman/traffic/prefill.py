@@ -9,16 +9,16 @@ from wakman.traffic.costs import Costs
 
 
 class Prefill(NamedTuple):
-    """The fields are named as the columns of `results.csv` are."""
+    """Modelled prefill time. The fields are named as the columns of `results.csv` are."""
 
     prefill_seconds: float
-    """For the prompt tokens that missed."""
+    """The time to compute the prompt tokens that missed."""
     prefill_seconds_saved: float
-    """What those that hit would have taken."""
+    """The time that the prompt tokens which hit would have taken."""
 
 
 def modelled_prefill(costs: Costs, prompt_tokens: Int64s, hit_tokens: Int64s) -> Prefill:
-    """Sum over some requests. The terms that a step's requests share are left out."""
+    """Sum the prefill time of some requests, without the terms that a step's requests share."""
 
     def seconds(start: Int64s | int, end: Int64s) -> float:
         # In floats, since the squares of long prompts could add up to more than 64 bits hold.

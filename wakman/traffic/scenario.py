@@ -1,4 +1,4 @@
-"""A scenario is traffic that is reported by itself, and may bring its own pool and costs."""
+"""Scenarios: traffic that is reported by itself, and may bring its own pool and costs."""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -18,7 +18,7 @@ class Drawn(NamedTuple):
     """What one run of a scenario gives to its engine."""
 
     name: str
-    """The scenario's, or that of the mix which a workload drew."""
+    """The scenario's name, or that of the mix which a workload drew."""
     trace: Trace
     kinds: Int64s | None
     timing: Timing
@@ -32,12 +32,12 @@ class Scenario(NamedTuple):
     traffic: Trace | Workload | Blend
     mix: str | None = None
     kinds: Int64s | None = None
-    """These are the kinds of a trace's requests, if they were inferred."""
+    """The kinds of a trace's requests, if they were inferred."""
     first_counted: int = 0
-    """Earlier requests only fill the pool. It must be 0 in batched timing."""
+    """The first request that counts; earlier ones only fill the pool. Batched timing needs 0."""
     cache_tokens: int | None = None
     costs: Costs | None = None
-    """Where these two are given, they take the place of the run's."""
+    """The scenario's own pool and costs, which replace the run's where they are given."""
 
     def draw(self, seed: int, timing: Timing, load: Load) -> Drawn:
         traffic = self.traffic

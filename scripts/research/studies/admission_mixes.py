@@ -17,7 +17,7 @@ from wakman.traffic.timing import Timing
 
 JOBS = list(product((0.5, 0.75, 1.0, 1.25, 1.5), Workload().mixes, range(5)))
 AGENTS = {"lru": "lru", "cached_first": "lru+cached_first", "auto": "auto"}
-"""By the first word of their columns."""
+"""The agents, by the prefix of their columns."""
 
 _MEASURES = ("turns", "good_turns", "output_tokens", "ttft_p99")
 

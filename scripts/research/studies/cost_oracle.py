@@ -63,7 +63,7 @@ class WeightedBelady(Belady):
                 self.evictable.replace(block, block, self._priority(block), block)
 
     def _priority(self, block: int) -> float:
-        if self.uses[block] >= len(self.next_use):  # It never returns.
+        if self.uses[block] >= len(self.next_use):  # The block never returns.
             return -self.uses[block]
         return (self.ranked_at - self.uses[block]) / self.costs[block]
 

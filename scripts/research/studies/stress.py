@@ -14,7 +14,7 @@ from wakman.experiments.evaluation import replay
 from wakman.traffic.generating.stress import draw
 
 JOBS = range(300)
-"""The seeds that are reported. Those from 10,000 on were used in tuning."""
+"""The seeds that are reported. Seeds from 10,000 on were used in tuning."""
 
 
 def run(seed: int) -> Row:

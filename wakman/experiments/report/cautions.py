@@ -1,4 +1,4 @@
-"""What a reader must know before trusting a run's figures, and above all its times."""
+"""The warnings of a report: where its times come from, extrapolated costs, and overload."""
 
 import json
 import sys
@@ -36,11 +36,11 @@ def costs_facts(timing: Timing, longest_tokens: int) -> dict[str, Any]:
 
 
 def measured_error(source: Any) -> float | None:
-    """Return the largest error of some costs on the runs held out from their fit, if they tell."""
+    """Return the largest held-out error that a costs file reports, or None if it reports none."""
     if isinstance(source, str | PathLike) and source != "reference":
         with suppress(
             KeyError, TypeError, ValueError, AttributeError
-        ):  # Its facts are free in form.
+        ):  # A file's `about` may have any form.
             errors = json.loads(costs_file(source).read_bytes())["about"]["error"].values()
             error = max(abs(error) for error in errors if error is not None)
             return float(error) if error < 1e6 else None

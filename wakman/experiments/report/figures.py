@@ -112,7 +112,7 @@ def kinds_figure(table: Table) -> bytes:
     with drawing(WIDTH, 1.1 + 0.28 * len(agents)) as figure:
         panels = figure.subplots(1, len(table.rows), sharex=True, sharey=True, squeeze=False)[0]
         for axes, (kind, *rates) in zip(panels, table.rows, strict=True):
-            colour = PALETTE[KINDS.index(kind) if kind in KINDS else -1]  # The timeline agrees.
+            colour = PALETTE[KINDS.index(kind) if kind in KINDS else -1]  # The timeline's colours.
             axes.bar_label(
                 axes.barh(range(len(agents)), rates, color=colour), fmt="%.0f", padding=2, size=8
             )

@@ -24,17 +24,19 @@ _MAX_TICKS, _MAX_TITLE_LENGTH = 7, 70
 
 
 class Panel(NamedTuple):
-    """A panel is one traffic at several loads."""
+    """One traffic at several loads."""
 
     title: str
     key: str
     workloads: dict[float, list[int]]
-    """Each load has the places of its workloads in the summary."""
+    """For each load, the indices of its workloads in the summary."""
 
 
 def load_panels(service: ServiceSummary, room: int) -> list[Panel]:
-    """Return a panel for each traffic with several loads. If there is no `room` for all, those
-    with the same settings and loads are averaged."""
+    """Return a panel for each traffic with several loads.
+
+    If there is no `room` for all, traffics with the same settings and loads are averaged.
+    """
     panels = _grouped(service, lambda row: row["traffic"])
     if not panels:  # The loads may have come in files, or each with a duration of its own.
         found = _grouped(service, lambda row: row["mix"])

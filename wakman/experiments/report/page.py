@@ -36,7 +36,7 @@ _MIN_MIXES = 3
 
 class Section(NamedTuple):
     name: str
-    """The section's files take this name."""
+    """The stem of the section's file names."""
     title: str
     text: str
     figure: bytes | None = None
@@ -51,7 +51,7 @@ class Report:
         suites = dict.fromkeys(str(each["suite"]) for each in study.records if "suite" in each)
         is_suite = bool(suites)
         self.service = ServiceSummary(results, arms, is_suite) if results else None
-        """Runs in batched timing are ranked by what their users got."""
+        """The summary of the runs in batched timing, which ranks by goodput, or None."""
         self._is_mixed = 0 < len(results) < len(self._rows["results"])
         self.overload = [] if is_suite else overload(results)  # A suite is overloaded on purpose.
         self.warnings = extrapolations(study.records)
@@ -87,7 +87,7 @@ class Report:
         ]
 
     def text(self) -> str:
-        """Return the text for a terminal, but for the `warnings`, which belong on stderr."""
+        """Return the report for a terminal, without the `warnings`, which belong on stderr."""
         if self.service:
             parts = [_lines(self.overload)]
             if self.service.by_score:

@@ -1,4 +1,4 @@
-"""The statistics of runs in batched timing, whose agents are ranked by what their users got."""
+"""Goodput, throughput and latency of runs in batched timing, with paired intervals."""
 
 import math
 from collections.abc import Sequence
@@ -31,7 +31,7 @@ def load_of(row: Row) -> tuple[str, float]:
 
 
 class ServiceSummary(Summary):
-    """It takes `batched_rows`, and ranks by goodput, then by turns, and then by the tail.
+    """A summary of `batched_rows` that ranks by goodput, then by turns, and then by TTFT p99.
 
     With `by_score` the score comes first, so that each workload counts alike.
     """
@@ -40,7 +40,7 @@ class ServiceSummary(Summary):
         super().__init__(results, arms)
         rows = {row["workload"]: row for row in results}
         self.settings = [rows[workload] for workload in self.workloads]
-        """Each workload has one of its rows here, which tells its traffic, load and SLO."""
+        """One row of each workload, which gives its traffic, load and SLO."""
         goodputs = np.array([self.grid(arm, "goodput") for arm in self.arms or self.agents])
         self._best = goodputs[goodputs.mean(2).argmax(0), np.arange(len(self.workloads))]
         """The goodputs of each workload's best arm, by workload and seed."""
@@ -68,8 +68,11 @@ class ServiceSummary(Summary):
         return self.estimate(*(self.runs(name, measure)[:, among] for name in (agent, rival)))
 
     def scores(self, agent: str) -> Floats:
-        """Return scores by workload and seed. Each is paired with the best arm's run of its seed,
-        and a workload's mean is the ratio of the two mean goodputs."""
+        """Return an agent's scores by workload and seed.
+
+        Each is paired with the best arm's run of the same seed, so that a workload's mean score is
+        the ratio of the two mean goodputs.
+        """
         return np.asarray(self.scored_runs(agent).mean(0))
 
     def scored_runs(self, agent: str) -> Floats:

@@ -40,15 +40,15 @@ class StoredRun(NamedTuple):
     folder: Path
     record: dict[str, Any]
     given: dict[str, str]
-    """These are the settings in the run's command."""
+    """The settings that the run's command gave."""
     tables: dict[str, list[Row]]
 
 
 class Study(NamedTuple):
     tables: dict[str, list[Row]]
-    """Rows gain `trained`, the training seed or None, and the plain names as `name` and `mix`.
-    Their `traffic` is the workload's name with all its settings but the load, and their `run` is
-    the number of the run that they come from."""
+    """The tables by name. Rows gain `trained`, the training seed or None; the plain names as `name`
+    and `mix`; `traffic`, the workload's name with all settings but the load; and `run`, the run's
+    number."""
     records: list[dict[str, Any]]
     """The sweep's record comes first, if there is one."""
     unfinished: list[str]
@@ -134,7 +134,8 @@ def _read_run(folder: Path, record: dict[str, Any]) -> StoredRun:
 
 
 def _of_traffic(key: str, name: str, run: StoredRun) -> bool:
-    if key == "judge_seeds" and "held_out" in run.record:  # Their number cuts a trace's parts.
+    # Their count decides how a trace is split.
+    if key == "judge_seeds" and "held_out" in run.record:
         return True
     return key.split(".")[0] not in (*_AGENT_KEYS, *_UNNAMED_KEYS)
 
@@ -146,7 +147,7 @@ def _of_traffic_but_load(key: str, name: str, run: StoredRun) -> bool:
 def _of_agent(key: str, name: str, run: StoredRun) -> bool:
     selectors = [*run.record.get("selectors", ()), *run.record.get("oracles", ())]
     outer, *inner = key.split(".")
-    if outer == "parameters":  # Those of an arm concern every selector.
+    if outer == "parameters":  # An arm's parameters concern every selector that has the arm.
         policies = {str(arm).split("(")[0] for arm in run.record.get("arms", ())}
         return inner[:1] == [name] or (name in selectors and not policies.isdisjoint(inner[:1]))
     if name == run.record.get("learner"):

@@ -17,14 +17,14 @@ BOUNDS = ("belady", "infinite")
 
 
 class Summary:
-    """A summary has every agent on the same workloads and seeds, so all differences are paired.
+    """The hit rates of every agent on the same workloads and seeds, so differences are paired.
 
-    Regret is how far an agent falls short of the fixed arm whose mean over the seeds is best on
-    the same workload. It is negative where the agent does better than every arm.
+    Regret is how far an agent falls short of the fixed arm whose mean over the seeds is best on the
+    same workload. Regret is negative where the agent does better than every arm.
     """
 
     measure = "hit rate"
-    """The measure ranks the agents."""
+    """The name of the measure that ranks the agents."""
 
     def __init__(self, results: Sequence[Row], arms: Sequence[Row]) -> None:
         self._cells: dict[tuple[str, str, int], dict[Any, Row]] = defaultdict(dict)
@@ -34,7 +34,7 @@ class Summary:
         self._bounds = {*BOUNDS, *(row["agent"] for row in results if row.get("is_oracle"))}
         self._choose_traffic(_distinct(results, "workload"), _distinct(results, "seed"))
         self.rates = {name: self.grid(name, "hit_rate") for name in [*self.agents, *self.arms]}
-        """Each agent has rates by workload and seed. A learner's are means over training seeds."""
+        """Each agent's hit rates by workload and seed, averaged over any training seeds."""
         self.reference = "lru" if "lru" in self.rates else self.arms[0]
         self.ranked = sorted(self.agents, key=lambda agent: -self.rates[agent].mean())
         # A trace ignores its seed, and copies of one result are no evidence.
@@ -149,7 +149,7 @@ class Summary:
         return [each for each in others if not self.advantage(best, each).is_clear_gain]
 
     def _rivals(self, mark: str) -> list[str]:
-        """Return those that the answer sets the first agent against: `mark`, and the nearest."""
+        """Return the agents that the answer compares the first with: `mark`, and the runner-up."""
         best, *others = self.contenders
         nearest = (self._level_with_first() or others)[:1]
         return [name for name in dict.fromkeys([mark, *nearest]) if name != best]

@@ -58,7 +58,7 @@ def is_logged_in() -> bool:
 
 
 class Tracker:
-    """A tracker logs to a W&B run, and does nothing without one."""
+    """Logs to a W&B run, and does nothing without one."""
 
     def __init__(self, run: Any = None) -> None:
         self._run = run
@@ -112,7 +112,7 @@ class Tracker:
             path = Path(self._run.dir).parent / "selector.safetensors"
             save_selector(selector, path)
             artifact = import_wandb().Artifact(f"selector-{self._run.id}", "model")
-            # It is read in place, so an offline run's folder has all that `wandb sync` needs.
+            # The file is read in place, so an offline run's folder has all that `wandb sync` needs.
             artifact.add_file(str(path), policy="immutable", skip_cache=True)
             self._run.log_artifact(artifact)
 
@@ -121,7 +121,7 @@ class Tracker:
 def tracking(
     settings: WandbSettings, folder: Path, verb: str, config: Mapping[str, Any]
 ) -> Iterator[Tracker]:
-    """Start a W&B run. One that cannot go online is kept offline, so no work is lost."""
+    """Start a W&B run, which stays offline if it cannot go online, so that no work is lost."""
     if settings.mode == "disabled":
         yield Tracker()
         return

@@ -9,14 +9,15 @@ from wakman.experiments.report.summary import Summary
 
 class Verdict(NamedTuple):
     is_better: bool
-    """The selector's lead on `auto` is above zero by more than its 95% interval."""
+    """Whether the selector's lead on `auto` is above zero by more than its 95% interval."""
     text: str
 
 
 def verdict_on(summary: Summary, learner: str, auto: str, assumed: Sequence[str] = ()) -> Verdict:
     """Judge a learner against `auto` over the same arms, by the measure that ranks `summary`.
 
-    `assumed` are the keys that stood for a user's server at their defaults. No gain rests on them.
+    `assumed` are the keys that describe a user's server but were left at their defaults. If there
+    are any, the learner is never called better.
     """
     lead = summary.advantage(learner, auto)
     found = (

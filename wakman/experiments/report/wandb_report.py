@@ -1,4 +1,4 @@
-"""A comparison as a W&B report. It is built and validated offline, and saving needs a server."""
+"""A comparison as a W&B report, which is built and validated offline. Only saving needs W&B."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -29,7 +29,7 @@ class WandbReport:
         groups: Sequence[str],
         agents: Sequence[str],
     ) -> None:
-        """Build charts of the runs in `groups`, under the names that those gave their `agents`."""
+        """Build charts of the W&B runs in `groups`, which logged under the names in `agents`."""
         require_extra("wandb_workspaces", "wandb", "a W&B report")
         import_wandb()
         import wandb_workspaces.reports.v2 as parts
@@ -54,7 +54,8 @@ class WandbReport:
             parts.BarPlot(title=measure, metrics=[f"{measure}/{agent}" for agent in agents])
             for measure in measures
         ]
-        # It takes the report's project. Given one of its own, it would look that up on the server.
+        # A run set with a project of its own would look it up on the server, so it takes the
+        # report's.
         runs = parts.Runset(filters=f"Group in {list(groups)!r}")
         charts = [parts.H1("Runs"), parts.PanelGrid(runsets=[runs], panels=[*bars, *curves])]
         self._report: Any = parts.Report(

@@ -1,10 +1,10 @@
-"""How far the forecasts are trusted: by what they have lately won or lost against LRU."""
+"""How far `return_time` trusts its forecasts, by what they have lately won or lost against LRU."""
 
 import math
 
 from wakman.predictor.predictor import Predictor
 
-_FLOOR = 0.06  # In hits a turnover, with neither a deficit nor a credit.
+_FLOOR = 0.06  # The floor in hits a turnover, with neither a deficit nor a credit.
 _COLD_RELEASES = 30  # After this many, a cold start adds one hit a turnover to the floor.
 # A deficit counts requests of the usual size that LRU would have hit and we did not.
 _CHANCE_DEFICIT, _MAX_DEFICIT, _MAX_CREDIT = 1.5, 14.0, 6.0
@@ -14,10 +14,10 @@ _LEADS = 50  # The usual size is a mean over this many.
 
 
 class Caution:
-    """Segments whose hit density is below the `floor` go first, in LRU's order.
+    """The `floor` of hit density, below which segments are evicted first and in LRU's order.
 
-    So a high floor gives LRU itself. It is high at a cold start, doubles with each request that is
-    lost against LRU, and sinks with those that are won.
+    A high floor therefore gives LRU itself. The floor is high at a cold start, doubles with each
+    request that is lost against LRU, and sinks with those that are won.
     """
 
     def __init__(self) -> None:
@@ -30,7 +30,7 @@ class Caution:
         return max(self.deficit - _CHANCE_DEFICIT, 0.0)
 
     def start(self, predictor: Predictor, now: float) -> None:
-        """What other policies have won or lost in the meantime does not count."""
+        """Start a new count, since what other policies won or lost in the meantime is not ours."""
         self.lead = predictor.lru.lead()
         self.update(predictor, now)
 

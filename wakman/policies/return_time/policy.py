@@ -1,12 +1,12 @@
 """Evict the blocks with the lowest hit density: expected hits for the time that they are held.
 
 The ranking is that of LHD (Beckmann, Chen and Cidon, NSDI 2018). LHD keeps a histogram of ages for
-each class of object. Here `wakman.predictor` forecasts them from content-free features, because
+each class of object. Here `wakman.predictor` forecasts the ages from content-free features, because
 agent steps return in seconds, chats in minutes and popular prompts all day.
 
 Blocks are ranked in *runs*. A run is one of the predictor's segments in every full group, or a
-stretch of sliding windows (windows.py), or all the blocks of which nothing is known. Those that
-promise little go first, as under LRU (caution.py). Each release ranks a few runs anew.
+stretch of sliding windows (windows.py), or all the blocks of which nothing is known. Runs that
+promise little are evicted first, in LRU's order (caution.py). Each release reranks a few runs.
 """
 
 import math
@@ -28,15 +28,15 @@ from wakman.predictor.file import load_predictor
 from wakman.predictor.predictor import Predictor
 from wakman.predictor.segments import GENERATED
 
-# A curve changes with the logarithm of age, so a segment is ranked anew as these many follow it.
+# A curve changes with the logarithm of age, so a segment is reranked at these lags in segments.
 _LAGS = np.geomspace(10, 3000, 6).astype(np.int64)
-_RERANKED = 4  # Runs at each release, in turn, and as many more for each unit of doubt.
+_RERANKED = 4  # Runs reranked at each release, and as many more for each unit of doubt.
 _CHECKS = 2
 _STRIDE = 40_507  # A large prime scatters the runs that are scored again.
 
 
 class ReturnTime(ListeningPolicy, CompiledPolicy):
-    """`predictor` is a file to start from, and `without` hides one group of features."""
+    """The policy. `predictor` is a file to start from, and `without` hides a group of features."""
 
     listener: Predictor
 
@@ -82,7 +82,7 @@ class ReturnTime(ListeningPolicy, CompiledPolicy):
     def evict(self, table: BlockTable, victims: Int32s, now: float) -> None:
         order, taken = self.ranking.order, 0
         while taken < len(victims):
-            for _ in range(_CHECKS):  # The first in line may have risen since it was ranked.
+            for _ in range(_CHECKS):  # The first run's density may have risen since its ranking.
                 run = order.items[0]
                 self._rank(table, run, now)
                 if order.items[0] == run:
@@ -147,7 +147,7 @@ class ReturnTime(ListeningPolicy, CompiledPolicy):
         return 0 if content == NONE else self.listener.segments.serial_of(content)
 
     def _refresh_forecasts(self, table: BlockTable, now: float) -> None:
-        """In doubt the model trains harder. An older segment gets the benefit of its lessons."""
+        """Train harder while behind LRU, and rescore one older segment with the current model."""
         if self.caution.doubt() >= 1:
             self.listener.train(int(self.caution.doubt()), now)
         self.rescored = (self.rescored + _STRIDE) % self.ranking.order.size
@@ -196,14 +196,14 @@ class ReturnTime(ListeningPolicy, CompiledPolicy):
     def _window_density(self, table: BlockTable, run: int, anchor: int, now: float) -> float:
         share = self.windows.share(table, self.ranking, run, anchor)
         slot = self.ranking.blocks.queue_of(anchor)
-        if slot == NONE and not table.refs[anchor]:  # It is being evicted.
+        if slot == NONE and not table.refs[anchor]:  # The anchor is being evicted.
             return 0.0
         if slot == NONE:  # The chain is in use, and has no forecast yet.
             return math.inf if share > 1 else share / self.listener.turnover.seconds()
         return share * self._segment_density(slot, now) if slot < self.unknown else 0.0
 
     def _last_of_release(self, run: int) -> int:
-        """A segment is of no use without those before it, so the last of a release goes first."""
+        """Return the last run of the same release, since a chain must be evicted tail first."""
         segments = self.listener.segments
         while run < self.unknown:
             following = segments.place_of(run + 1)

@@ -8,7 +8,7 @@ from wakman.cache.queues import Queues
 
 
 class Ranking:
-    """Runs are numbered from 0. Those from `fixed` on are lent out, and return when empty."""
+    """The runs in order of eviction. Those from `fixed` on are lent out, and return when empty."""
 
     def __init__(self, capacity: int, fixed: int, lent: int) -> None:
         self.blocks = Queues(capacity, fixed + lent)
@@ -25,7 +25,7 @@ class Ranking:
         return self.unused - 1
 
     def add(self, run: int, blocks: Int32s) -> None:
-        """The run is last in the order, if it is new, until it is ranked."""
+        """Add blocks to a run. A new run is last in the order until it is ranked."""
         if self.blocks.size(run) == 0:
             self.order.push(run, np.inf, 2**62)
         self.blocks.push_all(run, blocks)

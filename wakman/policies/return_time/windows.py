@@ -19,12 +19,12 @@ from wakman.policies.return_time.ranking import Ranking
 from wakman.predictor.segments import Lineage
 
 _SPARE, _FORK, _SHARED, _LAST, _REPLY = range(5)
-"""The parts of a chain's windows. A hit ends at a spare one only when it falls short."""
+"""The parts of a chain's windows. A hit ends at a spare window only when it falls short."""
 
 _SLIDING_REQUESTS = 8192
-_SPARE_CHANCE = 0.007  # That a returning chain's hit ends at a given spare window.
+_SPARE_CHANCE = 0.007  # The chance that a returning chain's hit ends at a given spare window.
 _OUTLASTING = 1.05
-_COST_SHARE = 0.5  # Of its last window that a chain is charged for. The whole tuned no better.
+_COST_SHARE = 0.5  # The share of its last window that a chain is charged for; 1 tuned no better.
 
 
 class Windows:
@@ -38,9 +38,9 @@ class Windows:
         self.cost = _COST_SHARE * int(windows["need"].sum()) / self.lanes
         self.align = math.lcm(*table.specs["size"].tolist())
         self.needed_until = np.zeros(runs, np.int32)
-        """By run: the uses of its anchor, above which its conversation has gone on without it."""
+        """By run: the anchor's use count above which the conversation no longer needs the run."""
         self.sliding = np.zeros((len(table.specs), _SLIDING_REQUESTS), np.int32)
-        """By group and request: the last block that has been let go of."""
+        """The last block that each request has released, by group."""
 
     def chain_share(self, blocks: int) -> float:
         """Return the share of a segment's memory that its own blocks take, beside its window."""
@@ -50,7 +50,7 @@ class Windows:
         return table.uses(anchor) <= self.needed_until[run]
 
     def share(self, table: BlockTable, ranking: Ranking, run: int, anchor: int) -> float:
-        """Return a run's hit density over its anchor's. A needed one just outlasts the anchor."""
+        """Return a run's hit density over its anchor's. A needed run just outlasts the anchor."""
         if self.is_needed(table, run, anchor):
             return _OUTLASTING
         chain = self.lanes * (table.position[anchor] + 1)
@@ -99,7 +99,7 @@ class Windows:
         position, size = table.position[block], table.block_size
         spec = table.specs[table.group[block]]
         is_dense = table.layout.dense or spec["kind"] == CHUNKED
-        # This is the end of the longest hit that needs the block.
+        # `reach` is the end of the longest hit that needs the block.
         reach = (index_of(table, block) + spec["need"]) * spec["size"]
         if spec["kind"] == CHUNKED:
             reach -= reach % (spec["reach"] + 1) + 1
@@ -114,7 +114,7 @@ class Windows:
 
 @jitable
 def hash_of(table: BlockTable, block: int) -> int:
-    """Making a key of a key undoes it."""
+    """Return a block's hash. `key_of` is an XOR, so applying it to a key undoes it."""
     tag = tag_of(table.group[block], part_of(table, block))
     return history.key_of(table.history.key[table.content[block]], tag)
 

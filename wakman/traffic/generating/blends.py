@@ -25,14 +25,13 @@ class Stream(NamedTuple):
 
     workload: Workload
     agents: int = 0
-    """With a workload of coding agents: this many start 10 s apart, work without a break, and
-    leave at `end`."""
+    """The number of coding agents, which start 10 s apart and work without a break to `end`."""
     start: float = 0.0
     end: float = math.inf
 
 
 class Blend(NamedTuple):
-    """A blend is for batched timing. Its streams must have one block size."""
+    """Several streams on one engine, for batched timing. The streams must share a block size."""
 
     streams: tuple[Stream, ...]
     seconds: float
@@ -44,7 +43,8 @@ class Blend(NamedTuple):
 
     def generate(self, seed: int, costs: Costs) -> tuple[Trace, Int64s]:
         """Return a trace that lasts on an engine with these costs, and each request's kind."""
-        # No engine with these costs beats this pace, so the turns that it cuts off are never sent.
+        # No engine with these costs beats this pace, so turns that are cut off here could never be
+        # sent.
         fastest = Timing("paced", 0.0, costs.floor(1))
         rngs = np.random.default_rng(seed).spawn(len(self.streams))
         parts = [
@@ -72,7 +72,7 @@ def _generate(
 
 
 def _merged(traces: tuple[Trace, ...], kinds: tuple[Int64s, ...]) -> tuple[Trace, Int64s]:
-    """Generated hashes are random, so those of two traces do not meet."""
+    """Merge traces in order of arrival. Generated hashes are random, so they do not collide."""
     if len(traces) == 1:
         return traces[0], kinds[0]
 

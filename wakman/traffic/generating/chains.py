@@ -29,12 +29,12 @@ class DrawnRequests(NamedTuple):
 
 
 def first_hashes(rng: np.random.Generator, count: int) -> Int64s:
-    """A random hash tells nothing of its kind of traffic or of what comes later."""
+    """Draw the first hashes of chains at random, so that they reveal nothing of the traffic."""
     return rng.integers(0, 2**61, count)
 
 
 def trace_of(requests: DrawnRequests, turns: Turns, workload: Workload, timing: Timing) -> Trace:
-    """Return those of the requests, which are in order of arrival, that fall within the workload.
+    """Return the trace of the requests, in order of arrival, that fall within the workload.
 
     Where users wait, the engine decides when a later turn comes, so conversations stay whole.
     """

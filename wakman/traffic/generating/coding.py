@@ -24,9 +24,9 @@ def generate_coding(workload: Workload, timing: Timing, rng: np.random.Generator
 def generate_agents(
     workload: Workload, starts: list[float], timing: Timing, rng: np.random.Generator
 ) -> Trace:
-    """Return an agent for each start, which begins a new conversation whenever its last has ended.
+    """Return the trace of an agent for each start, which holds one conversation after another.
 
-    Each has turns until `workload.seconds`, on any engine that is no faster than `timing`.
+    Each agent has turns until `workload.seconds`, on any engine that is no faster than `timing`.
     """
     script = _Script(workload, timing, rng)
     for start in starts:
@@ -43,13 +43,13 @@ class _Turn(NamedTuple):
     output_tokens: int
     is_subagent: bool
     context: int
-    """Turns with an equal number here have one history."""
+    """Turns with the same number here share one history."""
     previous: int
     pause: float
 
 
 class _Script:
-    """A script gathers turns, each after all that it waits for."""
+    """Collects the turns of conversations, each after all the turns that it waits for."""
 
     def __init__(self, workload: Workload, timing: Timing, rng: np.random.Generator) -> None:
         self._workload, self._coding = workload, workload.coding
@@ -58,8 +58,10 @@ class _Script:
         self._awaited_by: dict[int, int] = {}
 
     def converse(self, start: float, parent: int = NONE, after: int = NONE) -> int:
-        """Add a main agent, which waits for the turn `after`, or a subagent that the reply of
-        `parent` starts. Return its last turn."""
+        """Add a conversation, and return its last turn.
+
+        A main agent waits for the turn `after`, and a subagent starts from the reply of `parent`.
+        """
         coding, rng, is_subagent = self._coding, self._rng, parent != NONE
         agent = coding.subagent if is_subagent else coding.main
         count, scale = int(agent.turns.counts(rng, 1)[0]), self._workload.length_scale

@@ -8,10 +8,10 @@ from wakman.traffic.generating.distribution import Distribution
 
 @dataclass
 class CodingAgent:
-    """This is a main agent or a subagent. Lengths are in tokens, and pauses in seconds."""
+    """The traffic of a main agent or a subagent. Lengths are in tokens, and pauses in seconds."""
 
     system_prompt: int
-    """All agents of this sort share it, in every conversation."""
+    """The length of the system prompt that all such agents share, in every conversation."""
     turns: Distribution
     first_input: Distribution
     new_input: Distribution
@@ -49,27 +49,27 @@ def _subagent() -> CodingAgent:
 @dataclass
 class Coding:
     enabled: bool = False
-    """Coding agents take the place of the three kinds of traffic."""
+    """Whether coding agents take the place of the three kinds of traffic."""
     max_context: int = 128_000
     """A context that would outgrow this restarts from the system prompt and a summary."""
     summary: Distribution = field(default_factory=lambda: Distribution(12_000, sigma=0.6))
     quit_share: float = 0.6
-    """At this share of its full contexts, a main agent's conversation ends instead."""
+    """The chance that a main agent's conversation ends at a full context, and does not restart."""
     opening_turns: int = 5
-    """After its first turn, a main agent reads files for this many, and so adds more."""
+    """The turns after its first in which a main agent reads files, and so adds `opening_input`."""
     opening_input: Distribution = field(
         default_factory=lambda: Distribution(900, sigma=2.2, high=50_000)
     )
     rewrite_share: float = 0.014
-    """In this share of its turns a main agent has edited its history, which then misses."""
+    """The share of a main agent's turns that edit its history, which then misses the cache."""
     human_share: float = 0.38
-    """This share of a main agent's pauses waits for a person, and the others for a tool."""
+    """The share of a main agent's pauses that wait for a person, and not for a tool."""
     human_pause: Distribution = field(default_factory=lambda: Distribution(68, sigma=1, high=60))
     fork_share: float = 0.004
-    """This share of a main agent's replies starts subagents, which its next turn waits for."""
+    """The share of a main agent's replies that start subagents, which its next turn waits for."""
     fork_size: Distribution = field(default_factory=lambda: Distribution(1.8, sigma=0.5, high=8))
     report: Distribution = field(default_factory=lambda: Distribution(3100, sigma=0.3))
-    """This is a subagent's last reply, which the main agent then reads."""
+    """The length of a subagent's last reply, which the main agent then reads."""
     main: CodingAgent = field(default_factory=_main_agent)
     subagent: CodingAgent = field(default_factory=_subagent)
 

@@ -13,7 +13,7 @@ from wakman.errors import WakmanError
 
 @dataclass
 class Distribution:
-    """A distribution is lognormal with `sigma`, normal with `std`, and constant with neither.
+    """A distribution that is lognormal with `sigma`, normal with `std`, or else constant.
 
     Lists in place of numbers make a mixture, in proportion to `weights`.
     """

@@ -1,4 +1,4 @@
-"""Turns a workload and a seed into a trace.
+"""Generates a trace from a workload and a seed: Poisson starts of conversations, and their turns.
 
 One seed gives the same requests at every block size, whether replies return intact or not.
 """
@@ -27,10 +27,22 @@ _RANDOM_MIX_CONCENTRATION = 0.7  # Below 1, mixes near the triangle's edges are 
 def generate(
     workload: Workload, seed: int, mix: str | None = None, timing: Timing | None = None
 ) -> Trace:
-    """Generate the workload's trace for this seed.
+    """Generate a workload's trace. The same arguments give the same trace.
 
-    Without `mix`, the workload draws one, or drifts. `timing` says when each reply ends.
-    Under `batched`, a conversation that starts within the workload's `seconds` is kept whole.
+    Args:
+        workload: The traffic to generate.
+        seed: A whole number, 0 or more.
+        mix: The percentages of single-turn, multi-turn and agentic traffic, such as `70-0-30`. With
+            None, the workload draws one of its mixes, or drifts among them.
+        timing: The timing that says when each reply ends, by default `paced`. Under `batched`, a
+            conversation that starts within the workload's `seconds` is kept whole.
+
+    Returns:
+        The requests, in order of arrival.
+
+    Raises:
+        WakmanError: If the workload is unknown, is a suite of scenarios or makes no request, or if
+            `seed` or `mix` does not suit it.
     """
     return generate_with_kinds(workload, seed, mix, timing)[0]
 
@@ -38,14 +50,14 @@ def generate(
 def generate_with_kinds(
     workload: Workload, seed: int, mix: str | None = None, timing: Timing | None = None
 ) -> tuple[Trace, Int64s | None]:
-    """Return the trace, and each request's index in `KINDS` if known. No agent may see those."""
+    """Return the trace, and each request's index in `KINDS` if known, which no agent may see."""
     return generate_named(workload, seed, mix, timing)[:2]
 
 
 def generate_named(
     workload: Workload, seed: int, mix: str | None = None, timing: Timing | None = None
 ) -> tuple[Trace, Int64s | None, str | None]:
-    """Return those two, and the workload's mix on which the trace stays, if it does."""
+    """Return the trace, the requests' kinds, and the name of the mix if the trace stays on one."""
     require_positive("seed", seed, or_zero=True)
     workload.check_name()
     if workload.suite:

@@ -19,7 +19,7 @@ RATES = (100 / DAY, 300.0)
 PAUSES = (1.0, 2.0 * DAY)
 REQUESTS = (2000, 20_000)
 POOL_SHARES = (0.1, 4.0)
-"""Beside what running requests hold, a pool has this share of what waits for a next turn."""
+"""The range of a pool's room beyond its running requests, as a share of the idle contexts."""
 LAYOUTS = {
     "full": FULL,
     "short windows": Layout(1, 1, 128),
@@ -61,12 +61,12 @@ class _Request(NamedTuple):
     prompt_tokens: int
     output_tokens: int
     pause: float
-    """Until the next turn, or 0 after the last."""
+    """The seconds until the next turn, or 0 after the last."""
     hashes: Int64s
 
 
 def draw(seed: int) -> Draw:
-    """Up to three kinds of conversation run at once. The rate and kinds change up to thrice."""
+    """Draw a server with up to three kinds of conversation, and up to three changes of traffic."""
     rng = np.random.default_rng(seed)
     rate = _log_uniform(rng, *RATES)
     seconds = _log_uniform(rng, *REQUESTS) / rate
@@ -107,7 +107,7 @@ def _log_uniform(rng: np.random.Generator, low: float, high: float) -> float:
 
 
 def _draw_pause(rng: np.random.Generator, seconds: float) -> float:
-    """A pause must fit the trace several times, and is long enough for others to come between."""
+    """Draw a pause that fits the trace several times, yet lets other requests come between."""
     longest = min(max(seconds / 8, PAUSES[0]), PAUSES[1])
     return _log_uniform(rng, max(longest / 1000, PAUSES[0]), longest)
 
@@ -130,7 +130,7 @@ def _draw_kind(rng: np.random.Generator, seconds: float) -> _Kind:
 
 
 def _changed(rng: np.random.Generator, kind: _Kind, seconds: float) -> _Kind:
-    """A kind stays, or is replaced, or looks just as before and pauses for another time."""
+    """Return the same kind, a new one, or one that looks the same but has another pause."""
     paused = kind._replace(pause=_draw_pause(rng, seconds))
     return (kind, _draw_kind(rng, seconds), paused)[rng.choice(3, p=[0.2, 0.4, 0.4])]
 
@@ -150,7 +150,8 @@ def _converse(rng: np.random.Generator, kind: _Kind, now: float, end: float) -> 
     chain = _hashes(int(rng.integers(1 << 40)), _MAX_CONTEXT)
     prompt, turns = 0, list[_Request]()
     if services := len(kind.system_prompts):
-        service = int(_log_uniform(rng, 1, services + 1)) - 1  # Its popularity follows Zipf's law.
+        # Services' popularity follows Zipf's law.
+        service = int(_log_uniform(rng, 1, services + 1)) - 1
         prompt = int(kind.system_prompts[service])
         chain[: prompt // _BLOCK_SIZE] = _hashes(kind.first_service + service, prompt)
     for new, output, pause in zip(inputs.tolist(), outputs, pauses, strict=True):

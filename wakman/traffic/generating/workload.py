@@ -34,13 +34,23 @@ ADDED_WORKLOADS: dict[str, TraceMaker] = {}
 
 
 def register_workload(name: str) -> Callable[[TraceMaker], TraceMaker]:
-    """Return a decorator that registers a function which makes a trace.
+    """Make a function that builds a trace available as a workload.
 
-    It gets the `Workload` of that name, a seeded NumPy generator, and the workload's `parameters`.
+    The function takes the `Workload` of that name, a seeded NumPy `Generator`, and the workload's
+    `parameters` as keywords. It must return a non-empty `Trace` in blocks of `workload.block_size`.
+
+    Args:
+        name: A letter, followed by letters, digits or underscores.
+
+    Returns:
+        A decorator, which returns the function unchanged.
+
+    Raises:
+        WakmanError: From the decorator, if the name is malformed or taken.
     """
 
     def register(make_trace: TraceMaker) -> TraceMaker:
-        claim_name("workload", name, BUILT_IN_WORKLOADS.keys() - {"serving"})  # That one is newer.
+        claim_name("workload", name, BUILT_IN_WORKLOADS.keys() - {"serving"})
         ADDED_WORKLOADS[name] = make_trace
         return make_trace
 
@@ -64,7 +74,7 @@ def mix_shares(name: str) -> Floats:
 
 @dataclass
 class Conversations:
-    """This is one kind of traffic. Lengths are in tokens, and gaps in seconds after a reply."""
+    """One kind of conversation. Lengths are in tokens, and gaps in seconds after a reply."""
 
     system_prompt: Distribution
     turns: Distribution
@@ -72,7 +82,7 @@ class Conversations:
     new_input: Distribution
     output: Distribution
     services: int = 0
-    """This many system prompts are shared. With 0, each conversation has its own."""
+    """The number of shared system prompts. With 0, each conversation has its own."""
     service_offset: float = 5.0
     service_exponent: float = 1.3
     """A service's weight is 1 / (rank + offset) ** exponent, with ranks from 1."""
@@ -123,11 +133,11 @@ def _agentic() -> Conversations:
 @dataclass
 class Drift:
     share: float = 0.0
-    """This share of the traces moves from mix to mix. The others stay on one."""
+    """The share of the traces that move from mix to mix. The others stay on one."""
     min_seconds: float = 1200.0
     max_seconds: float = 2400.0
     gradual_share: float = 0.5
-    """This share of the moves takes its whole period. The others happen at once."""
+    """The share of the moves that take their whole period. The others happen at once."""
 
     def __post_init__(self) -> None:
         if not 0 < self.min_seconds <= self.max_seconds < np.inf:
@@ -166,7 +176,7 @@ BUILT_IN_WORKLOADS: dict[str, dict[str, Any]] = {
     "serving": {"suite": SERVING_SUITE},
     "serving-random": {"suite": SERVING_DRAWS},
 }
-"""These are the fields that each name changes. A test holds them equal to `conf/workload/`."""
+"""The fields that each name changes. A test holds them equal to `conf/workload/`."""
 
 _Class = TypeVar("_Class", bound=type[Any])
 
@@ -185,7 +195,7 @@ def _defaults_by_name(cls: _Class) -> _Class:
         name = given.get("name", cls.name)
         fields = {"mixes": [name]} if is_mix(str(name)) else BUILT_IN_WORKLOADS.get(name)
         if fields and "suite" in fields and (len(given) > 2 or name in ADDED_WORKLOADS):
-            fields = {}  # Programs used such names as their own before there were suites.
+            fields = {}  # A suite has no fields to change, so the name is the caller's own.
             if "suite" not in given and name not in ADDED_WORKLOADS:
                 warnings.warn(f"with other fields, {name} is just a label", stacklevel=2)
         init(**deepcopy(fields or {}) | given)
@@ -199,43 +209,54 @@ def _defaults_by_name(cls: _Class) -> _Class:
 @_defaults_by_name
 @dataclass
 class Workload:
-    """A workload describes traffic to generate.
+    """A description of traffic to generate. The defaults are the WAKMan paper's.
 
-    `name` is that of a built-in workload, a mix such as `70-0-30`, or a registered workload, and
-    the fields that are given change that one. Any other name is a label for the given fields, and
-    is refused without them. `dataclasses.replace` keeps every other field, whatever the new name.
-    The names `serving` and `serving-random` stand for their scenarios only if they come alone.
+    `name` is a built-in workload, a mix such as `70-0-30`, or a registered workload, and the fields
+    that are given change that workload. Any other name is a label for the given fields, and is
+    refused without them. `dataclasses.replace` keeps every other field, whatever the new name. The
+    names `serving` and `serving-random` stand for their scenarios only if they come alone.
+
+    Raises:
+        WakmanError: If a field is out of range, or does not apply to this workload.
     """
 
     _has_only_a_name = False
 
     name: str = "paper20"
     mixes: list[str] = field(default_factory=lambda: list(PAPER_MIXES))
-    """With an empty list, every mix is drawn at random."""
+    """The mixes that a trace draws from. With an empty list, its shares are drawn at random."""
     seconds: float = 3600.0
+    """The length of the trace."""
     rate: float = 1.5
-    """A kind's conversations start at rate * share / median turns a second."""
+    """The load: a kind's conversations start at rate * share / median turns a second."""
     replies: str = "rewritten"
+    """Whether the next turn has a reply `intact`, so that it can hit, or `rewritten`."""
     intact_share: float = 0.0
-    """In this share of the traces replies return intact, whatever `replies` says."""
+    """The share of the traces in which replies return intact, whatever `replies` says."""
     block_size: int = 16
+    """The tokens in a block."""
     length_scale: float = 1.0
-    """This multiplies every length, to suit a small model."""
+    """A factor on every length, to suit a small model."""
     service_seed: int = 27
-    """This draws the services' lengths, which move hit rates by points, so all seeds share it.
-    The default gives the published mean input."""
+    """The seed of the shared system prompts' lengths, which move hit rates by points.
+
+    All traces therefore share this seed. The default gives the published mean input.
+    """
     jitter: float = 0.0
     """Above 0, each trace draws its own services, and scales the rate and each median by a
     lognormal factor with this sigma."""
     ablations: dict[str, Any] = field(default_factory=dict)
-    """A comparison gets one more row for each of these factors on one parameter."""
+    """Factors on single parameters. A comparison gets one more row for each factor."""
     parameters: dict[str, Any] = field(default_factory=dict)
-    """These go to the function that `register_workload` gave this name."""
+    """The keywords of the function that `register_workload` gave this name."""
     drift: Drift = field(default_factory=Drift)
+    """How often, and how gradually, a trace moves from one mix to another."""
     single: Conversations = field(default_factory=_single_turn)
     multi: Conversations = field(default_factory=_multi_turn)
     agentic: Conversations = field(default_factory=_agentic)
+    """The lengths, turns and pauses of single-turn, multi-turn and agentic conversations."""
     coding: Coding = field(default_factory=Coding)
+    """The coding agents that `coding-agents` has in place of those three kinds."""
     suite: str | None = None
     """The name and version of a set of scenarios, which takes the place of all the other fields."""
 
@@ -270,7 +291,7 @@ class Workload:
     def check_name(self) -> None:
         """Refuse an unknown name that came with no fields.
 
-        This waits until the workload is used, since it may first be registered or edited.
+        The check waits until the workload is used, since it may first be registered or edited.
         """
         names = [*BUILT_IN_WORKLOADS, *ADDED_WORKLOADS]
         if self._has_only_a_name and self.name not in names and self == Workload(self.name):

@@ -22,14 +22,14 @@ def check_destination(path: Path) -> None:
 
 
 class Destination:
-    """Its files are `NAME.rec`, `NAME.2.rec` and so on, or a later engine's `NAME.engine1.rec`."""
+    """An engine's files: `NAME.rec`, `NAME.2.rec` and so on, or for engine 1 `NAME.engine1.rec`."""
 
     def __init__(self, path: Path, engine: int) -> None:
         check_destination(path)
         self._path, self._stem = path, f"{path.stem}.engine{engine}" if engine else path.stem
 
     def create(self, first: int = 1) -> tuple[Path, int]:
-        """Open the first file from this number on that does not exist, for its owner alone."""
+        """Create the first unused file from this number on, readable by its owner alone."""
         for number in count(first):
             mark = f".{number}" * (number > 1)
             name = self._path.with_name(f"{self._stem}{mark}{self._path.suffix}")
@@ -42,7 +42,7 @@ class Destination:
         raise AssertionError
 
     def create_part(self, others_bytes: int) -> tuple[Path, int]:
-        """Delete the oldest parts, those of earlier starts too, until the rest fit that size."""
+        """Create the next part, after deleting the oldest until the rest fit `others_bytes`."""
         files = self._numbered()
         sizes = {file: size for _, file in files if (size := _size_if_ended_part(file))}
         excess = sum(sizes.values()) - others_bytes
@@ -64,7 +64,7 @@ class Destination:
 
 
 def _lock(descriptor: int, operation: int) -> bool:
-    """A part is locked while it is written, since another server may rotate in the same folder."""
+    """Lock or unlock a part, so that another server which rotates here cannot delete it."""
     try:
         fcntl.flock(descriptor, operation | fcntl.LOCK_NB)
     except OSError as error:  # Some file systems have no locks.
@@ -73,7 +73,7 @@ def _lock(descriptor: int, operation: int) -> bool:
 
 
 def _size_if_ended_part(file: Path) -> int:
-    """No other file is ever deleted, not even a recording that was made without rotation."""
+    """Return the size of a finished part, and 0 for any other file, which must not be deleted."""
     with suppress(OSError):
         if file.is_file():
             with file.open("rb") as stream:

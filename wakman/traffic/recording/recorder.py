@@ -31,27 +31,27 @@ from wakman.traffic.recording.tenants import NO_TENANT
 
 _SCHEMA = RequestSchema(FIELDS)
 _HEAD = _SCHEMA.head()
-_PARTS = 8  # A total has at least this many, so that a rotation deletes little of it.
+_PARTS = 8  # A rotating recording has at least this many, so that a rotation deletes little.
 _MAX_COUNT = 2**32 - 1
 _MAX_PRIORITY = 2**63 - 1  # A client may send any integer.
 
 
 class StepLimits(NamedTuple):
-    """These are the limits of a scheduler's step, or None where they are not known."""
+    """The limits of a scheduler's step, or None where they are not known."""
 
     max_num_seqs: int | None = None
     max_num_batched_tokens: int | None = None
 
 
 class Timeline(NamedTuple):
-    """A timeline holds the facts of a request that its last event does not tell."""
+    """The facts of a request that its last event does not have."""
 
     arrived: float
     admitted: float
     hit_tokens: int
     resets: int
     first_token: float
-    """This is NaN if it never sampled one."""
+    """The time of the first token, or NaN if the request never sampled one."""
     preemptions: int
     priority: int
     aborted: bool
@@ -59,9 +59,9 @@ class Timeline(NamedTuple):
 
 
 class Recorder:
-    """A recorder writes a new file, and stops for good at `max_bytes` or when a write fails.
+    """Writes a new recording, and stops for good at `max_bytes` or when a write fails.
 
-    With `total_bytes` it goes on in a further part instead, and deletes the oldest to make room.
+    With `total_bytes` the recorder rotates instead, and deletes the oldest parts to make room.
     """
 
     def __init__(
@@ -77,10 +77,10 @@ class Recorder:
     ) -> None:
         self._rekey, self._origin, self._total_bytes = Rekeyer(secret), now, total_bytes
         self._max_bytes = min(max_bytes, total_bytes // _PARTS) if total_bytes else max_bytes
-        self._rekey(np.zeros(1, np.int64))  # This compiles the kernel now.
+        self._rekey(np.zeros(1, np.int64))  # Compile the kernel before any request waits for it.
         self._destination = Destination(Path(expand_home(path)), engine)
         self.stopped = ""
-        """This is the reason for which the recorder stopped, or empty."""
+        """The reason why the recorder stopped, or empty while it runs."""
         self._bytes = self._requests = self._parts = 0
         self._header = {
             "started": datetime.now(UTC).isoformat(),

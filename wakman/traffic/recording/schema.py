@@ -9,13 +9,13 @@ CHECKSUM = struct.Struct("<I")
 PART = "part"
 """The key that numbers the files of a recording which rotates."""
 GROUPS = "groups"
-"""A header `needs` this if its layout lists a model's own groups."""
+"""The entry in a header's `needs` which says that its layout lists a model's own groups."""
 
 TYPES = {
     **{"int8": "b", "int16": "h", "int32": "i", "int64": "q", "float32": "f", "float64": "d"},
     **{"uint8": "B", "uint16": "H", "uint32": "I", "uint64": "Q"},
 }
-"""Each type that a field may have comes with its code in `struct`."""
+"""The types that a field may have, each with its code in `struct`."""
 
 FIRST_FIELDS = {
     "number": "uint64",
@@ -23,7 +23,7 @@ FIRST_FIELDS = {
     **dict.fromkeys(("prompt_tokens", "output_tokens", "hit_tokens"), "uint32"),
     **dict.fromkeys(("resets", "shed", "blocks"), "uint32"),
 }
-"""Every recording has these, and one of version 1 has no others."""
+"""The fields that every recording has. A recording of version 1 has no others."""
 FIELDS = FIRST_FIELDS | {
     "first_token": "float64",
     "preemptions": "uint32",

@@ -9,11 +9,11 @@ _BYTES = 6
 
 class TenantKeyer:
     def __init__(self, secret: str) -> None:
-        # A copy of this is quicker than `hmac.digest`, which also lets go of the GIL.
+        # Copying a keyed HMAC is quicker than `hmac.digest`, which also releases the GIL.
         self._keyed = hmac.new(os.fsencode(secret), digestmod="sha256")
 
     def __call__(self, salt: str | None, adapter: str | None) -> int:
-        """A request's tenant is its cache salt, or failing that its LoRA adapter."""
+        """Return the id of a request's tenant: its cache salt, or else its LoRA adapter."""
         if not (salt or adapter):
             return NO_TENANT
         text, keyed = f"salt:{salt}" if salt else f"adapter:{adapter}", self._keyed.copy()

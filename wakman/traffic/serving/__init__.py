@@ -12,7 +12,7 @@ _LISTED_DRAWS = 12
 
 
 def scenarios_in(workload: Workload) -> list[Scenario]:
-    """Return what a comparison reports apart. Of endless draws, those are the first few."""
+    """Return the scenarios that a comparison reports: for `serving-random`, the first few."""
     if workload.is_drawn:
         return [draw_scenario(seed) for seed in range(_LISTED_DRAWS)]
     if workload.suite:

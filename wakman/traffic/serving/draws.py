@@ -18,15 +18,25 @@ from wakman.traffic.serving.suite import BLOCK_SIZE, FAST, in_phases
 DRAW_PREFIX = "random-"
 
 _POOLS = (400_000, 2_000_000)
-_AGENTS_A_MILLION = (9, 40)  # For each million tokens of the pool, on the slowest engine.
-_LOADS = (0.65, 1.55)  # Of a rate that such an engine can just about serve.
+_AGENTS_A_MILLION = (9, 40)  # Agents for each million tokens of pool, on the slowest engine.
+_LOADS = (0.65, 1.55)  # Multiples of a rate that the slowest engine can just about serve.
 _PHASES, _PHASE_SECONDS = (1, 1, 1, 2, 3), (1500, 2700)
 _MIN_SECONDS = 1200
 _JITTER = 0.25
 
 
 def draw_scenario(seed: int) -> Scenario:
-    """Return the scenario `random-SEED`. Each run of it draws its requests anew."""
+    """Draw a scenario of `serving-random`: a pool, an engine's costs and a blend of traffic.
+
+    Args:
+        seed: A whole number, 0 or more, which fixes the scenario. Each run draws its own requests.
+
+    Returns:
+        The scenario `random-SEED`, which an environment in batched timing takes as `traffic`.
+
+    Raises:
+        WakmanError: If the seed is not a whole number of 0 or more.
+    """
     require_positive("seed", whole_number("seed", seed), or_zero=True)
     rng = np.random.default_rng([seed, 1])
     costs, cache_tokens = _draw_costs(rng), round(_log_uniform(rng, _POOLS))

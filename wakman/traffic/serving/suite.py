@@ -19,7 +19,11 @@ _HOUR, _PHASE = 3600.0, 2400.0
 
 
 def serving_suite() -> list[Scenario]:
-    """Return version 1. A mix's number is its load, as a multiple of the paper's rate."""
+    """Return the 19 frozen scenarios of the serving benchmark, version 1.
+
+    Each scenario has a `name`, and its own pool, costs and traffic. An environment in batched
+    timing takes one of them, or a list, as `traffic`.
+    """
     return [
         _steady("agents-8", _LARGE, REFERENCE, _agents(8)),
         _steady("agents-16", _LARGE, REFERENCE, _agents(16)),
@@ -69,6 +73,7 @@ def _agents(count: int) -> Stream:
 
 
 def _mix(name: str, load: float) -> Stream:
+    """Return a mix at `load` times the paper's rate."""
     return Stream(Workload(name, rate=load * Workload.rate, block_size=BLOCK_SIZE))
 
 
