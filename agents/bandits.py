@@ -63,7 +63,7 @@ class Bandit(Learner):
         steps = self._stage.steps
         while steps > 0:
             context = np.append(observation.astype(float), 1.0)
-            arm = self._most_hopeful(context)
+            arm = self._choose_arm(context)
             for _ in range(min(self._settings.hold_steps, steps)):
                 observation, _, _, truncated, after = self._env.step(np.int64(arm))
                 steps -= 1
@@ -89,7 +89,7 @@ class Bandit(Learner):
     def restore(self, state: Tensors) -> None:
         self._gram[:], self._moments[:] = state["gram"], state["moments"]
 
-    def _most_hopeful(self, context: Floats) -> int:
+    def _choose_arm(self, context: Floats) -> int:
         solved = self._solve(np.broadcast_to(context, self._moments.shape))
         expected, uncertainty = (solved * self._moments).sum(1), np.sqrt(solved @ context)
         if isinstance(self._settings, ThompsonSettings):

@@ -28,11 +28,8 @@ class Curve:
 
     def add(self, steps_before: int, env: int, before: Any, after: Any) -> None:
         """Add a step, from the `info` on either side of it."""
-        slices, (lead, whole), (lead_then, whole_then) = (
-            len(self.sums),
-            *map(lead_of, (after, before)),
-        )
-        lead, whole = lead - lead_then, whole - whole_then
+        (lead, whole), (lead_then, whole_then) = lead_of(after), lead_of(before)
+        lead, whole, slices = lead - lead_then, whole - whole_then, len(self.sums)
         sums = self.sums[min(steps_before * slices // self._run_steps, slices - 1), env]
         # Scenarios differ in their turns by a factor of forty, and each is to count alike.
         sums += (lead / whole, 1.0) if self._by_turns else (lead, whole)

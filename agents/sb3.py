@@ -75,7 +75,7 @@ class Sb3Learner(Learner):
             return settings.learning_rate * max(left, _MIN_RATE)
 
         torch.set_num_threads(1)  # The network is tiny, and more threads would only wait.
-        scored = DummyVecEnv([partial(_InPoints, env, settings.switch_cost) for env in envs])
+        scored = DummyVecEnv([partial(_RewardInPoints, env, settings.switch_cost) for env in envs])
         self._envs = VecNormalize(scored, gamma=settings.gamma, epsilon=_MIN_VARIANCE)
         self._stage = stage
         self.model = settings.make_model(
@@ -169,8 +169,9 @@ def selector_of(model: Any) -> LearnedSelector:
         for name in ("arms", "feature_names", "step_seconds", "shadow_tokens")
     )
     provenance = {"learner": type(model).__name__.lower(), "steps": model.num_timesteps}
+    normalisation, layers, activation = network_of(model)
     return LearnedSelector(
-        arms, features, *network_of(model), step_seconds, shadow_tokens, provenance
+        arms, features, normalisation, layers, activation, step_seconds, shadow_tokens, provenance
     )
 
 
@@ -197,7 +198,7 @@ def network_of(model: Any) -> Network:
     return Network(normalisation, layers, activations.pop())
 
 
-class _InPoints(gymnasium.Wrapper[Float32s, np.int64, Float32s, np.int64]):
+class _RewardInPoints(gymnasium.Wrapper[Float32s, np.int64, Float32s, np.int64]):
     def __init__(self, env: Env, switch_cost: float) -> None:
         super().__init__(env)
         self._switch_cost, self._switches = switch_cost, 0

@@ -66,7 +66,7 @@ class Training:
         for env in (self._env, *others):
             env.episode_seconds = env.episode_seconds or max(steps_each - 1, 1) * env.step_seconds
         self._envs = [
-            _Watched(Paired(env) if self._by_turns else env, partial(self._on_step, index))
+            _StepCallback(Paired(env) if self._by_turns else env, partial(self._on_step, index))
             for index, env in enumerate([self._env, *others])
         ]
         self._curve = Curve(steps, len(self._envs), self._by_turns)
@@ -119,13 +119,16 @@ class Training:
                 self.learner = self._next_learner(state)
 
     def selector(self) -> LearnedSelector:
+        network = self.learner.network()
         return LearnedSelector(
-            self._env.arms,
-            self._env.feature_names,
-            *self.learner.network(),
-            self._env.step_seconds,
-            self._env.shadow_tokens,
-            {**self._provenance, "steps": self.steps_taken, "curve": self.curve()},
+            arms=self._env.arms,
+            features=self._env.feature_names,
+            normalisation=network.normalisation,
+            layers=network.layers,
+            activation=network.activation,
+            step_seconds=self._env.step_seconds,
+            shadow_tokens=self._env.shadow_tokens,
+            provenance={**self._provenance, "steps": self.steps_taken, "curve": self.curve()},
         )
 
     def curve(self) -> list[tuple[int, float]]:
@@ -180,7 +183,7 @@ class Training:
         self.longest_tokens = max(self.longest_tokens, longest)
 
 
-class _Watched(gymnasium.Wrapper[Float32s, np.int64, Float32s, np.int64]):
+class _StepCallback(gymnasium.Wrapper[Float32s, np.int64, Float32s, np.int64]):
     """Reports each step to a callback, with the `info` before and after it."""
 
     def __init__(self, env: Env, on_step: Callable[[Episode, Episode, bool], None]) -> None:

@@ -14,7 +14,7 @@ _PLAIN = (
     *("VecNormalize", "VecMonitor", "VecCheckNan", "VecVideoRecorder", "Monitor", "TimeLimit"),
     *("OrderEnforcing", "PassiveEnvChecker", "RecordEpisodeStatistics", "RecordVideo"),
     *("FlattenObservation", "NormalizeReward", "TransformReward", "ClipReward"),
-    *("_InPoints", "_Watched", "Paired"),
+    *("_RewardInPoints", "_StepCallback", "Paired"),
 )
 _TRIAL_STEPS = 32
 
@@ -31,7 +31,7 @@ def check_wrappers(vector_env: Any) -> None:
     if env is not None and not isinstance(env.unwrapped, PolicySwitchEnv):
         raise WakmanError("cannot export this model: its environment is no PolicySwitch-v0")
     if env is not None and isinstance(env.unwrapped.engine, SimEngine):
-        _try_out(env)
+        _check_by_stepping(env)
     else:  # Steps in this environment cannot be undone, so judge its wrappers by their classes.
         for name in re.findall(
             r"<(\w+)(?=<(?!PolicySwitch-v0>))", vector_env.env_method("__str__")[0]
@@ -40,7 +40,7 @@ def check_wrappers(vector_env: Any) -> None:
                 raise _refusal(f"{name} may change its observations or actions")
 
 
-def _try_out(env: Any) -> None:
+def _check_by_stepping(env: Any) -> None:
     """Take some steps through the wrappers, and leave no trace of them."""
     inner: PolicySwitchEnv = env.unwrapped
     if env.action_space != inner.action_space:

@@ -320,8 +320,9 @@ class PolicySwitchEnv(gymnasium.Env[Float32s, np.int64]):
         engine, steps = self.engine, len(self.actions)
         policies, now = self._policies or [(0.0, "lru")], max(steps, 1) * self.step_seconds
         kinds = None if self._kinds is None else self._kinds[engine.clients.sources]
-        requests = (engine.clients.arrival, engine.trace.prompt_tokens, kinds, engine.hit_tokens)
-        return timeline_picture(timeline_rows(*requests, policies, now, steps))
+        prompts, hits = engine.trace.prompt_tokens, engine.hit_tokens
+        rows = timeline_rows(engine.clients.arrival, prompts, kinds, hits, policies, now, steps)
+        return timeline_picture(rows)
 
     def close(self) -> None:
         self.engine.close()

@@ -38,8 +38,10 @@ def progress_of(engine: Engine, now: float, before: Progress, since: float = 0.0
     load, end, slo_ttft = engine.waiting, float(engine.clients.end), engine.spec.slo.ttft
     now = float(min(now, end))
     assert load
-    requests = load.progress, load.fits, engine.trace.prompt_tokens, load.retries
-    *sums, oldest = _add_up(*requests, float(since), now, end, float(slo_ttft))
+    prompts, since, slo_ttft = engine.trace.prompt_tokens, float(since), float(slo_ttft)
+    *sums, oldest = _add_up(
+        load.progress, load.fits, prompts, load.retries, since, now, end, slo_ttft
+    )
     overtakes, starved = before.overtakes, oldest + STARVED_SECONDS
     if starved < now:
         overtakes += _count_starts(load.progress, oldest, max(before.now, starved), now)

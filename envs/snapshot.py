@@ -42,7 +42,7 @@ class Snapshot:
     def __init__(self, root: object, constants: Iterable[object] = ()) -> None:
         self.root = root
         self._undo: list[Callable[[], Any]] = []
-        seen = {id(each): each for each in (*map(_whole, constants),)}
+        seen = {id(each): each for each in map(_whole, constants)}
         pending = [root]
         while pending:
             item = _whole(pending.pop())

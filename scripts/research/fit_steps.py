@@ -17,14 +17,13 @@ from scipy.optimize import least_squares
 from tabulate import tabulate
 
 from wakman.arrays import Floats
-from wakman.traffic.costs import REFERENCE, Costs
+from wakman.traffic.costs import REFERENCE, REQUIRED_TERMS, Costs
 
 SHORT_TOKENS = 10_000
 KINDS = ("Decode", "Prefill", "Mixed")
 STOCK, SMALL_CHUNK = "lru", 512
 SAMPLED_KINDS = ("Decodes alone", f"Prefill of up to {SMALL_CHUNK}", "Larger prefill")
 _LEAST_SHARE = 0.01  # A rarer kind of step cannot move the gain, so it gets no row.
-_TERMS = ("step", "weights", "per_token", "per_pair", "per_context")
 
 
 class TimedStep(NamedTuple):
@@ -118,7 +117,7 @@ def fit_steps(steps: Sequence[TimedStep | SampledStep]) -> Costs:
     """Find a dense model's costs, by least squares on the logarithms of the times."""
 
     def costs_at(factors: Floats) -> Costs:
-        terms = zip(_TERMS, factors, strict=True)
+        terms = zip(REQUIRED_TERMS, factors, strict=True)
         return Costs(**{name: getattr(REFERENCE, name) * float(factor) for name, factor in terms})
 
     def residuals(factors: Floats) -> Floats:
@@ -135,7 +134,7 @@ def tables_of(steps: list[TimedStep]) -> list[str]:
     errors, terms = [], []
     for name, (fitted, held_out) in splits_of(steps).items():
         costs = fit_steps(fitted)
-        terms.append([name, str(len(fitted)), *(f"{getattr(costs, t):.3g}" for t in _TERMS)])
+        terms.append([name, str(len(fitted)), *_terms_of(costs)])
         for kind in KINDS:
             own = [step for step in held_out if step.kind == kind]
             signed = errors_of(costs, own)
@@ -144,7 +143,7 @@ def tables_of(steps: list[TimedStep]) -> list[str]:
             errors.append([name, kind, str(len(own)), *figures, str(own[worst])])
     return [
         _table(["Fitted on", "Kind", "Held out", "Median error", "Worst", "Worst step"], errors),
-        _table(["Fitted on", "Steps", *(f"`{name}`" for name in _TERMS)], terms),
+        _table(["Fitted on", "Steps", *(f"`{name}`" for name in REQUIRED_TERMS)], terms),
     ]
 
 
@@ -184,8 +183,12 @@ def tables_of_schedules(schedules: dict[str, TimedSchedule]) -> list[str]:
     return [
         _table(["Agent", "Steps", "Share of time", "Error of `reference`", "Refitted"], errors),
         _table(["Turns over stock's", "By `reference`", "By measured times", "Refitted"], gains),
-        _table([f"`{name}`" for name in _TERMS], [[f"{getattr(fitted, t):.3g}" for t in _TERMS]]),
+        _table([f"`{name}`" for name in REQUIRED_TERMS], [_terms_of(fitted)]),
     ]
+
+
+def _terms_of(costs: Costs) -> list[str]:
+    return [f"{getattr(costs, name):.3g}" for name in REQUIRED_TERMS]
 
 
 def _table(headers: list[str], rows: list[list[str]]) -> str:

@@ -30,7 +30,7 @@ class Heap:
     """
 
     def __init__(self, ids: int) -> None:
-        self._priority, self._ticket, self._before, self._after, self._run = columns(
+        self._priority, self._sequence, self._before, self._after, self._run = columns(
             ids, np.float64, np.int64, np.int32, np.int32, np.int32
         )
         self._before[:] = _ABSENT
@@ -57,7 +57,7 @@ class Heap:
             raise PolicyError("Heap.push got an id that is out of range, or already in the heap")
         if priority != priority:
             raise PolicyError("Heap.push got a priority of NaN")
-        self._priority[item], self._ticket[item], self._after[item] = priority, self._pushes, NONE
+        self._priority[item], self._sequence[item], self._after[item] = priority, self._pushes, NONE
         if self._last != NONE and self._priority[self._last] <= self._priority[item]:
             self._before[item], self._after[self._last] = self._last, item
         else:
@@ -120,7 +120,7 @@ class Heap:
             self._lowest[node], self._winners[node] = priority, self._winners[winner]
 
     def _is_older(self, item: int, other: int) -> bool:
-        return item != NONE and (other == NONE or self._ticket[item] < self._ticket[other])
+        return item != NONE and (other == NONE or self._sequence[item] < self._sequence[other])
 
     @subroutine
     def _double(self) -> None:

@@ -108,10 +108,8 @@ class CompiledPool(NamedTuple):
 def compiled_pool(table: BlockTable, layout: Layout, policy: Hooks) -> CompiledPool:
     groups = Groups(layout, table.block_size)
     has_states = groups.state != NONE
-    demoted, tips = (
-        Queues(table.capacity * has_states),
-        Tips(groups.total * has_states, table.capacity),
-    )
+    demoted = Queues(table.capacity * has_states)
+    tips = Tips(groups.total * has_states, table.capacity)
     gathered = np.empty((table.capacity + 1) * any(map(has_gaps, groups.specs)), np.int32)
     return CompiledPool(table, groups, policy, demoted, tips, gathered)
 

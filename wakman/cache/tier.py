@@ -21,7 +21,7 @@ from wakman.jit import gil_kernel, subroutine
 from wakman.jit.structs import Struct
 
 _GHOST_POOLS = 4
-_LET_GO = -2  # Marks a block of a chain that the request has released.
+_RELEASED = -2  # Marks a block of a chain that the request has released.
 
 
 class CpuTier(NamedTuple):
@@ -84,28 +84,28 @@ class CompiledTier:
                 self.pool.store(self.blocks[start : index + 1], hashes, 0, position, request)
                 start = index + 1
         if held < end == request.prompt_tokens // table.block_size:
-            self._let_go(chain[:end], request)
+            self._release_held(chain[:end], request)
         return end, missing
 
     @subroutine
     def release(self, chain: Int32s, hashes: Int64s, request: Request) -> None:
         count, number = 0, request.number
         for position in range(len(chain)):
-            if chain[position] == _LET_GO:
+            if chain[position] == _RELEASED:
                 chain[position] = block = cached_block(self.pool.table, hashes[position], 0)
                 number = NONE  # A predictor must not count this as a second use.
                 if block != NONE:
                     self.blocks[count], count = block, count + 1
         self.pool.claim(self.blocks[:count], False, request)
         _, now, prompt_tokens, generated_tokens = request
-        self._let_go(chain, Request(number, now, prompt_tokens, generated_tokens))
+        self._release_held(chain, Request(number, now, prompt_tokens, generated_tokens))
 
     @subroutine
-    def _let_go(self, chain: Int32s, request: Request) -> None:
+    def _release_held(self, chain: Int32s, request: Request) -> None:
         count = 0
         for position in range(len(chain)):
             if chain[position] >= 0:
-                self.blocks[count], count, chain[position] = chain[position], count + 1, _LET_GO
+                self.blocks[count], count, chain[position] = chain[position], count + 1, _RELEASED
         self.pool.release(self.blocks[:count], request)
 
 

@@ -40,7 +40,7 @@ class FleetControl:
         sources: Sequence[Source] = [engine]
         if len(selectors) > 1:
             assert isinstance(engine, SimEngine)
-            logs = _Logs(engine)
+            logs = _EventBuffers(engine)
             sources = [_ReplicaSource(logs, replica) for replica in range(len(selectors))]
         self._pairs = list(zip(self.controllers, sources, strict=True))
 
@@ -74,7 +74,7 @@ class FleetControl:
                 return
 
 
-class _Logs:
+class _EventBuffers:
     """Each replica's events that its controller has yet to see."""
 
     def __init__(self, engine: SimEngine) -> None:
@@ -97,7 +97,7 @@ class _Logs:
 class _ReplicaSource:
     """One replica, as a `Source`."""
 
-    def __init__(self, logs: _Logs, replica: int) -> None:
+    def __init__(self, logs: _EventBuffers, replica: int) -> None:
         self._logs, self._engine, self._replica = logs, logs.engine, replica
 
     @property

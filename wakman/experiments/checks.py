@@ -154,12 +154,8 @@ def _admissions(name: str, trace: Trace, engine: Engine) -> Floats:
 
 
 def _hits(name: str, trace: Trace, engine: Engine, cache_tokens: int = _POOL_TOKENS) -> Int64s:
-    evaluate(
-        make_agent(name, parse_arms(_ARMS)),
-        engine,
-        trace,
-        RunSpec(ReplicaConfig(cache_tokens, _SERIAL)),
-    )
+    agent = make_agent(name, parse_arms(_ARMS))
+    evaluate(agent, engine, trace, RunSpec(ReplicaConfig(cache_tokens, _SERIAL)))
     return engine.hit_tokens
 
 

@@ -148,8 +148,9 @@ class Comparison:
         ]
         timeline = []
         if job.seed == self.seeds[0]:
-            requests = (engine.clients.arrival, trace.prompt_tokens, kinds, engine.hit_tokens)
-            timeline = [names | part for part in timeline_rows(*requests, policies)]
+            arrival, prompts = engine.clients.arrival, trace.prompt_tokens
+            bins = timeline_rows(arrival, prompts, kinds, engine.hit_tokens, policies)
+            timeline = [names | part for part in bins]
         kept = max(_OBSERVATIONS // (len(self.scenarios) * len(self.seeds)), 1)
         sample = np.random.default_rng(job.seed).permutation(np.array(observations, float))[:kept]
         return JobResult(row, by_kind, timeline, sample.round(4).tolist())

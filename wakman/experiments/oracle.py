@@ -64,11 +64,8 @@ class Oracle:
         end = engine.clients.end
         span = end if end < math.inf else engine.trace.arrival.max(initial=0)
         self._check_periods(span / self.period_seconds)
-        state, choices, places = (
-            Snapshot(engine, engine.constants()),
-            list[int](),
-            range(len(self.arms)),
-        )
+        state = Snapshot(engine, engine.constants())
+        choices, places = list[int](), range(len(self.arms))
 
         def play(first: int, later: int, periods: float = math.inf) -> int:
             """Go on from `state` with one arm for a period, and then another. Return the gain."""

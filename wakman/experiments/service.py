@@ -33,10 +33,8 @@ def service_of(engine: Engine, load: Load, slo: Slo, warm_up: float = 0.0) -> Se
     start = max(load.warm_up_seconds, float(np.sort(sent)[first]) if first else 0.0)
     is_late = finished >= start
     counted = is_late & (finished <= end)
-    turns, waiting = (
-        counted & engine.waiting.served(),
-        is_late & (sent <= end) & engine.waiting.fits,
-    )
+    turns = counted & engine.waiting.served()
+    waiting = is_late & (sent <= end) & engine.waiting.fits
     if not turns.any():
         raise WakmanError(
             f"no turn finished between {start:g} and {end:g} s; "

@@ -165,4 +165,4 @@ def parse_arm(arm: ArmSpec) -> Arm:
     if "+" not in name and "(" not in name:
         return Arm(name, parameters)
     (policy, own), *rest = parts_of(name)
-    return Arm(policy, own | parameters, *(Admission(*part) for part in rest))
+    return Arm(policy, own | parameters, Admission(*rest[0]) if rest else None)

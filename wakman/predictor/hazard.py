@@ -129,7 +129,7 @@ class HazardModel:
         rate = self._rate(len(self.embeddings), squared, _OUTPUT_RATE)
         for unit in range(_HIDDEN):
             _subtract(self.outputs, unit * _KNOTS, rate * self.layer[unit] * errors)
-        lower, higher = self._carry_back(0, rate), self._carry_back(LANES, rate)
+        lower, higher = self._backpropagate(0, rate), self._backpropagate(LANES, rate)
         for feature in features:
             if feature >= 0:
                 row, upper_share = _row(feature)
@@ -183,7 +183,7 @@ class HazardModel:
     def _below(self, age_bin: int, parity: int) -> Any:
         return lanes.load(self.leading_ones, LANES - min(age_bin + 1 - parity >> 1, LANES))
 
-    def _carry_back(self, first: int, rate: np.float32) -> Any:
+    def _backpropagate(self, first: int, rate: np.float32) -> Any:
         """Return the gradient of some hidden units' inputs, and descend on their outputs."""
         total, steps = lanes.zeros(), rate * lanes.load(self.layer, first)
         for knot in range(_KNOTS):

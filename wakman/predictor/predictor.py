@@ -29,7 +29,7 @@ MAX_UNIT = 46
 # and is halfway after `_HALFWAY` releases.
 _BLOCKS_A_STEP, _FIRST_LIMIT, _LAST_LIMIT, _HALFWAY = 8, 32, 12, 1500
 _MIN_SEGMENTS, _TURNOVERS = 2000, 12  # Training draws from the longer of these two stretches.
-_SLACK = 0.75  # In octaves. With less than a half, the unit would swing to and fro.
+_HYSTERESIS = 0.75  # In octaves. With less than a half, the unit would swing to and fro.
 
 
 class Predictor(CompiledPolicy):
@@ -124,7 +124,7 @@ class Predictor(CompiledPolicy):
     def _follow_turnover(self, table: BlockTable, now: float) -> None:
         self.turnover.follow(table, now)
         wanted = min(octaves_of(self.turnover.seconds()) - TURNOVER_OCTAVES, MAX_UNIT)
-        if abs(wanted - self.counts[UNIT]) > _SLACK:
+        if abs(wanted - self.counts[UNIT]) > _HYSTERESIS:
             self.model.shift(round(wanted) - self.counts[UNIT])
             self.counts[UNIT] = round(wanted)
 

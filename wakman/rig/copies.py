@@ -32,25 +32,27 @@ class Copies:
         """Have every copy end in the next step."""
         self._copies = [copy._replace(due=-math.inf) for copy in self._copies]
 
-    def step(self, orders: Any, start: float, end: float, seconds_per_block: float) -> Any:
+    def step(self, metadata: Any, start: float, end: float, seconds_per_block: float) -> Any:
         """Take the connector's metadata for a step, and return its worker's output."""
         stored = start + self.store_seconds
-        if isinstance(orders, common.OffloadingConnectorMetadata):
+        if isinstance(metadata, common.OffloadingConnectorMetadata):
             report: Any = common.OffloadingWorkerMetadata
-            self._copies += [_Copy(stored, number, []) for number in orders.store_jobs]
-            for number, job in orders.load_jobs.items():
+            self._copies += [_Copy(stored, number, []) for number in metadata.store_jobs]
+            for number, job in metadata.load_jobs.items():
                 due = start + seconds_per_block * len(job.dst_spec.block_ids) * (not job.sync)
                 self._copies.append(_Copy(due, number, [] if job.sync else [job.req_id]))
-        elif isinstance(orders, simple.SimpleCPUOffloadMetadata):
+        elif isinstance(metadata, simple.SimpleCPUOffloadMetadata):
             report = simple.SimpleCPUOffloadWorkerMetadata
-            if orders.store_event >= 0:
-                self._copies.append(_Copy(stored, orders.store_event, []))
-            if orders.load_event >= 0:
-                due = start + seconds_per_block * len(orders.load_gpu_blocks)
-                self._copies.append(_Copy(due, None, orders.load_event_to_reqs[orders.load_event]))
+            if metadata.store_event >= 0:
+                self._copies.append(_Copy(stored, metadata.store_event, []))
+            if metadata.load_event >= 0:
+                due = start + seconds_per_block * len(metadata.load_gpu_blocks)
+                self._copies.append(
+                    _Copy(due, None, metadata.load_event_to_reqs[metadata.load_event])
+                )
         else:
             return None
-        awaited = getattr(orders, "jobs_to_flush", None) or ()  # A worker would wait for these.
+        awaited = getattr(metadata, "jobs_to_flush", None) or ()  # A worker would wait for these.
         done = [copy for copy in self._copies if copy.due <= end or copy.job in awaited]
         self._copies = [copy for copy in self._copies if copy not in done]
         jobs = {copy.job: 1 for copy in done if copy.job is not None}

@@ -66,7 +66,7 @@ class PlainAttention(AttentionImpl):
         return output
 
 
-class _BatchLayout(AttentionMetadataBuilder):
+class _MetadataBuilder(AttentionMetadataBuilder):
     def __init__(self, *arguments: Any, **keywords: Any) -> None:  # Abstract in vLLM.
         super().__init__(*arguments, **keywords)
 
@@ -99,7 +99,7 @@ class PlainBackend(AttentionBackend):
 
     @staticmethod
     def get_builder_cls() -> type:
-        return _BatchLayout
+        return _MetadataBuilder
 
     @classmethod
     def supported_kv_cache_layouts(cls) -> tuple[Any, ...]:

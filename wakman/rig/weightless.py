@@ -142,8 +142,8 @@ class WeightlessExecutor(Executor):
         self._wait = timer.start(scheduler_output) if timer and scheduled else _no_wait
         if self.copies:
             end, per_token = (timer.free_time(), timer.costs.per_loaded) if timer else (now, 0.0)
-            orders, size = scheduler_output.kv_connector_metadata, self.cache_config.block_size
-            fields["kv_connector_output"] = self.copies.step(orders, start, end, per_token * size)
+            metadata, size = scheduler_output.kv_connector_metadata, self.cache_config.block_size
+            fields["kv_connector_output"] = self.copies.step(metadata, start, end, per_token * size)
         self._output = ModelRunnerOutput(**fields)
         # After None, vLLM calls `sample_tokens` for the output, except in an empty step.
         return _deliver(None if scheduled else self._output, non_block)
@@ -186,7 +186,7 @@ def _wall_clock_timer() -> "StepTimer | None":
     return StepTimer(Costs(**json.loads(terms)))
 
 
-class _Later(Future[Any]):
+class _DelayedFuture(Future[Any]):
     """A future whose result is known at once, but is handed over only after `wait`."""
 
     def __init__(self, result: Any, wait: Callable[[], None]) -> None:
@@ -204,5 +204,5 @@ def _no_wait() -> None:
 
 
 def _deliver(result: Any, as_future: bool, wait: Callable[[], None] = _no_wait) -> Any:
-    later = _Later(result, wait)
+    later = _DelayedFuture(result, wait)
     return later if as_future else later.result()

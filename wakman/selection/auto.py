@@ -13,7 +13,7 @@ from wakman.selection.monitor import STEP_SECONDS, Monitor
 _CROWDED_DEMAND, _CROWDED_WAIT = 0.8, 0.5
 _HORIZON = 0.5  # A share of the time in which the engine could compute a whole pool.
 _ORDER_ALONE = 3.0  # With a shorter horizon, a policy only reorders and holds next to nothing.
-_FIRST_HORIZON, _STICKINESS = 30.0, 0.15
+_FIRST_HORIZON, _HYSTERESIS = 30.0, 0.15
 _OTHER, _STOCK = 50.0, 100.0  # These distances exceed any between two horizons.
 
 
@@ -73,15 +73,15 @@ class Auto(Selector):
         if pressure.pause_seconds("slow") < refill:  # Even the shortest horizon then pays.
             wanted = max(wanted, 3 * _ORDER_ALONE)
 
-        def misfit(index: int) -> tuple[float, bool]:
+        def distance_of(index: int) -> tuple[float, bool]:
             arm, horizon = self.arms[index], self._horizons[index]
             distance = _OTHER if arm.admission else _STOCK * is_crowded
             if is_crowded and horizon:
                 distance = abs(math.log(max(wanted, _ORDER_ALONE) / horizon))
-                distance -= _STICKINESS * (horizon == self._horizons[monitor.arm or 0])
+                distance -= _HYSTERESIS * (horizon == self._horizons[monitor.arm or 0])
             return distance, arm.eviction != self.arms[leader].eviction
 
-        best = min(range(len(self.arms)), key=misfit)
+        best = min(range(len(self.arms)), key=distance_of)
         if self.arms[best].admission != self.arms[leader].admission:
             self.reason = (
                 f"requests need {demand:.0%} of the pool and wait {wait:.1f} s, "

@@ -55,10 +55,18 @@ class Feeder:
 def _new_feed(rows: int, hashes: int) -> Any:
     """Return a `Struct`, which compiled code takes for a `Feed`."""
     offsets, owner, request, bases, former = np.zeros((5, rows + 1), np.int64)
-    chains = np.empty(rows, EVENT), offsets, np.empty(hashes, np.int64)
-    by_owner = owner, request, bases, former
-    by_request = np.empty(2 << rows.bit_length(), np.int64)
-    return Struct(Feed(np.zeros(4, np.int64), *chains, *by_owner, by_request))
+    feed = Feed(
+        counts=np.zeros(4, np.int64),
+        records=np.empty(rows, EVENT),
+        offsets=offsets,
+        hashes=np.empty(hashes, np.int64),
+        owner=owner,
+        request=request,
+        bases=bases,
+        former=former,
+        by_request=np.empty(2 << rows.bit_length(), np.int64),
+    )
+    return Struct(feed)
 
 
 @gil_kernel
@@ -91,8 +99,8 @@ def _fill(
         if own == NONE:  # A release has no owner if its request began before the shadows did.
             own, count = count, count + 1
             feed.by_request[slot], lengths[own] = own, 0
-        lets_go = event["kind"] == FINISH or event["kind"] == PREEMPT
-        feed.request[own] = NONE if lets_go else event["request"]
+        releases = event["kind"] == FINISH or event["kind"] == PREEMPT
+        feed.request[own] = NONE if releases else event["request"]
         feed.owner[index], lengths[own] = own, max(lengths[own], length + 1)
 
     feed.counts[OWNERS], running = count, 0

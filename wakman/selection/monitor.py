@@ -200,12 +200,12 @@ class Monitor:
             with_load: Whether to append the features of the load, which are constant unless the
                 engine has an admission gate.
         """
-        count, sizes = len(self.feature_names), (self.capacity, self.block_size)
+        count, written = len(self.feature_names), self._written_tokens
         out = np.empty(len(self._places) if with_load else count, np.float32)
         arm = NONE if self.arm is None else self.arm
         arm_seconds = float(self.now - self._arm_since)
         timed = self._sums[: len(HALF_LIVES)]
-        features.describe(timed, *sizes, self._written_tokens, arm, arm_seconds, out)
+        features.describe(timed, self.capacity, self.block_size, written, arm, arm_seconds, out)
         if self._added:
             ratios = [features.ratio(*sums) for sums in self._added_sums.reshape(-1, 2).tolist()]
             out[count - len(ratios) : count] = np.clip(ratios, -1, 1)

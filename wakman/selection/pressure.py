@@ -15,7 +15,7 @@ from wakman.selection.features import HALF_LIVES, log_scale, put, ratio
 
 _NOW_SECONDS = 20.0
 _WINDOWS = (*HALF_LIVES, "now")
-_TALLIES = len(AdmissionStats._fields)
+_STATS = len(AdmissionStats._fields)
 
 
 class LoadFeatures(NamedTuple):
@@ -49,10 +49,10 @@ class Pressure:
 
     def __init__(self) -> None:
         self._seen: AdmissionStats | None = None
-        self._folded = np.zeros(_TALLIES)
-        self._sums = np.zeros((len(_WINDOWS), _TALLIES + 1))
+        self._folded = np.zeros(_STATS)
+        self._sums = np.zeros((len(_WINDOWS), _STATS + 1))
         """For each window, the sums of the `AdmissionStats`, and then of the seconds."""
-        self._step = np.zeros(_TALLIES + 1)
+        self._step = np.zeros(_STATS + 1)
 
     def follow(self, stats: AdmissionStats) -> None:
         """Note the gate's totals. A monitor younger than the gate counts them all as one step."""
@@ -61,7 +61,7 @@ class Pressure:
     def fold(self, seconds: float) -> None:
         if self._seen:
             seen = np.array(self._seen)
-            self._step[:_TALLIES], self._step[_TALLIES] = seen - self._folded, seconds
+            self._step[:_STATS], self._step[_STATS] = seen - self._folded, seconds
             self._folded = seen
             features.fold(self._step, self._sums, seconds, seconds / _NOW_SECONDS, 1)
 
@@ -92,14 +92,14 @@ class Pressure:
     def _in(self, window: str) -> AdmissionStats:
         if window not in _WINDOWS:
             raise unknown("window", window, _WINDOWS)
-        return AdmissionStats._make(self._sums[_WINDOWS.index(window), :_TALLIES].tolist())
+        return AdmissionStats._make(self._sums[_WINDOWS.index(window), :_STATS].tolist())
 
 
 @gil_kernel
 def _describe_all(sums: Floats, out: Float32s) -> None:
     place = 0
     for row in sums:
-        for value in _describe(AdmissionStats(*to_fixed_tuple(row, _TALLIES)), row[_TALLIES]):
+        for value in _describe(AdmissionStats(*to_fixed_tuple(row, _STATS)), row[_STATS]):
             place = put(out, place, value)
 
 

@@ -56,15 +56,15 @@ class Shadows:
 
     def follow(self, feed: Any) -> Records:
         """Apply a feed's events, and return a `LOOKUP` for each shadow and event."""
-        number, events, blocks_of, _ = feed.source.counts.tolist()
+        number, events, owners, _ = feed.source.counts.tolist()
         if number != self._followed + 1:
             raise InterruptedRunError
-        length, (chains, records) = feed.source.bases[blocks_of], self._spare.source
+        length, (chains, records) = feed.source.bases[owners], self._spare.source
         if (
             length * self.pools[0].compiled.groups.lanes > chains.shape[1]
-            or blocks_of > records.shape[1]
+            or owners > records.shape[1]
         ):
-            self._spare = self._new_memory(length * 3 // 2, blocks_of * 3 // 2)
+            self._spare = self._new_memory(length * 3 // 2, owners * 3 // 2)
         self._memory, self._spare = self._spare, self._memory
         lookups = np.zeros((len(self.pools), events), LOOKUP)
         for shadow, pool in enumerate(self.pools):
@@ -76,11 +76,11 @@ class Shadows:
         for pool in self.pools:
             pool.clear(now)
 
-    def _new_memory(self, blocks: int, blocks_of: int) -> Any:
+    def _new_memory(self, blocks: int, owners: int) -> Any:
         """Return a `Struct`, which compiled code takes for a `_Memory`."""
         shadows, lanes = len(self.pools), self.pools[0].compiled.groups.lanes
         chains = np.empty((shadows, lanes * blocks), np.int32)
-        return Struct(_Memory(chains, np.zeros((shadows, blocks_of), REQUEST_BLOCKS)))
+        return Struct(_Memory(chains, np.zeros((shadows, owners), REQUEST_BLOCKS)))
 
 
 @kernel
@@ -88,8 +88,8 @@ def _follow(
     pool: CompiledPool, feed: Feed, earlier: _Memory, memory: _Memory, shadow: int, lookups: Records
 ) -> None:
     chains, blocks_of, size = memory.chains[shadow], memory.blocks_of[shadow], pool.table.block_size
-    old_chains, old_holdings = earlier.chains[shadow], earlier.blocks_of[shadow]
-    _carry_over(pool.groups, feed, old_chains, old_holdings, chains, blocks_of)
+    old_chains, old_blocks_of = earlier.chains[shadow], earlier.blocks_of[shadow]
+    _carry_over(pool.groups, feed, old_chains, old_blocks_of, chains, blocks_of)
     for index in range(feed.counts[EVENTS]):
         event, own = feed.records[index], blocks_of[feed.owner[index]]
         hashes = feed.hashes[feed.offsets[index] : feed.offsets[index + 1]]
@@ -111,8 +111,8 @@ def _follow(
         # A prompt's last chunk decides which states and windows are cached, so it stays whole.
         if not pool.groups.is_planned or computed < prefill_end(request):
             end = end // size * size
-        lets_go = event["kind"] == FINISH or event["kind"] == PREEMPT
-        if lets_go and pool.groups.checkpoints and end // size > request.prompt_tokens // size:
+        releases = event["kind"] == FINISH or event["kind"] == PREEMPT
+        if releases and pool.groups.checkpoints and end // size > request.prompt_tokens // size:
             # A reply is decoded, so it has a state at its last boundary, which a chunk would pass.
             request_blocks.compute(pool, chains, own, hashes, end // size * size, request)
         has_room = request_blocks.compute(pool, chains, own, hashes, end, request)
@@ -122,11 +122,15 @@ def _follow(
         # A reply's first tokens let go of a window's oldest block, and so decide its age in LRU.
         # A resumed reply's state has to stay, since it is cached only if the request ends there.
         has_state = pool.groups.state != NONE and behind // size > request.prompt_tokens // size
-        if pool.groups.is_planned and behind >= prefill_end(request) and not (lets_go or has_state):
+        if (
+            pool.groups.is_planned
+            and behind >= prefill_end(request)
+            and not (releases or has_state)
+        ):
             request_blocks.slide(
                 pool, chains, own, min(own["slides_at"], behind + size - 1), request
             )
-        if lets_go:
+        if releases:
             request_blocks.release(
                 pool, chains, own, hashes, behind, event["kind"] == FINISH, request
             )
@@ -137,7 +141,7 @@ def _carry_over(
     groups: Groups,
     feed: Feed,
     old_chains: Int32s,
-    old_holdings: Records,
+    old_blocks_of: Records,
     chains: Int32s,
     blocks_of: Records,
 ) -> None:
@@ -145,12 +149,12 @@ def _carry_over(
     for index in range(feed.counts[OWNERS]):
         own, is_carried = blocks_of[index], index < feed.counts[CARRIED]
         if is_carried:
-            blocks_of[index] = old_holdings[feed.former[index]]
+            blocks_of[index] = old_blocks_of[feed.former[index]]
         else:
             request_blocks.begin(groups, own, 0, 0)
         own["base"], own["room"] = feed.bases[index], feed.bases[index + 1] - feed.bases[index]
         for group in range(groups.total * is_carried):
-            source = old_chains[groups.chain(old_holdings[feed.former[index]], group)]
+            source = old_chains[groups.chain(old_blocks_of[feed.former[index]], group)]
             target = chains[groups.chain(own, group)]
             for place in range(blocks_for(groups.specs[group], own["tokens"])):
                 target[place] = source[place]

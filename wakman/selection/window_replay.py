@@ -67,8 +67,9 @@ class Window:
         rows, chains = zip(*ended, strict=True)
         admitted, prompts, outputs, held, waited = map(np.array, zip(*rows, strict=True))
         arrival, waited = admitted - (admitted - waited.clip(0)).min(), waited.clip(0)
+        hashes = np.concatenate(chains)
         trace = Trace(
-            arrival, prompts, outputs, np.concatenate(chains), block_size, held, None, waited
+            arrival, prompts, outputs, hashes, block_size, hold_seconds=held, waited_seconds=waited
         )
         # A reply's last token is never computed, so no event counts it.
         return with_turns(trace).with_outputs(outputs + 1)

@@ -16,7 +16,7 @@ PRESETS = Path(__file__).parent / "presets"
 NAME = "name"
 """The key under which a mapping of costs may give the name that reports show for it."""
 
-_NEEDED = ("step", "weights", "per_token", "per_pair", "per_context")
+REQUIRED_TERMS = ("step", "weights", "per_token", "per_pair", "per_context")
 
 
 class Costs(NamedTuple):
@@ -61,7 +61,9 @@ class Costs(NamedTuple):
         return self._replace(**{name: getattr(self, name) * factor for name in times})
 
 
-REFERENCE = Costs(0.002, 0.0146, 8e-5, 1.5e-9, 3.4e-8, 2e-6)
+REFERENCE = Costs(
+    step=0.002, weights=0.0146, per_token=8e-5, per_pair=1.5e-9, per_context=3.4e-8, per_loaded=2e-6
+)
 """A roofline of a dense 70B model on four H100s, frozen so that results stay comparable."""
 
 
@@ -106,7 +108,7 @@ def _read(path: Path) -> Costs:
     if not isinstance(content, dict) or content.pop("format", FORMAT) != FORMAT:
         raise WakmanError(f"{path} is no costs file, as `wakman calibrate` writes them")
     check_version(content.pop("format_version", FORMAT_VERSION), FORMAT_VERSION, path)
-    if missing := [name for name in _NEEDED if name not in content]:
+    if missing := [name for name in REQUIRED_TERMS if name not in content]:
         raise WakmanError(f"{path} is no whole costs file: it lacks {', '.join(missing)}")
     content.pop("about", None)
     return _checked(content, str(path))

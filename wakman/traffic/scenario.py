@@ -47,7 +47,8 @@ class Scenario(NamedTuple):
             timing = replace(timing, costs=self.costs)
         if isinstance(traffic, Blend):
             load = replace(load, seconds=traffic.seconds, warm_up_seconds=traffic.warm_up_seconds)
-            return Drawn(self.name, *traffic.generate(seed, load_costs(timing.costs)), timing, load)
+            blended, known_kinds = traffic.generate(seed, load_costs(timing.costs))
+            return Drawn(self.name, blended, known_kinds, timing, load)
         if isinstance(traffic, Trace):
             return Drawn(self.name, traffic, self.kinds, timing, load)
         workload, load = load.applied_to(traffic, timing)

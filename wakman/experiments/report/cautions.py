@@ -38,9 +38,8 @@ def costs_facts(timing: Timing, longest_tokens: int) -> dict[str, Any]:
 def measured_error(source: Any) -> float | None:
     """Return the largest held-out error that a costs file reports, or None if it reports none."""
     if isinstance(source, str | PathLike) and source != "reference":
-        with suppress(
-            KeyError, TypeError, ValueError, AttributeError
-        ):  # A file's `about` may have any form.
+        # A file's `about` may have any form.
+        with suppress(KeyError, TypeError, ValueError, AttributeError):
             errors = json.loads(costs_file(source).read_bytes())["about"]["error"].values()
             error = max(abs(error) for error in errors if error is not None)
             return float(error) if error < 1e6 else None

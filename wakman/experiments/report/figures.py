@@ -141,10 +141,8 @@ def curves_figure(rows: Sequence[Row]) -> bytes:
     panels: dict[str, list[Row]] = defaultdict(list)
     for row in rows:
         panels[next((key for key in _LEADS if row.get(key) is not None), "")].append(row)
-    agents, keys = (
-        list(dict.fromkeys(row["agent"] for row in rows)),
-        [k for k in _LEADS if panels[k]],
-    )
+    agents = list(dict.fromkeys(row["agent"] for row in rows))
+    keys = [key for key in _LEADS if panels[key]]
     with drawing(WIDTH, 3.4 * max(len(keys), 1)) as figure:
         for place, key in enumerate(keys, 1):
             axes = figure.add_subplot(len(keys), 1, place)

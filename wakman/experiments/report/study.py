@@ -46,9 +46,11 @@ class StoredRun(NamedTuple):
 
 class Study(NamedTuple):
     tables: dict[str, list[Row]]
-    """The tables by name. Rows gain `trained`, the training seed or None; the plain names as `name`
-    and `mix`; `traffic`, the workload's name with all settings but the load; and `run`, the run's
-    number."""
+    """The tables by name, whose rows gain some columns.
+
+    `trained` is the training seed or None, `name` and `mix` are the plain names, `traffic` is the
+    workload's name with all its settings but the load, and `run` is the number of the row's run.
+    """
     records: list[dict[str, Any]]
     """The sweep's record comes first, if there is one."""
     unfinished: list[str]
@@ -134,7 +136,7 @@ def _read_run(folder: Path, record: dict[str, Any]) -> StoredRun:
 
 
 def _of_traffic(key: str, name: str, run: StoredRun) -> bool:
-    # Their count decides how a trace is split.
+    # The number of these seeds decides how a trace is split.
     if key == "judge_seeds" and "held_out" in run.record:
         return True
     return key.split(".")[0] not in (*_AGENT_KEYS, *_UNNAMED_KEYS)

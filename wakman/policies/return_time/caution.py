@@ -7,7 +7,7 @@ from wakman.predictor.predictor import Predictor
 _FLOOR = 0.06  # The floor in hits a turnover, with neither a deficit nor a credit.
 _COLD_RELEASES = 30  # After this many, a cold start adds one hit a turnover to the floor.
 # A deficit counts requests of the usual size that LRU would have hit and we did not.
-_CHANCE_DEFICIT, _MAX_DEFICIT, _MAX_CREDIT = 1.5, 14.0, 6.0
+_NOISE_DEFICIT, _MAX_DEFICIT, _MAX_CREDIT = 1.5, 14.0, 6.0
 _OCTAVES_A_CREDIT = 0.4
 _FADING_TURNOVERS = 2
 _LEADS = 50  # The usual size is a mean over this many.
@@ -27,7 +27,7 @@ class Caution:
 
     def doubt(self) -> float:
         """Return how much of the deficit chance does not explain."""
-        return max(self.deficit - _CHANCE_DEFICIT, 0.0)
+        return max(self.deficit - _NOISE_DEFICIT, 0.0)
 
     def start(self, predictor: Predictor, now: float) -> None:
         """Start a new count, since what other policies won or lost in the meantime is not ours."""

@@ -44,11 +44,11 @@ def trace_of(requests: DrawnRequests, turns: Turns, workload: Workload, timing: 
     requests = requests.take(np.flatnonzero(kept))
     if workload.replies == "intact":
         requests = requests._replace(reply_hash=requests.conversation_hash)
-    lengths = requests.prompt_tokens, requests.output_tokens
-    offsets = offsets_of(np.add(*lengths) // workload.block_size)
+    prompts, outputs, size = requests.prompt_tokens, requests.output_tokens, workload.block_size
+    offsets = offsets_of((prompts + outputs) // size)
     hashes = np.empty(offsets[-1], np.int64)
-    _write_chains(requests, workload.block_size, offsets, hashes)
-    return Trace(requests.arrival, *lengths, hashes, workload.block_size, turns=turns.select(kept))
+    _write_chains(requests, size, offsets, hashes)
+    return Trace(requests.arrival, prompts, outputs, hashes, size, turns=turns.select(kept))
 
 
 @kernel

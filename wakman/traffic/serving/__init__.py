@@ -17,7 +17,7 @@ def scenarios_in(workload: Workload) -> list[Scenario]:
         return [draw_scenario(seed) for seed in range(_LISTED_DRAWS)]
     if workload.suite:
         return serving_suite()
-    return [Scenario(name, *scenario) for name, scenario in workload.scenarios().items()]
+    return [Scenario(name, variant, mix) for name, (variant, mix) in workload.scenarios().items()]
 
 
 def check_suite_run(name: str, timing: Timing, load: Load) -> None:

@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from wakman.errors import require_positive, whole_number
-from wakman.traffic.costs import REFERENCE, Costs
+from wakman.traffic.costs import REFERENCE, REQUIRED_TERMS, Costs
 from wakman.traffic.generating.blends import Stream
 from wakman.traffic.generating.workload import Workload
 from wakman.traffic.scenario import Scenario
@@ -54,7 +54,7 @@ def _draw_costs(rng: np.random.Generator) -> Costs:
     share = 1.3 * rng.random() ** 1.7 - 0.15
     dense = {
         name: getattr(REFERENCE, name) ** (1 - share) * getattr(FAST, name) ** share
-        for name in ("step", "weights", "per_token", "per_pair", "per_context")
+        for name in REQUIRED_TERMS
     }
     terms = {name: value * rng.lognormal(0, _JITTER) for name, value in dense.items()}
     experts = FAST.experts * rng.uniform(0, 1.5) * (share > 0.4)

@@ -8,7 +8,16 @@ from wakman.traffic.generating.blends import Blend, Stream
 from wakman.traffic.generating.workload import Workload
 from wakman.traffic.scenario import Scenario
 
-FAST = Costs(4.4e-4, 2.85e-3, 1.5e-5, 2e-10, 1.5e-9, 0.0, 7.2e-3, 0.025, 0.023)
+FAST = Costs(
+    step=4.4e-4,
+    weights=2.85e-3,
+    per_token=1.5e-5,
+    per_pair=2e-10,
+    per_context=1.5e-9,
+    experts=7.2e-3,
+    expert_share=0.025,
+    latency=0.023,
+)
 """The preset for gpt-oss-120b on four H100s, rounded, and kept here so that no refit moves it."""
 
 BLOCK_SIZE = 256
