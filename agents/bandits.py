@@ -24,10 +24,10 @@ from wakman.selection.learned import Layer, Normalisation
 @dataclass
 class BanditSettings(LearnerSettings):
     exploration: float = 0.2
-    """This weighs an arm's uncertainty, in the units of that lead."""
+    """The weight of an arm's uncertainty, in the units of its lead."""
     ridge: float = 0.1
     hold_steps: int = 20
-    """A round of training lasts this many steps. The trained selector chooses at every step."""
+    """The steps in a round of training. The trained selector chooses at every step."""
 
     def __post_init__(self) -> None:
         require_positive("agent.exploration", self.exploration, or_zero=True)
@@ -63,7 +63,7 @@ class Bandit(Learner):
         steps = self._stage.steps
         while steps > 0:
             context = np.append(observation.astype(float), 1.0)
-            arm = self._most_hopeful(context)
+            arm = self._choose_arm(context)
             for _ in range(min(self._settings.hold_steps, steps)):
                 observation, _, _, truncated, after = self._env.step(np.int64(arm))
                 steps -= 1
@@ -89,7 +89,7 @@ class Bandit(Learner):
     def restore(self, state: Tensors) -> None:
         self._gram[:], self._moments[:] = state["gram"], state["moments"]
 
-    def _most_hopeful(self, context: Floats) -> int:
+    def _choose_arm(self, context: Floats) -> int:
         solved = self._solve(np.broadcast_to(context, self._moments.shape))
         expected, uncertainty = (solved * self._moments).sum(1), np.sqrt(solved @ context)
         if isinstance(self._settings, ThompsonSettings):

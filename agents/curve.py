@@ -8,7 +8,7 @@ import numpy as np
 from wakman.arrays import Floats
 
 _MAX_POINTS, _MIN_STEPS = 20, 64
-_SMOOTHED_STEPS = 2048  # A point with fewer is too noisy to read, so it takes in those before it.
+_SMOOTHED_STEPS = 2048  # A point with fewer steps is too noisy, so it includes earlier ones.
 
 
 def lead_of(info: dict[str, Any], hits: str = "lead_on_best_tokens") -> tuple[float, float]:
@@ -19,7 +19,7 @@ def lead_of(info: dict[str, Any], hits: str = "lead_on_best_tokens") -> tuple[fl
 
 
 class Curve:
-    """It cuts a run into equal slices, and keeps each environment's lead and whole in each."""
+    """Cuts a run into equal slices, and sums each environment's lead and whole in each slice."""
 
     def __init__(self, run_steps: int, envs: int, by_turns: bool) -> None:
         slices = min(max(run_steps // max(_MIN_STEPS, 4 * envs), 1), _MAX_POINTS)
@@ -28,11 +28,8 @@ class Curve:
 
     def add(self, steps_before: int, env: int, before: Any, after: Any) -> None:
         """Add a step, from the `info` on either side of it."""
-        slices, (lead, whole), (lead_then, whole_then) = (
-            len(self.sums),
-            *map(lead_of, (after, before)),
-        )
-        lead, whole = lead - lead_then, whole - whole_then
+        (lead, whole), (lead_then, whole_then) = lead_of(after), lead_of(before)
+        lead, whole, slices = lead - lead_then, whole - whole_then, len(self.sums)
         sums = self.sums[min(steps_before * slices // self._run_steps, slices - 1), env]
         # Scenarios differ in their turns by a factor of forty, and each is to count alike.
         sums += (lead / whole, 1.0) if self._by_turns else (lead, whole)

@@ -1,4 +1,9 @@
-"""A priority queue of blocks, for policies to build on."""
+"""A priority queue of blocks, for policies to build on.
+
+`Heap` is a tournament tree over sorted runs. A release comes tail first, so its priorities mostly
+rise. Each rising run is a linked list, and only the runs' heads are in the tree. A call therefore
+takes constant time, or time that grows with the logarithm of the number of runs.
+"""
 
 import math
 
@@ -12,15 +17,20 @@ _ABSENT = -2
 
 
 class Heap:
-    """A priority queue of ids from 0 to below `ids`. The lowest comes first, and then the oldest.
+    """A priority queue of ids. The lowest priority comes first, and among equals the oldest.
 
-    A release comes tail first, so its priorities mostly rise. Each such run is kept as a linked
-    list, and only the runs' heads play in a tournament tree. So a call takes constant time, or time
-    that grows with the logarithm of the number of runs.
+    A heap works in a `CompiledPolicy` and in plain Python. `len(heap)` counts its ids.
+
+    Args:
+        ids: The heap can hold the ids from 0 to `ids - 1`, each at most once.
+
+    Raises:
+        PolicyError: If a call pushes an id that is out of range or present, or a priority of NaN;
+            removes an absent id; or takes from an empty heap.
     """
 
     def __init__(self, ids: int) -> None:
-        self._priority, self._ticket, self._before, self._after, self._run = columns(
+        self._priority, self._sequence, self._before, self._after, self._run = columns(
             ids, np.float64, np.int64, np.int32, np.int32, np.int32
         )
         self._before[:] = _ABSENT
@@ -42,11 +52,12 @@ class Heap:
         return self._priority[item]
 
     def push(self, item: int, priority: float) -> None:
+        """Add an id that is not in the heap."""
         if not 0 <= item < len(self._before) or self._before[item] != _ABSENT:
             raise PolicyError("Heap.push got an id that is out of range, or already in the heap")
         if priority != priority:
             raise PolicyError("Heap.push got a priority of NaN")
-        self._priority[item], self._ticket[item], self._after[item] = priority, self._pushes, NONE
+        self._priority[item], self._sequence[item], self._after[item] = priority, self._pushes, NONE
         if self._last != NONE and self._priority[self._last] <= self._priority[item]:
             self._before[item], self._after[self._last] = self._last, item
         else:
@@ -85,6 +96,7 @@ class Heap:
         return self._winners[1]
 
     def pop(self) -> int:
+        """Remove and return the id with the lowest priority."""
         item = self.front()
         self.remove(item)
         return item
@@ -99,7 +111,7 @@ class Heap:
         node = self._leaves + run
         self._lowest[node], self._winners[node] = priority, item
         while node > 1:
-            # A branch on who wins would be guessed wrong half of the time. Only ties take one.
+            # A branch on the winner would be mispredicted half of the time, so only ties branch.
             rivals = self._lowest[node ^ 1]
             winner = node ^ int(rivals < priority)
             if rivals == priority:
@@ -108,7 +120,7 @@ class Heap:
             self._lowest[node], self._winners[node] = priority, self._winners[winner]
 
     def _is_older(self, item: int, other: int) -> bool:
-        return item != NONE and (other == NONE or self._ticket[item] < self._ticket[other])
+        return item != NONE and (other == NONE or self._sequence[item] < self._sequence[other])
 
     @subroutine
     def _double(self) -> None:

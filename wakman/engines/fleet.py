@@ -15,8 +15,10 @@ from wakman.selection.base import Selector
 
 
 class FleetControl:
-    """It takes a selector for each replica. Replicas share a load, so none can run ahead: the
-    first controller to ask for more events moves them all, and the others' events are kept.
+    """Runs a controller for each replica, given a selector for each.
+
+    Replicas share one load, so none can run ahead. The first controller to ask for more events
+    advances them all, and the other replicas' events are buffered.
     """
 
     def __init__(
@@ -38,7 +40,7 @@ class FleetControl:
         sources: Sequence[Source] = [engine]
         if len(selectors) > 1:
             assert isinstance(engine, SimEngine)
-            logs = _Logs(engine)
+            logs = _EventBuffers(engine)
             sources = [_ReplicaSource(logs, replica) for replica in range(len(selectors))]
         self._pairs = list(zip(self.controllers, sources, strict=True))
 
@@ -72,7 +74,7 @@ class FleetControl:
                 return
 
 
-class _Logs:
+class _EventBuffers:
     """Each replica's events that its controller has yet to see."""
 
     def __init__(self, engine: SimEngine) -> None:
@@ -95,7 +97,7 @@ class _Logs:
 class _ReplicaSource:
     """One replica, as a `Source`."""
 
-    def __init__(self, logs: _Logs, replica: int) -> None:
+    def __init__(self, logs: _EventBuffers, replica: int) -> None:
         self._logs, self._engine, self._replica = logs, logs.engine, replica
 
     @property

@@ -1,6 +1,7 @@
-"""The invariants that any policy, selector, feature or workload must keep.
+"""The invariants that `wakman check` tests on a policy, selector, feature or workload.
 
-A check is a function that raises if its invariant is broken. Its docstring states the invariant.
+A check is a function that raises if its invariant is broken. `wakman check` prints the function's
+docstring under the extension's name, so each states its invariant as a clause.
 """
 
 import math
@@ -153,12 +154,8 @@ def _admissions(name: str, trace: Trace, engine: Engine) -> Floats:
 
 
 def _hits(name: str, trace: Trace, engine: Engine, cache_tokens: int = _POOL_TOKENS) -> Int64s:
-    evaluate(
-        make_agent(name, parse_arms(_ARMS)),
-        engine,
-        trace,
-        RunSpec(ReplicaConfig(cache_tokens, _SERIAL)),
-    )
+    agent = make_agent(name, parse_arms(_ARMS))
+    evaluate(agent, engine, trace, RunSpec(ReplicaConfig(cache_tokens, _SERIAL)))
     return engine.hit_tokens
 
 

@@ -112,7 +112,7 @@ def kinds_figure(table: Table) -> bytes:
     with drawing(WIDTH, 1.1 + 0.28 * len(agents)) as figure:
         panels = figure.subplots(1, len(table.rows), sharex=True, sharey=True, squeeze=False)[0]
         for axes, (kind, *rates) in zip(panels, table.rows, strict=True):
-            colour = PALETTE[KINDS.index(kind) if kind in KINDS else -1]  # The timeline agrees.
+            colour = PALETTE[KINDS.index(kind) if kind in KINDS else -1]  # The timeline's colours.
             axes.bar_label(
                 axes.barh(range(len(agents)), rates, color=colour), fmt="%.0f", padding=2, size=8
             )
@@ -141,10 +141,8 @@ def curves_figure(rows: Sequence[Row]) -> bytes:
     panels: dict[str, list[Row]] = defaultdict(list)
     for row in rows:
         panels[next((key for key in _LEADS if row.get(key) is not None), "")].append(row)
-    agents, keys = (
-        list(dict.fromkeys(row["agent"] for row in rows)),
-        [k for k in _LEADS if panels[k]],
-    )
+    agents = list(dict.fromkeys(row["agent"] for row in rows))
+    keys = [key for key in _LEADS if panels[key]]
     with drawing(WIDTH, 3.4 * max(len(keys), 1)) as figure:
         for place, key in enumerate(keys, 1):
             axes = figure.add_subplot(len(keys), 1, place)

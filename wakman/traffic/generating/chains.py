@@ -29,12 +29,12 @@ class DrawnRequests(NamedTuple):
 
 
 def first_hashes(rng: np.random.Generator, count: int) -> Int64s:
-    """A random hash tells nothing of its kind of traffic or of what comes later."""
+    """Draw the first hashes of chains at random, so that they reveal nothing of the traffic."""
     return rng.integers(0, 2**61, count)
 
 
 def trace_of(requests: DrawnRequests, turns: Turns, workload: Workload, timing: Timing) -> Trace:
-    """Return those of the requests, which are in order of arrival, that fall within the workload.
+    """Return the trace of the requests, in order of arrival, that fall within the workload.
 
     Where users wait, the engine decides when a later turn comes, so conversations stay whole.
     """
@@ -44,11 +44,11 @@ def trace_of(requests: DrawnRequests, turns: Turns, workload: Workload, timing: 
     requests = requests.take(np.flatnonzero(kept))
     if workload.replies == "intact":
         requests = requests._replace(reply_hash=requests.conversation_hash)
-    lengths = requests.prompt_tokens, requests.output_tokens
-    offsets = offsets_of(np.add(*lengths) // workload.block_size)
+    prompts, outputs, size = requests.prompt_tokens, requests.output_tokens, workload.block_size
+    offsets = offsets_of((prompts + outputs) // size)
     hashes = np.empty(offsets[-1], np.int64)
-    _write_chains(requests, workload.block_size, offsets, hashes)
-    return Trace(requests.arrival, *lengths, hashes, workload.block_size, turns=turns.select(kept))
+    _write_chains(requests, size, offsets, hashes)
+    return Trace(requests.arrival, prompts, outputs, hashes, size, turns=turns.select(kept))
 
 
 @kernel

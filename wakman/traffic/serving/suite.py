@@ -8,7 +8,16 @@ from wakman.traffic.generating.blends import Blend, Stream
 from wakman.traffic.generating.workload import Workload
 from wakman.traffic.scenario import Scenario
 
-FAST = Costs(4.4e-4, 2.85e-3, 1.5e-5, 2e-10, 1.5e-9, 0.0, 7.2e-3, 0.025, 0.023)
+FAST = Costs(
+    step=4.4e-4,
+    weights=2.85e-3,
+    per_token=1.5e-5,
+    per_pair=2e-10,
+    per_context=1.5e-9,
+    experts=7.2e-3,
+    expert_share=0.025,
+    latency=0.023,
+)
 """The preset for gpt-oss-120b on four H100s, rounded, and kept here so that no refit moves it."""
 
 BLOCK_SIZE = 256
@@ -19,7 +28,11 @@ _HOUR, _PHASE = 3600.0, 2400.0
 
 
 def serving_suite() -> list[Scenario]:
-    """Return version 1. A mix's number is its load, as a multiple of the paper's rate."""
+    """Return the 19 frozen scenarios of the serving benchmark, version 1.
+
+    Each scenario has a `name`, and its own pool, costs and traffic. An environment in batched
+    timing takes one of them, or a list, as `traffic`.
+    """
     return [
         _steady("agents-8", _LARGE, REFERENCE, _agents(8)),
         _steady("agents-16", _LARGE, REFERENCE, _agents(16)),
@@ -69,6 +82,7 @@ def _agents(count: int) -> Stream:
 
 
 def _mix(name: str, load: float) -> Stream:
+    """Return a mix at `load` times the paper's rate."""
     return Stream(Workload(name, rate=load * Workload.rate, block_size=BLOCK_SIZE))
 
 
