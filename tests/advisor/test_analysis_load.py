@@ -97,7 +97,7 @@ def test_overload_within_the_error_of_the_costs_is_no_verdict(capsys):
 
 
 def test_costs_that_were_never_measured_leave_a_slight_overload_open(capsys):
-    write_log(0.72 * np.arange(301), prefixes=40)
+    write_log(0.68 * np.arange(301), prefixes=40)
     printed, _ = analyzed(capsys, *TIMED)
     record = Run("run").record
     assert printed.startswith("At the limit") and "What to run is open" in printed

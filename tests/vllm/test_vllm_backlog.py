@@ -32,7 +32,8 @@ def test_requests_that_were_held_and_may_now_start_are_a_backlog(vllm):
             vllm.submit(prompt(number, 24), [1])
         assert run_for(vllm) == [] and not vllm.scheduler.prefill_capacity_bound
         clock.now = 10
-        run_for(vllm, 2)
+        while len(vllm.scheduler.waiting) == 4:  # Prefills start at every fourth step.
+            run_for(vllm, 1)
         assert vllm.scheduler.waiting and vllm.scheduler.prefill_capacity_bound
 
 
