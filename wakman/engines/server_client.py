@@ -1,13 +1,12 @@
-"""Talks to a running vLLM server. It follows no redirect and uses no proxy, as it bears secrets."""
+"""Talks to a running vLLM server. Its calls bear secrets, so they use no redirect and no proxy."""
 
 import json
 import os
-import socket
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
-from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
-from urllib.parse import urlsplit
+
+import urllib3
 
 from wakman.control.settings import ADMIN_TOKEN_VARIABLE
 from wakman.errors import WakmanError
@@ -27,22 +26,21 @@ class Completion(NamedTuple):
 class ServerClient:
     def __init__(self, url: str) -> None:
         try:
-            parts = urlsplit(url)
-            self._address = (parts.hostname or "", parts.port)
+            parts = urllib3.util.parse_url(url)
         except ValueError:
-            parts = urlsplit("")
-        if parts.scheme not in ("http", "https") or not parts.hostname or parts.username:
+            parts = urllib3.util.Url()
+        if parts.scheme not in ("http", "https") or not parts.host or parts.auth:
             raise WakmanError("engine.url must look like http://127.0.0.1:8000")
-        self._url, self._root = url, parts.path.rstrip("/").removesuffix("/v1")
-        self._connection = HTTPSConnection if parts.scheme == "https" else HTTPConnection
+        root = (parts.path or "").rstrip("/").removesuffix("/v1")
+        self._url, self._root = url, f"{parts.scheme}://{parts.netloc}{root}"
         self._token = os.environ.get(ADMIN_TOKEN_VARIABLE, "").strip()
         self._api_key = os.environ.get("VLLM_API_KEY", "").strip()
-        self._sockets: set[socket.socket] = set()
+        self._responses: set[urllib3.BaseHTTPResponse] = set()
         if not self._token:
             raise WakmanError(f"engine=server needs the server's {ADMIN_TOKEN_VARIABLE}")
 
     def control(self, **command: Any) -> dict[str, Any]:
-        """The status, after the command if there is one."""
+        """Send the command if there is one, and return the server's status."""
         method = "PUT" if command else "GET"
         with self._call(method, "/v1/wakman", command, admin=True) as response:
             return json.load(response)
@@ -93,43 +91,39 @@ class ServerClient:
         return Completion(tokens, hit_tokens)
 
     def hang_up(self) -> None:
-        """Break off the calls that other threads have open. The server aborts their requests."""
-        for each in self._sockets.copy():
-            with suppress(OSError):
-                each.shutdown(socket.SHUT_RDWR)
-
-    @contextmanager
-    def _connected(self) -> Iterator[HTTPConnection]:
-        with closing(self._connection(*self._address, timeout=_TIMEOUT_SECONDS)) as connection:
-            connection.connect()
-            self._sockets.add(opened := connection.sock)
-            try:
-                yield connection
-            finally:
-                self._sockets.discard(opened)
+        """Break off the replies that other threads are reading, so that the server aborts them."""
+        for response in self._responses.copy():
+            with suppress(OSError, ValueError, RuntimeError):  # The reply may have just ended.
+                response.shutdown()
 
     @contextmanager
     def _call(
         self, method: str, path: str, body: dict[str, Any], admin: bool = False
-    ) -> Iterator[HTTPResponse]:
+    ) -> Iterator[urllib3.BaseHTTPResponse]:
         headers = {"Content-Type": "application/json"}
         if self._api_key:
             headers["Authorization"] = f"Bearer {self._api_key}"
         content = json.dumps(body) if body else None
         if admin:
             headers["X-Wakman-Token"] = self._token
+        # Each call has a new connection, since the server may be closing one that was kept open.
+        pool = urllib3.PoolManager(headers=headers, retries=False, timeout=_TIMEOUT_SECONDS)
         try:
-            with self._connected() as connection:
-                connection.request(method, self._root + path, content, headers)
-                response = connection.getresponse()
+            with pool.request(
+                method, self._root + path, content, redirect=False, preload_content=False
+            ) as response:
                 if response.status != 200:
                     kind = BusyServerError if response.status == 409 else WakmanError
                     raise kind(self._refusal(path, response))
-                yield response
-        except (OSError, HTTPException, json.JSONDecodeError) as error:
+                self._responses.add(response)
+                try:
+                    yield response
+                finally:
+                    self._responses.discard(response)
+        except (urllib3.exceptions.HTTPError, json.JSONDecodeError) as error:
             raise WakmanError(f"no usable answer from {self._url}: {error}") from error
 
-    def _refusal(self, path: str, response: HTTPResponse) -> str:
+    def _refusal(self, path: str, response: urllib3.BaseHTTPResponse) -> str:
         hint = {
             401: f"check {ADMIN_TOKEN_VARIABLE} and VLLM_API_KEY",
             404: f"start it with `wakman serve`, and with {ADMIN_TOKEN_VARIABLE} set",
