@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from wakman.errors import WakmanError
-from wakman.models.config import read_model, size_in
+from wakman.models.config import first_size, read_model, size_in, text_settings
 
 _UNCOUNTED = (
     *("index_topk", "hybrid_override_pattern", "layers_block_type", "block_configs"),
@@ -45,8 +45,7 @@ def read_architecture(path: Path) -> Architecture:
 
 def architecture_of(config: dict[str, Any], name: str = "") -> Architecture:
     """Count the weights. The `name` of a checkpoint may tell that it is in FP8."""
-    if isinstance(config.get("text_config"), dict):
-        config = config | config["text_config"]
+    config = text_settings(config)
     if keys := [key for key in _UNCOUNTED if config.get(key)]:
         raise WakmanError(f"wakman cannot count the work of a model with {keys[0]}")
     layers, hidden, heads = (
@@ -59,23 +58,23 @@ def architecture_of(config: dict[str, Any], name: str = "") -> Architecture:
             size_in(config, key)
             for key in ("kv_lora_rank", "qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim")
         )
-        query = _first(config, "q_lora_rank")
+        query = first_size(config, "q_lora_rank")
         queries = heads * (plain + rope)
         attention = query * (hidden + queries) if query else hidden * queries
         attention += hidden * (latent + rope + heads * value) + latent * heads * (plain + value)
         head, kv_heads, values = (plain + rope + value) // 2, 1, latent + rope
     else:
-        head = _first(config, "head_dim") or hidden // heads
-        kv_heads, values = _first(config, "num_key_value_heads") or heads, 2 * head
+        head = first_size(config, "head_dim") or hidden // heads
+        kv_heads, values = first_size(config, "num_key_value_heads") or heads, 2 * head
         attention = 2 * hidden * head * (heads + kv_heads)
 
-    experts = _first(config, "num_local_experts", "num_experts", "n_routed_experts")
-    width = _first(config, "moe_intermediate_size") or size_in(config, "intermediate_size")
-    mixed = max(layers - _first(config, "first_k_dense_replace"), 0) if experts > 1 else 0
-    mixed //= _first(config, "interleave_moe_layer_step", "decoder_sparse_step") or 1
-    shared = _first(config, "shared_expert_intermediate_size")
-    shared += width * _first(config, "n_shared_experts", "num_shared_experts")
-    plain_width = _first(config, "intermediate_size_mlp", "intermediate_size")
+    experts = first_size(config, "num_local_experts", "num_experts", "n_routed_experts")
+    width = first_size(config, "moe_intermediate_size") or size_in(config, "intermediate_size")
+    mixed = max(layers - first_size(config, "first_k_dense_replace"), 0) if experts > 1 else 0
+    mixed //= first_size(config, "interleave_moe_layer_step", "decoder_sparse_step") or 1
+    shared = first_size(config, "shared_expert_intermediate_size")
+    shared += width * first_size(config, "n_shared_experts", "num_shared_experts")
+    plain_width = first_size(config, "intermediate_size_mlp", "intermediate_size")
     dense = layers * attention + 3 * hidden * ((layers - mixed) * plain_width + mixed * shared)
     share = min(size_in(config, "num_experts_per_tok") / experts, 1.0) if mixed else 0.0
     bits = _weight_bits(config.get("quantization_config"), name)
@@ -85,11 +84,6 @@ def architecture_of(config: dict[str, Any], name: str = "") -> Architecture:
         *(3 * hidden * width * experts * mixed, share),
         *(16 if mixed and bits < 8 else bits, bits),  # Mixtures keep only their experts in 4 bits.
     )
-
-
-def _first(config: dict[str, Any], *names: str) -> int:
-    """Return the first of these sizes that the config has, or 0."""
-    return next((size_in(config, name) for name in names if config.get(name)), 0)
 
 
 def _weight_bits(quantization: Any, name: str) -> int:

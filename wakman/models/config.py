@@ -1,6 +1,7 @@
 """Works out a model's KV cache from its `config.json`, for when vLLM cannot be asked.
 
-It knows only a few families, and a test holds each to what vLLM plans.
+The base install has neither vLLM nor transformers, so this module repeats vLLM's arithmetic for a
+few families. A test holds each family to what vLLM plans.
 """
 
 import json
@@ -34,7 +35,7 @@ _CONTEXT_KEYS = (
     *("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "model_max_length"),
     *("max_sequence_length", "max_seq_length", "seq_len", "max_model_len"),
 )
-"""The last is in the answer of `wakman doctor`."""
+"""The keys that may state a context. `max_model_len` is from `wakman doctor`'s answer."""
 _ORIGINAL = "original_max_position_embeddings"
 _MAX_CHARACTERS = 2**24
 _MAX_LAYERS = 10_000
@@ -70,10 +71,14 @@ def read_model(path: Path) -> dict[str, Any]:
     return config
 
 
+def text_settings(config: dict[str, Any]) -> dict[str, Any]:
+    """Return the config with the settings of its text layers, which multimodal models nest."""
+    return config | inner if isinstance(inner := config.get("text_config"), dict) else config
+
+
 def context_length(config: dict[str, Any]) -> int:
     """Return the `max_model_len` that vLLM takes by default, or 0 if the config does not tell."""
-    if isinstance(config.get("text_config"), dict):
-        config = config | config["text_config"]
+    config = text_settings(config)
     told = {key: config[key] for key in _CONTEXT_KEYS if type(config.get(key)) is int}
     length = told.get("model_max_length") or min(told.values(), default=0)
     rope = config.get("rope_scaling") or config.get("rope_parameters")
@@ -89,11 +94,13 @@ def context_length(config: dict[str, Any]) -> int:
 def work_out(
     config: dict[str, Any], dtype: str | None = None, tensor_parallel: int = 1, stages: int = 1
 ) -> Plan:
-    """A config with no `model_type` is taken at its word, if we read all that it says."""
+    """Return the plan that vLLM would make, or refuse a model that only vLLM can plan.
+
+    A config with no `model_type` is accepted only if every one of its keys is understood.
+    """
     if dtype not in (None, "auto", *_DTYPE_BYTES):
         raise unknown("cache.dtype", dtype, ["auto", *_DTYPE_BYTES])
-    if isinstance(config.get("text_config"), dict):
-        config = config | config["text_config"]
+    config = text_settings(config)
     family = config.get("model_type")
     if family is None and (unread := config.keys() - _READ_KEYS):
         raise WakmanError(f"it has no model_type to tell what its {min(unread)[:40]} means")
@@ -105,10 +112,10 @@ def work_out(
         dtype = _checkpoint_dtype(config.get("quantization_config"))
     # vLLM serves a model that was saved in 32 bits in 16.
     value_bytes = _DTYPE_BYTES.get(dtype or "", 2)
+    groups, layers = _groups(config)
     if family == "nemotron-nas":
-        groups, values = _groups(config)[0], _searched_values(config, tensor_parallel)
+        values = _searched_values(config, tensor_parallel)
     else:
-        groups, layers = _groups(config)
         values = layers * _layer_values(config, tensor_parallel)
     plan = Plan(groups, values * value_bytes * _BLOCK_SIZE, tensor_parallel)
     return plan._replace(is_replicated=bool(config.get("kv_lora_rank")) and tensor_parallel > 1)
@@ -141,9 +148,7 @@ def _layer_values(config: dict[str, Any], gpus: int, kv_heads: int | None = None
     if config.get("kv_lora_rank"):  # Latent attention keeps one vector for all heads.
         return size_in(config, "kv_lora_rank") + size_in(config, "qk_rope_head_dim")
     if kv_heads is None:
-        kv_heads = (
-            size_in(config, "num_key_value_heads") if config.get("num_key_value_heads") else heads
-        )
+        kv_heads = first_size(config, "num_key_value_heads") or heads
     if max(kv_heads, gpus) % min(kv_heads, gpus):
         raise WakmanError(f"its {kv_heads} KV heads cannot be shared among {gpus} GPUs")
     if config.get("head_dim") or str(config.get("model_type")).startswith(("gemma", "gpt_oss")):
@@ -167,10 +172,8 @@ def _groups(config: dict[str, Any]) -> tuple[tuple[Group, ...], int]:
 
     vLLM makes them as large as the rarer kind of layer, unless the other is nearly as rare.
     """
-    count, family = (
-        size_in(config, "num_hidden_layers", limit=_MAX_LAYERS),
-        config.get("model_type"),
-    )
+    count = size_in(config, "num_hidden_layers", limit=_MAX_LAYERS)
+    family = config.get("model_type")
     if isinstance(config.get("layer_types"), list):
         kinds = Counter(map(str, config["layer_types"]))
     elif family == "gemma2" or isinstance(config.get("sliding_window_pattern"), int):
@@ -202,3 +205,8 @@ def size_in(config: dict[str, Any], name: str, limit: int = 2**24) -> int:
     if type(value) is not int or not 0 < value <= limit:
         raise WakmanError(f"{name} must be a whole number from 1 to {limit:,}")
     return value
+
+
+def first_size(config: dict[str, Any], *names: str) -> int:
+    """Return the first of these sizes that the config has, or 0."""
+    return next((size_in(config, name) for name in names if config.get(name)), 0)

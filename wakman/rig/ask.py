@@ -11,14 +11,12 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from wakman.errors import UnplannedError, WakmanError
-from wakman.models.config import find_config, read_config, work_out
+from wakman.models.config import QUANTIZATION, find_config, read_config, read_model, work_out
 from wakman.models.plan import FORMAT, Plan, plan_from
 from wakman.names import CPU_PLATFORM_VARIABLE
 from wakman.rig.in_process import LOOPBACK, NO_TELEMETRY
 from wakman.vllm.entry_points import ABSENT_GPU
 from wakman.vllm.platforms import only_our_platform
-
-_QUANTIZATION = "hf_quant_config.json"
 
 
 def plan_config(
@@ -29,9 +27,7 @@ def plan_config(
     warn: Callable[[str], None] = lambda _: None,
 ) -> Plan:
     """`path` is a model's `config.json`, or what `doctor --json` printed."""
-    config = read_config(path)
-    if (weights := path.with_name(_QUANTIZATION)).is_file():
-        config.setdefault("quantization_config", read_config(weights).get("quantization"))
+    config = read_model(path)
     with _naming(path):
         if config.get("format") == FORMAT:
             if dtype or tensor_parallel * stages > 1:
@@ -70,7 +66,7 @@ def plan_served(model: str, options: Sequence[str]) -> Plan:
             model = str(Path(folder, "model"))
             Path(model).mkdir()
             Path(model, "config.json").write_text(json.dumps(config))
-            if (weights := path.with_name(_QUANTIZATION)).is_file():
+            if (weights := path.with_name(QUANTIZATION)).is_file():
                 Path(model, weights.name).symlink_to(weights.resolve())
         answer = Path(folder, "answer.json")
         command = [sys.executable, "-P", "-m", "wakman.rig.planner", str(answer), model, *options]

@@ -159,10 +159,8 @@ def _group(size: int) -> SimpleNamespace:
 
 def _stages(config: Any) -> list[dict[str, Any]]:
     """Return the layers that keep a cache, for each stage of the pipeline."""
-    layers, count = (
-        get_kv_cache_layer_configs(config),
-        config.parallel_config.pipeline_parallel_size,
-    )
+    layers = get_kv_cache_layer_configs(config)
+    count = config.parallel_config.pipeline_parallel_size
     if count == 1:
         return [layers]
     total = config.model_config.get_total_num_hidden_layers()

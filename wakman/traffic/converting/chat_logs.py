@@ -19,6 +19,7 @@ from wakman.traffic.converting.templates import TemplateRenderer
 from wakman.traffic.converting.values import Object, digest_of
 from wakman.traffic.reading import limits
 from wakman.traffic.reading.fields import (
+    NUMBER,
     TIME_UNITS,
     check_time_unit,
     epoch_unit,
@@ -103,7 +104,7 @@ class Converter:
         except WakmanError:
             raise WakmanError("timestamp must be a number, or a date in ISO 8601") from None
         unit = self._time_unit or fields.get("time_unit") or epoch_unit(time)
-        if spelling != "a number":
+        if spelling != NUMBER:
             unit = "s"
         elif unit is None and time:
             raise SetupError(

@@ -2,13 +2,13 @@
 
 import hashlib
 import json
-import re
 from collections.abc import Iterable
 from typing import Any
 from unicodedata import normalize
 
 from wakman.errors import WakmanError
 from wakman.traffic.reading import limits
+from wakman.traffic.reading.fields import plain_name
 
 Object = dict[str, Any]
 
@@ -24,16 +24,9 @@ def unpacked(value: Any) -> Any:
         parsed = json.loads(value)
     except (ValueError, RecursionError):
         return value
-    if brackets > limits.MAX_NESTING and not _nests_within(parsed, limits.MAX_NESTING):
+    if brackets > limits.MAX_NESTING and limits.is_too_deep(parsed):
         raise WakmanError(f"a field is nested beyond the limit of {limits.MAX_NESTING} levels")
     return parsed
-
-
-def _nests_within(value: Any, levels: int) -> bool:
-    if not isinstance(value, dict | list):
-        return True
-    inner = value.values() if isinstance(value, dict) else value
-    return levels > 0 and all(_nests_within(each, levels - 1) for each in inner)
 
 
 def lowered(value: Any) -> Object:
@@ -44,7 +37,7 @@ def lowered(value: Any) -> Object:
 
 def word(value: Any) -> str:
     """Return a name with its case and punctuation taken out, so that spellings of it are equal."""
-    return re.sub(r"[\W_]+", "", normalize("NFKC", str(value or "")[:100]).lower())
+    return plain_name(normalize("NFKC", str(value or "")[:100]))
 
 
 def within(outer: Object, keys: Iterable[str]) -> Object:

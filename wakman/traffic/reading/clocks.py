@@ -5,8 +5,7 @@ import numpy as np
 from wakman.arrays import Floats, Int64s
 from wakman.traffic.conversations import usual_reply_seconds
 from wakman.traffic.reading import limits
-from wakman.traffic.reading.entries import NO_TIME, NUMBER
-from wakman.traffic.reading.fields import TIME_UNITS
+from wakman.traffic.reading.fields import NO_TIME, NUMBER, TIME_UNITS
 from wakman.traffic.reading.logs import Log
 
 

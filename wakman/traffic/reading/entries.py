@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from wakman.traffic.reading.fields import (
+    NO_TIME,
     check_points,
     check_time_unit,
     parse_id,
@@ -13,9 +14,6 @@ from wakman.traffic.reading.fields import (
     parse_number,
     parse_time,
 )
-
-NUMBER, NO_TIME = "a number", "not given"
-"""These are two of the ways in which a time is spelled."""
 
 
 class Entry(NamedTuple):

@@ -15,6 +15,8 @@ from wakman.traffic.reading import limits
 
 TIME_UNITS = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 """This many of each unit make a second."""
+NUMBER, NO_TIME = "a number", "not given"
+"""The spellings of a time that is not a date."""
 LABELS = ("tenant", "user", "type", "model")
 
 _TIMES = ("timestamp", "t", "arrival time", "arrival", "start time", "created at", "created", "ts")
@@ -168,7 +170,7 @@ def parse_length(name: str, value: Any, least: int, separator: str = "") -> int:
 def parse_time(value: Any, separator: str = "") -> tuple[float, str]:
     """Return the time, and how it was written. A date comes as seconds since the epoch."""
     if type(value) is not str or not re.search(r"\d[-/:Tt]\d", value):
-        return parse_number("timestamp", value, separator), "a number"
+        return parse_number("timestamp", value, separator), NUMBER
     try:
         text = value.strip().upper()[:100]
         if date := _DATE.fullmatch(text):

@@ -13,9 +13,11 @@ from wakman.errors import WakmanError
 from wakman.traffic.reading import limits
 from wakman.traffic.reading.bad_rows import SKIP_HINT, BadRows
 from wakman.traffic.reading.chains import Prompts, check_blocks
-from wakman.traffic.reading.entries import NO_TIME, NUMBER, Entry, declared_in, parse_entry
+from wakman.traffic.reading.entries import Entry, declared_in, parse_entry
 from wakman.traffic.reading.fields import (
     LABELS,
+    NO_TIME,
+    NUMBER,
     duration_of,
     field_of,
     number_or_nan,

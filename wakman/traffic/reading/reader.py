@@ -13,8 +13,7 @@ from wakman.errors import WakmanError, require_positive, unknown
 from wakman.traffic.reading import clocks, inference, limits
 from wakman.traffic.reading.bad_rows import SKIP_HINT
 from wakman.traffic.reading.chains import Prompts, chain_prompts, chain_with_replies
-from wakman.traffic.reading.entries import NO_TIME, NUMBER
-from wakman.traffic.reading.fields import TIME_UNITS, check_time_unit, epoch_unit
+from wakman.traffic.reading.fields import NO_TIME, NUMBER, TIME_UNITS, check_time_unit, epoch_unit
 from wakman.traffic.reading.formats import LOG_FORMATS, NO_HASHES
 from wakman.traffic.reading.links import link_turns
 from wakman.traffic.reading.logs import NO_TIMESTAMP, Blocks, Log

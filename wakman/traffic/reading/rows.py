@@ -18,7 +18,7 @@ _MAX_TITLE_LINES = 50
 _NO_NAMES: Set[str] = frozenset()
 _SEPARATORS = ",;\t|: "
 _JSON_START = re.compile(r"\s*(\{|\[\s*(\{|\]|$))")
-# It is not possessive, since before Python 3.11.5 such a group ends in the wrong place.
+# The group is not possessive, since before Python 3.11.5 such a group ends in the wrong place.
 _BETWEEN_OBJECTS = re.compile(r"(?:[\s,\ufeff\x1a\x1e]+|(?:#|//|```)[^{\n]*\n)*")
 _PART_OF_A_ROW = re.compile(r'":|\]\s*\}|^[\d\s,;.|\[\]"]*\d\W+\d+\W+\d+\W+\d[\d\s,;.|\[\]"]*$')
 _OPENING_LINE = re.compile(r".*[\[{][ \t]*\n")
@@ -32,14 +32,14 @@ _NO_DATA = {
 }
 
 OnBadRow = Callable[[int, str], None]
-"""It gets the line and the fault of a row that is left out."""
+"""A callback that gets the line and the fault of a row that is left out."""
 
 
 class Row(NamedTuple):
     line: int
     values: dict[str, Any]
     separator: str = ""
-    """A table's cells are parted by this character."""
+    """The character between the cells, if the row is from a table."""
 
 
 class _LineError(WakmanError):
@@ -120,9 +120,10 @@ def _no_rows(path: Path, lines: list[tuple[int, str]]) -> WakmanError:
 
 
 def _json_rows(text: TextIO, buffer: str, line: int, on_bad: OnBadRow | None) -> Iterator[Row]:
-    """Yield each JSON object. An array is streamed, so it needs no more memory than lines do.
+    """Yield each JSON object, parsed by `json` from a buffer that holds little more than one row.
 
-    ijson would refuse much that reads here: ids of 64 bits, NaN, comments and a last comma.
+    `json.load` would take six times an array's size in memory. ijson tells no line, and refuses the
+    NaN that Python writes, text in a Windows code page and a last comma.
     """
     decode = json.JSONDecoder(object_pairs_hook=_without_repeats).raw_decode
     place, ended, in_array, has_row = 0, False, False, False
@@ -151,7 +152,7 @@ def _json_rows(text: TextIO, buffer: str, line: int, on_bad: OnBadRow | None) ->
                 fault = str(error).partition(";")[0]
             else:
                 brackets = buffer.count("{", place, end) + buffer.count("[", place, end)
-                if brackets > limits.MAX_NESTING and _is_too_deep(values):
+                if brackets > limits.MAX_NESTING and limits.is_too_deep(values):
                     raise _too_deep(line)
                 yield Row(line, values)
                 if below := buffer.count("\n", place, end):
@@ -173,11 +174,11 @@ def _json_rows(text: TextIO, buffer: str, line: int, on_bad: OnBadRow | None) ->
             return
         held = len(buffer) - place
         if held > limits.MAX_ROW_CHARACTERS:
-            raise _too_long(line)
+            raise _LineError(line, limits.row_too_long())
         more = text.read(min(max(held, _CHUNK), limits.MAX_ROW_CHARACTERS + 1 - held))
         ended = not more
         if ended and not buffer.endswith("\n"):
-            more = "\n"  # It ends a comment.
+            more = "\n"  # A last comment ends only at a line's end.
         buffer, place = buffer[place:] + more, 0
         if held > _CHUNK and buffer.count("{") + buffer.count("[") > limits.MAX_BRACKETS:
             most = f"{limits.MAX_BRACKETS:,} objects and lists"
@@ -191,14 +192,6 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
             if values[name] != value and field_of(name):
                 raise ValueError(f"{name} is given twice")
     return values
-
-
-def _is_too_deep(value: Any) -> bool:
-    level = [value]
-    for _ in range(limits.MAX_NESTING):
-        contents = (outer.values() if isinstance(outer, dict) else outer for outer in level)
-        level = [inner for content in contents for inner in content if type(inner) in (dict, list)]
-    return bool(level)
 
 
 def _separator_of(line: str, sure_names: Set[str]) -> str:
@@ -224,7 +217,7 @@ def _table_rows(
         while line := text.readline(limits.MAX_ROW_CHARACTERS + 1 - held):
             held += len(line)
             if held > limits.MAX_ROW_CHARACTERS:
-                raise _too_long(number)
+                raise _LineError(number, limits.row_too_long())
             is_comment = held == len(line) and line.startswith(("#", "```"))
             yield "\n" if is_comment and separator not in line else line.lstrip("\ufeff")
 
@@ -279,8 +272,3 @@ def _by_name(header: list[str], cells: list[str], separator: str) -> dict[str, A
 
 def _too_deep(line: int) -> _LineError:
     return _LineError(line, f"it is nested beyond the limit of {limits.MAX_NESTING} levels")
-
-
-def _too_long(line: int) -> _LineError:
-    most = limits.MAX_ROW_CHARACTERS >> 20
-    return _LineError(line, f"the row is longer than the limit of {most} MiB")

@@ -1,8 +1,8 @@
 """Finds the files of a trace and opens them, however they were packed and encoded."""
 
-import codecs
 import gzip
 import io
+import json
 import os
 import re
 import zlib
@@ -71,28 +71,20 @@ def open_unpacked(path: Path) -> Iterator[Any]:
 
 @contextmanager
 def open_text(path: Path) -> Iterator[TextIO]:
-    """Open the file as text. Bytes that are no UTF-8, as in a Windows code page, stay distinct."""
+    """Open the file as text in UTF-8, UTF-16 or UTF-32, which may be gzipped.
+
+    Bytes that are not UTF-8, as in a Windows code page, become distinct surrogates.
+    """
     try:
         with open_unpacked(path) as stream:
             start = stream.peek(_START_BYTES)[:_START_BYTES]
             for magic, kind in _OTHER_KINDS.items():
                 if re.match(magic, start):
                     raise WakmanError(f"{path} is {kind}; save it as JSON Lines or CSV")
-            with io.TextIOWrapper(stream, _encoding(start), "surrogateescape") as text:
+            with io.TextIOWrapper(stream, json.detect_encoding(start), "surrogateescape") as text:
                 yield text
     except UnicodeError as error:
         raise WakmanError(f"{path} is not text in UTF-8 or UTF-16, or is cut short") from error
-
-
-def _encoding(start: bytes) -> str:
-    if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    zeros = [byte == 0 for byte in start[:4]]
-    if zeros in ([False, True] * 2, [True, False] * 2):
-        return "utf-16-be" if zeros[0] else "utf-16-le"
-    return "utf-8-sig"
 
 
 class _Unpacked(io.RawIOBase):
@@ -111,6 +103,7 @@ class _Unpacked(io.RawIOBase):
 
 
 def check_unpacked(path: Path, size: int, packed_size: int, advice: str) -> None:
+    """Refuse a file that has unpacked to more bytes than the limits allow."""
     _check_size(path, size)
     if size > max(limits.FREELY_UNPACKED_BYTES, limits.MAX_EXPANSION * packed_size):
         raise WakmanError(
