@@ -8,7 +8,7 @@ from wakman.errors import WakmanError, one_line
 
 TIMEOUT_SECONDS = 60.0
 MAX_BYTES = 256 * 2**20
-"""A reply that never ends must not fill the memory."""
+"""The largest download, so that a reply that never ends cannot fill the memory."""
 
 
 def download(url: str) -> bytes:

@@ -24,6 +24,8 @@ class Completion(NamedTuple):
 
 
 class ServerClient:
+    """A client of one server's completions and admin route, which threads may share."""
+
     def __init__(self, url: str) -> None:
         try:
             parts = urllib3.util.parse_url(url)

@@ -1,1 +1,1 @@
-"""What we know of a model: the size and layout of its KV cache."""
+"""A model's KV cache and the estimated cost of its steps, worked out from its config."""

@@ -10,7 +10,7 @@ _UNCOUNTED = (
     *("index_topk", "hybrid_override_pattern", "layers_block_type", "block_configs"),
     *("linear_attn_config", "routed_expert_hidden_size", "mamba_d_state", "enable_moe_block"),
 )
-"""These keys tell of sparse attention, or of layers whose weights we cannot count."""
+"""The keys that show sparse attention, or layers whose weights we cannot count."""
 
 
 class Architecture(NamedTuple):
@@ -19,12 +19,12 @@ class Architecture(NamedTuple):
     layers: int
     hidden: int
     attention_width: int
-    """The heads times a head's size, summed over the layers that attend to the whole context."""
+    """The number of heads times the head size, summed over the layers with full attention."""
     kv_heads: int
     head_values: int
-    """The numbers that a token keeps for one KV head, summed over those layers."""
+    """The values that a token caches for one KV head, summed over the same layers."""
     dense_weights: int
-    """Every token needs these. They include the output layer, and not the embeddings."""
+    """The weights that every token uses, with the output layer and without the embeddings."""
     expert_weights: int
     expert_share: float
     dense_bits: int
@@ -44,7 +44,7 @@ def read_architecture(path: Path) -> Architecture:
 
 
 def architecture_of(config: dict[str, Any], name: str = "") -> Architecture:
-    """Count the weights. The `name` of a checkpoint may tell that it is in FP8."""
+    """Count a model's weights. A checkpoint with FP8 in its `name` is taken to be in FP8."""
     config = text_settings(config)
     if keys := [key for key in _UNCOUNTED if config.get(key)]:
         raise WakmanError(f"wakman cannot count the work of a model with {keys[0]}")

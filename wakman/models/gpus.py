@@ -9,7 +9,7 @@ class Gpu(NamedTuple):
     name: str
     gigabytes: int
     teraflops: float
-    """These are in 16 bits, with no sparsity."""
+    """The peak rate in 16 bits, with no sparsity."""
     has_fp8: bool
     memory_rate: float
     link_rate: float

@@ -11,7 +11,7 @@ FORMAT, FORMAT_VERSION = "wakman-doctor", 1
 
 
 class Manager(NamedTuple):
-    """What it takes to make one of vLLM's groups again, with no model."""
+    """The settings that rebuild the manager of one of vLLM's cache groups, with no model."""
 
     name: str
     block_size: int
@@ -19,21 +19,23 @@ class Manager(NamedTuple):
 
 
 class Plan(NamedTuple):
+    """The layout and the block size of a model's KV cache, and whether wakman can manage it."""
+
     groups: tuple[Group, ...]
-    """Those that cache blocks, in vLLM's order. It is empty if we cannot describe them."""
+    """The groups that cache blocks, in vLLM's order, or none if we cannot describe them."""
     block_bytes: int
-    """What a block of the pool takes, on the GPU where that is most."""
+    """The bytes of one block of the pool, on the GPU where a block is largest."""
     gpus: int = 1
     dense: bool = False
     reason: str = ""
-    """Why wakman would leave eviction stock, if it would."""
+    """The reason for which wakman would leave eviction stock, or an empty string."""
     can_observe: bool = False
     managers: tuple[Manager, ...] = ()
-    """All of vLLM's groups, if it was asked."""
+    """The managers of all groups, if vLLM made the plan."""
     connector: str = ""
-    """Any KV connector whose hits we cannot model."""
+    """The name of a KV connector whose hits we cannot model, if there is one."""
     is_replicated: bool = False
-    """Whether its GPUs all hold the same latent cache, of which a CPU tier keeps one copy."""
+    """Whether all GPUs hold the same latent cache, of which a CPU tier keeps one copy."""
     max_model_len: int = 0
     """The most tokens that a request may have, or 0 if the answer does not tell."""
 
@@ -49,7 +51,7 @@ class Plan(NamedTuple):
 
     @property
     def token_bytes(self) -> float:
-        """What one token of `cache.tokens` takes, over all groups and GPUs."""
+        """The bytes that one token of `cache.tokens` takes, over all groups and GPUs."""
         return self.block_bytes * self.gpus * group_count(self.layout) / self.block_size
 
     @property
@@ -65,7 +67,7 @@ class Plan(NamedTuple):
 
 
 def plan_from(described: Mapping[str, Any]) -> Plan:
-    """Read what `Plan.described` gave."""
+    """Rebuild a plan from the JSON object that `Plan.described` gives."""
     check_version(described.get("format_version"), FORMAT_VERSION)
     described = {"max_model_len": 0, **described}
     try:

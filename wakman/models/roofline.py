@@ -32,11 +32,11 @@ MEASURED = {
 """The models of the presets, by the start of their names."""
 _MEASURED_GPU = GPUS["h100-sxm"]
 
-# A GPU reaches these shares of its peak. They were chosen with the presets in view.
+# A GPU reaches these shares of its peak, which were chosen to fit the presets.
 _DENSE_SHARE, _MIXTURE_SHARE, _ATTENTION_SHARE, _CACHE_SHARE = 0.5, 0.17, 0.6, 0.7
-_LAUNCH_SECONDS, _LAYER_SECONDS = 20e-6, 60e-6  # Each layer takes these, however small the step.
+_LAUNCH_SECONDS, _LAYER_SECONDS = 20e-6, 60e-6  # A layer takes both, however small the step.
 _CHECKED_STEPS = ((1, 2000), (16, 2000), (64, 2000), (512, 0), (4096, 0))
-"""These are decodes after so much context each, and prefills of so many tokens."""
+"""The steps on which an estimate is checked, as (tokens, context). A prefill has no context."""
 
 
 def preset_for(model: Architecture, gpu: Gpu, gpus: int) -> str | None:

@@ -26,7 +26,10 @@ def plan_config(
     stages: int = 1,
     warn: Callable[[str], None] = lambda _: None,
 ) -> Plan:
-    """`path` is a model's `config.json`, or what `doctor --json` printed."""
+    """Plan the cache for a model's `config.json`, or read the plan that `doctor --json` printed.
+
+    vLLM makes the plan where it is installed, and `work_out` does where vLLM is absent or fails.
+    """
     config = read_model(path)
     with _naming(path):
         if config.get("format") == FORMAT:
@@ -43,7 +46,7 @@ def plan_config(
         options.append(f"--kv-cache-dtype={dtype}")
     try:
         return plan_served(str(path), options)
-    except WakmanError as error:  # It may have failed on the weights' format, or on its own code.
+    except WakmanError as error:  # vLLM may refuse the weights' format or the model's own code.
         with suppress(WakmanError):
             plan = work_out(config, dtype, tensor_parallel, stages)
             warn(f"Warning: {error}. So its cache is worked out from its config")
@@ -52,7 +55,7 @@ def plan_config(
 
 
 def plan_served(model: str, options: Sequence[str]) -> Plan:
-    """Ask vLLM what `vllm serve` would plan on an H100. That takes some seconds."""
+    """Ask vLLM what `vllm serve` would plan on an H100, in a process of its own."""
     path = find_config(model)
     config = read_config(path) if path and (path.exists() or path == Path(model)) else None
     with TemporaryDirectory() as folder, _naming(model):
@@ -86,7 +89,7 @@ def can_ask_vllm() -> bool:
 
 
 def planner_environment(folder: Path) -> dict[str, str]:
-    """With no visible device vLLM keeps Triton, which its models import, and touches no GPU."""
+    """Return the planner's variables, under which vLLM keeps Triton but sees no GPU."""
     environment = os.environ | NO_TELEMETRY | LOOPBACK
     environment |= {CPU_PLATFORM_VARIABLE: ABSENT_GPU, "CUDA_VISIBLE_DEVICES": ""}
     environment |= {"VLLM_CACHE_ROOT": str(folder), "VLLM_TARGET_DEVICE": "cuda"}

@@ -46,11 +46,11 @@ from wakman.vllm.internals import (
 from wakman.vllm.layouts import group_of, layout_of
 from wakman.vllm.support import find_obstacle
 
-_MEMORY = 2**62  # So that the count of blocks tells the bytes of one exactly.
+_MEMORY = 2**62  # With this much, the count of blocks gives a block's exact size.
 
 
 def plan_here(arguments: Sequence[str]) -> Plan:
-    """Take a model, and the arguments of `vllm serve`. It replaces any that they name."""
+    """Plan the cache of the model in `arguments[0]`, under the `vllm serve` options after it."""
     if fault := fault_in(PLANNER) or fault_in(EVICTION):
         raise UnplannedError(fault)
     config = _config(arguments)
@@ -70,7 +70,7 @@ def plan_here(arguments: Sequence[str]) -> Plan:
     obstacle, made = find_obstacle(config, manager), manager.coordinator.single_type_managers
     layout, gpus = None, config.parallel_config.world_size
     try:
-        layout, _ = layout_of(manager)  # It refuses groups that do not go together.
+        layout, _ = layout_of(manager)  # Groups that do not go together raise here.
         ours = tuple(filter(None, map(group_of, made))) * manager.enable_caching
     except WakmanError:
         ours = ()
@@ -111,7 +111,7 @@ def _config(arguments: Sequence[str]) -> Any:
 
 
 def _build(config: Any) -> None:
-    """Build all the layers as the first of the GPUs that share each would, and any drafter's."""
+    """Build the layers of the model and of any drafter, as the first tensor-parallel rank does."""
     size = config.parallel_config.tensor_parallel_size
     if not torch.distributed.is_initialized():
         torch.distributed.init_process_group("fake", rank=0, world_size=1, store=FakeStore())

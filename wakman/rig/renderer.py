@@ -25,7 +25,7 @@ from wakman.vllm.contract import require
 from wakman.vllm.internals import RENDERER, merges_inline_system, online_renderer
 
 REMEMBERED_TOKENS = 50_000_000
-"""The latest responses, up to so many tokens of their prompts, can be continued by their ids."""
+"""The most prompt tokens of earlier responses that are kept for `previous_response_id`."""
 
 
 class _Stored(NamedTuple):
@@ -35,7 +35,7 @@ class _Stored(NamedTuple):
 
 
 class VllmRenderer:
-    """vLLM is imported at the first request, which a log of plain text never makes."""
+    """A renderer that imports vLLM at its first request, so a log of plain text never does."""
 
     def __init__(self, model: str, findings: list[str]) -> None:
         self._model, self._findings = model, findings
@@ -76,7 +76,9 @@ class VllmRenderer:
                 merge_inline_system=front.merges_system,
                 disabled_thinking_effort=await front.efforts.resolve_for(given),
             )
-            request.max_tokens = request.max_completion_tokens = None  # It had to top any budget.
+            request.max_tokens = request.max_completion_tokens = (
+                None  # Any thinking budget fits now.
+            )
         _, (rendered,) = await front.online.render_chat(request)
         return rendered["prompt_token_ids"]
 
@@ -118,7 +120,7 @@ class VllmRenderer:
 
 
 class _Front:
-    """These are the parts of `vllm serve` that come before its engine."""
+    """The parts of `vllm serve` that come before its engine."""
 
     def __init__(self, model: str, findings: list[str]) -> None:
         from vllm.config import VllmConfig

@@ -33,7 +33,7 @@ _REPLY_KEYS = (*_CHOICE_KEYS, "thinking", "parts", "function", "name", "argument
 class Call(NamedTuple):
     api: Api
     entry: Object
-    """This is the whole row, which may also be the request or the response."""
+    """The whole row, which may also be the request or the response."""
     request: Object
     response: Object
 
@@ -126,7 +126,7 @@ def _is_for_responses(request: Object, response: Object) -> bool:
 
 
 def _api_of_messages(request: Object, response: Object, route: Api | None) -> Api:
-    """Messages that both APIs render alike count as chat completions, which need no vLLM."""
+    """Tell chat completions from Anthropic's Messages. A tie goes to chat, which needs no vLLM."""
     messages, tools = objects(request["messages"]), objects(unpacked(request.get("tools")))
     roles = [message.get("role") for message in messages]
     has_calls = any(message.get("tool_calls") for message in messages)

@@ -33,10 +33,12 @@ from wakman.traffic.recording.rekey import Rekeyer
 _LOST_BITS = 11  # What remains is exact as a double, in which some JSON tools hold numbers.
 
 Render = Callable[[Call, Object], list[int]]
-"""This gives the tokens of a call's prompt as vLLM does, or raises a `WakmanError`."""
+"""A function that gives the tokens of a call's prompt as vLLM does, or raises `WakmanError`."""
 
 
 class Converter:
+    """A converter that tokenizes each logged request, and gives keyed hashes of its blocks."""
+
     def __init__(
         self,
         tokenizer: Any,

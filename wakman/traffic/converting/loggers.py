@@ -17,7 +17,7 @@ _LITELLM_CALLS = {
     "textcompletion": ("/completions", "prompt"),
     "": ("", "messages"),  # A spend log has no type for a call that failed early.
 }
-"""Each type of call has its route, and the field in which that takes the prompt."""
+"""The route of each type of call, and the field that holds its prompt."""
 _PROMPT_KEYS = ("messages", "input", "prompt")
 _PAGE_KEYS = {"data", "meta"}  # Langfuse's API gives its observations in pages.
 _OBSERVATIONS = (
@@ -36,7 +36,7 @@ def entries_in(values: Object) -> Iterator[tuple[str, Object]]:
 
 
 def logged_call(values: Object) -> Call | None:
-    """Return None for a request that a gateway answered from its own cache."""
+    """Return the row's call, or None if a gateway answered it from its own cache."""
     entry = lowered(values)
     if (request := request_in(entry)) is not entry and first(request, *_PROMPT_KEYS) is not None:
         return call_in(entry)
@@ -106,7 +106,7 @@ def _is_tool(message: Object) -> bool:
 
 
 def _langfuse_usage(entry: Object) -> Object:
-    """Langfuse splits a count into kinds, such as cached tokens, and writes 0 for no count."""
+    """Add up the token counts, which Langfuse splits by kind and writes as 0 if it has none."""
     details = lowered(entry.get("usagedetails"))
     usage = lowered(entry.get("usage"))
     if usage.get("unit") not in (None, "TOKENS"):

@@ -25,7 +25,7 @@ _FIELDS = {
 PARAMETERS = {*(key for keys in _FIELDS.values() for key in keys), "chat_template_kwargs"}
 _SYSTEM_KEYS = ("system", "system_prompt", "system_instruction", "instruction", "instructions")
 PARAMETERS |= {"add_generation_prompt", "continue_final_message", "cache_salt", *_SYSTEM_KEYS}
-"""Beside its messages, these fields of a request bear on its blocks."""
+"""The fields of a request, beside its messages, that change its blocks."""
 
 _PACKED_FIELDS = ("tools", "documents", "thinking", "output_config", "reasoning")
 # A log may set a template's variables, but not the template or how it is applied.

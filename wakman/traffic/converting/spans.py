@@ -150,7 +150,7 @@ def _from_pairs(pairs: Any) -> Object:
 
 
 def _from_typed(value: Any) -> Any:
-    """OTLP wraps each value in an object that names its type, and writes integers as text."""
+    """Unwrap an OTLP value from the object that names its type. Integers come as text."""
     if not isinstance(value, dict) or not value:
         return None
     kind, inner = next(iter(value.items()))

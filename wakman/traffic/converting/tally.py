@@ -9,7 +9,7 @@ _SHOWN = 3
 class Tally:
     def __init__(self) -> None:
         self.remarks: Counter[str] = Counter()
-        """This counts the requests for which each assumption was made."""
+        """The number of requests for which each assumption was made."""
         self._causes: Counter[str] = Counter()
         self._first_places: dict[str, str] = {}
         self._compared = self._short = self._long = 0

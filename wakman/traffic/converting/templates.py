@@ -1,4 +1,8 @@
-"""Renders chat completions by a model's chat template, as vLLM does, but with no vLLM."""
+"""Renders chat completions by a model's chat template, as vLLM does, but with no vLLM.
+
+transformers applies the template. Before that, vLLM reshapes messages and tools in ways that change
+the tokens. This module repeats that step, and a test holds it to vLLM's.
+"""
 
 import os
 from functools import cached_property
@@ -49,7 +53,7 @@ class TemplateRenderer:
 
     @cached_property
     def _takes_parts(self) -> bool:
-        """A template that expects text fails on a list of parts, drops it or prints it whole."""
+        """Whether the template takes a list of parts. Others fail on it, drop it or print it."""
         parts = [{"type": "text", "text": "<probe>", "<unread>": ""}]
         try:
             probe = [{"role": "user", "content": parts}]
@@ -70,7 +74,7 @@ def _variables(prompt: Object) -> Object:
 
 
 def _tool(tool: Object) -> Object:
-    """Templates print a tool as JSON, so its fields have the order and defaults of vLLM's."""
+    """Give a tool's fields vLLM's order and defaults, since templates print it as JSON."""
     given = tool.get("function")
     if tool.get("type", "function") != "function" or not isinstance(given, dict):
         return tool
@@ -108,7 +112,7 @@ def _text_of(part: Object) -> str:
 
 
 def _without_billing(part: Object) -> Object | None:
-    """Claude Code opens its system prompt with a line that differs in each request."""
+    """Drop Claude Code's billing header, which differs in each request and so ends all sharing."""
     if not (text := _text_of(part)).startswith(_BILLING_HEADER):
         return part
     rest = text.partition("\n")[2]

@@ -9,13 +9,14 @@ from wakman.errors import WakmanError
 from wakman.traffic.trace import Trace
 
 VOCABULARY = 1000
-"""Every id that is made up is below this."""
+"""The bound on the token ids that are made up."""
 
 
 class TokenScript:
-    """Each distinct hash gets a number, and its block spells that number in base 1,000.
+    """The token ids of a trace, in which each block spells the number of its hash in base 1,000.
 
-    So does each request's partial last block, which an engine with smaller blocks could hit.
+    A request's partial last block gets a number too, since an engine with smaller blocks could
+    hit it.
     """
 
     def __init__(self, trace: Trace) -> None:

@@ -19,11 +19,11 @@ Both are under the Apache License 2.0, which is in each folder. The .gz files ar
 
 class PublicFile(NamedTuple):
     name: str
-    """This is its path within the folder of traces."""
+    """The file's path within the folder of traces."""
     source: str | Callable[[SessionReader], bytes]
-    """This is its path on the host, or the function that derives it."""
+    """The file's path on the host, or the function that derives it."""
     sha256: str | None
-    """This is of the uncompressed content, since the bytes of gzip depend on its version."""
+    """The digest of the uncompressed content, since the bytes of gzip depend on its version."""
 
 
 def session_source(number: int) -> str:

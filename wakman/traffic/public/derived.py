@@ -11,13 +11,13 @@ from typing import Any
 from wakman.traffic.public.sessions import BLOCK_SIZE, SessionRequest
 
 SessionReader = Callable[[int], list[SessionRequest]]
-"""It returns the requests of the source file that has this number."""
+"""A function that returns the requests of the source file with a given number."""
 
 _MAX_CONTEXT, _MAX_OUTPUT = 131_072, 8192
 _START_GAP_SECONDS, _MAX_PAUSE_SECONDS = 30, 60
 _KNOWN_TO_FIT = (255, 186)
-"""The published trace has a request with these blocks and reply tokens. Its partial block might
-take it past the context, and it must stay even so."""
+"""The blocks and reply tokens of a request that the published trace keeps, although its partial
+block might take it past the context."""
 
 
 def session_name(number: int) -> str:

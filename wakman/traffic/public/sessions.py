@@ -14,12 +14,12 @@ _LARGEST = 2**53
 
 class SessionRequest(NamedTuple):
     seconds: float
-    """This counts from the start of the conversation, for subagents too."""
+    """The time since the start of the conversation, for subagents too."""
     pause: float
     prompt_tokens: int
     output_tokens: int
     ids: list[int]
-    """There is one for each whole block of `BLOCK_SIZE`. They are local to the conversation."""
+    """One id for each whole block of `BLOCK_SIZE` tokens, local to the conversation."""
     is_main: bool
 
 

@@ -13,7 +13,7 @@ class BadRows:
     def __init__(self) -> None:
         self._counts: Counter[str] = Counter()
         self._firsts: dict[str, str] = {}
-        """Each kind of fault has the place and the cause of its first row here."""
+        """The place and the cause of the first row with each kind of fault."""
 
     def __len__(self) -> int:
         return self._counts.total()

@@ -17,7 +17,7 @@ _BRANCH = np.dtype([("parent", np.int64), ("id", np.int64)])
 
 
 class Prompts(NamedTuple):
-    """These columns hold logged requests. Each has an id in `ids` for every full block."""
+    """Logged requests as columns. A request has an id in `ids` for each of its full blocks."""
 
     prompt_tokens: Int64s
     output_tokens: Int64s

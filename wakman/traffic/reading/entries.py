@@ -20,12 +20,12 @@ class Entry(NamedTuple):
     time: float
     spelling: str
     delay: float | None
-    """A later turn with no time has this pause, and the time of its session's last request."""
+    """The pause of a later turn with no time. `time` is then that of its session's last request."""
     prompt_tokens: int
     output_tokens: int
     ids: "array[int]"
     links: dict[str, int]
-    """These are the ids of its session, its chat and its chat's parent, as far as it has them."""
+    """The ids of the request's session, chat and parent chat, where it has them."""
 
 
 def parse_entry(

@@ -14,7 +14,7 @@ from wakman.errors import WakmanError, unknown
 from wakman.traffic.reading import limits
 
 TIME_UNITS = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
-"""This many of each unit make a second."""
+"""The number of each unit in a second."""
 NUMBER, NO_TIME = "a number", "not given"
 """The spellings of a time that is not a date."""
 LABELS = ("tenant", "user", "type", "model")
@@ -62,9 +62,9 @@ _DATE = re.compile(r"(\d{4})[-/](\d\d)[-/](\d\d.*?)\s*(Z|UTC|GMT)?")
 
 class Names(NamedTuple):
     fields: dict[str, str]
-    """Each field that we read has its name in the row here."""
+    """The row's own name for each field that we read."""
     units: dict[str, str]
-    """These are the `time_unit` and the `delay_unit`, where the names tell them."""
+    """The `time_unit` and the `delay_unit`, where the names tell them."""
 
 
 def plain_name(name: str) -> str:

@@ -11,9 +11,9 @@ from wakman.traffic.reading.fields import field_of, known_fields, names_of, plai
 class LogFormat(NamedTuple):
     time_unit: str
     has_whole_turns: bool = False
-    """Its rows always hold a turn's whole history."""
+    """Whether a row always holds a turn's whole history."""
     covers_replies: bool = False
-    """Its ids go on through the reply."""
+    """Whether the ids go on through the reply."""
 
 
 LOG_FORMATS = {

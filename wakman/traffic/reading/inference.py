@@ -30,7 +30,7 @@ class TimeUnit(NamedTuple):
     name: str
     source: str
     is_open: bool = False
-    """Another unit would fit the log too."""
+    """Whether another unit would fit the log too."""
 
 
 def choose_blocks(log: Log, given: int | None) -> tuple[Blocks, str]:

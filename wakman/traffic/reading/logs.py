@@ -38,7 +38,7 @@ _NEEDED = frozenset(NEEDED)
 
 
 class Blocks(NamedTuple):
-    """This tells what a log's ids stand for."""
+    """The blocks that a log's ids stand for: their size, and whether they cover the replies."""
 
     size: int
     cover_replies: bool
@@ -82,12 +82,12 @@ class Log:
         self._session_times: dict[int, float] = {}
         self._conversations = 0
         self.agreed: dict[str, Any] = {}
-        """All rows must agree on these values, which the first row gave."""
+        """The values on which all rows must agree, as the first row gave them."""
         self.label_names: dict[str, dict[str, int]] = {}
         self.delays: dict[int, float] = {}
-        """These rows have no time, but a pause after the reply to the turn before."""
+        """The pause after the previous reply, for each row that has no time of its own."""
         self.agents: list[LoggedAgent] = []
-        """Each row of a WEKA log names one of these as its `agent`."""
+        """The agents of a WEKA log, which each row's `agent` indexes."""
         for self._file, path in enumerate(files):
             self._rows_before = len(self)
             self._read_file(path)

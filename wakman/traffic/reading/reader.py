@@ -34,7 +34,7 @@ _OTHER_START_GAPS = (3, 300)
 
 @dataclass
 class ReadOptions:
-    """These options say how to read a trace. Each that is None is inferred; see docs/traces.md."""
+    """The options for reading a trace, as `read_trace` describes them. None means inferred."""
 
     format: str | None = None
     block_size: int | None = None
@@ -62,34 +62,47 @@ class ReadOptions:
 class Labels(NamedTuple):
     names: list[str]
     codes: Int64s
-    """Each request has an index into `names`, or NONE."""
+    """Each request's index into `names`, or NONE."""
 
 
 @dataclass(frozen=True)
 class LoadedTraffic:
+    """The traces that were read from a log or from recordings, and what is known about them."""
+
     replicas: list[ReplicaTrace]
-    """A log has one replica, and each recording is one."""
+    """One replica for a log, and one for each recording."""
     findings: list[str]
-    """These sentences tell the user what was inferred, and what was left out."""
+    """The sentences that tell the user what was inferred, and what was left out."""
     labels: dict[str, Labels] = field(default_factory=dict)
-    """Fields such as `tenant` are kept here, apart from the trace that policies see."""
+    """Fields such as `tenant`, which are kept out of the trace that policies see."""
     has_clock: bool = True
-    """Without one, the arrivals are made up."""
+    """Whether the source has times. If not, the arrivals are made up."""
     tells_replies: bool = False
-    """The replies' hashes are the source's own, so nothing is assumed about their return."""
+    """Whether the source has the replies' hashes, so that nothing is assumed about their return."""
     open_keys: dict[str, tuple[Any, ...]] = field(default_factory=dict)
-    """The times rest on a guess at each of these keys. Its other values suit the log as well."""
+    """The options that were guessed, each with its other values that suit the log as well."""
     has_delay: Bools | None = None
-    """In a log that states its conversations, these requests state their pauses too."""
+    """Which requests state their pauses, if the log states its conversations."""
 
 
 def read_trace(path: str | Path, skip_bad_rows: bool = False, **options: Any) -> Trace:
     """Read the requests of a log or of one recording.
 
-    The options override what is inferred, as the keys of `wakman analyze` do: `format`,
-    `block_size`, `time_unit`, `chained`, `turns`, `start_gap`, `replies`, `replicas` and
-    `subagent_clock`. With `skip_bad_rows`, rows that cannot be used are left out. Their count comes
-    as a warning, and so does any doubt about the log's clock.
+    Any doubt about the log's clock comes as a warning, and so does the count of rows left out.
+
+    Args:
+        path: A file, which may be gzipped, or a folder of files. The content tells the format.
+        skip_bad_rows: Whether to leave out rows that cannot be used, instead of stopping.
+        **options: Values that override what is inferred, as the keys of `wakman analyze` do:
+            `format`, `block_size`, `time_unit`, `chained`, `turns`, `start_gap`, `replies`,
+            `replicas` and `subagent_clock`.
+
+    Returns:
+        The requests in the order of their arrival, with a hash for each block.
+
+    Raises:
+        WakmanError: If an option is unknown, if `path` holds several recordings that are not
+            merged, or if a file is unreadable, ambiguous or over a limit.
     """
     for name in options.keys() - vars(ReadOptions()).keys():
         raise unknown("option", name, vars(ReadOptions()))

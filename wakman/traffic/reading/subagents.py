@@ -12,22 +12,22 @@ _IMPOSSIBLE = 10  # A second outside a subagent's life weighs this many of a lat
 
 @dataclass(slots=True)
 class LoggedAgent:
-    """This is a conversation's main agent, or a subagent. Its times are as they were written."""
+    """A conversation's main agent or a subagent, with its times as they were written."""
 
     conversation: int
     parent: int
-    """The agent that started it, or NONE."""
+    """The agent that started this one, or NONE."""
     entry_time: float = 0.0
     seconds: float = math.inf
-    """It ran for this long, where its entry tells."""
+    """The agent's duration, where its entry states one."""
     times: dict[int, float] = field(default_factory=dict)
-    """A subagent has the time of each of its rows here, unless that is a date."""
+    """The time of each of a subagent's rows, unless the times are dates."""
 
 
 def choose_clocks(agents: Sequence[LoggedAgent], per_second: int) -> dict[int, str]:
     """Return the clock of each conversation that has subagents.
 
-    It is the one under which they start soon after their entries, and stay within their durations.
+    Under the right clock, subagents start soon after their entries and stay within their durations.
     Where a conversation leaves that open, the whole log decides.
     """
     misfits: dict[int, list[float]] = defaultdict(lambda: [0.0, 0.0])
