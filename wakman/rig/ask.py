@@ -11,14 +11,12 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from wakman.errors import UnplannedError, WakmanError
-from wakman.models.config import find_config, read_config, work_out
+from wakman.models.config import QUANTIZATION, find_config, read_config, read_model, work_out
 from wakman.models.plan import FORMAT, Plan, plan_from
 from wakman.names import CPU_PLATFORM_VARIABLE
 from wakman.rig.in_process import LOOPBACK, NO_TELEMETRY
 from wakman.vllm.entry_points import ABSENT_GPU
 from wakman.vllm.platforms import only_our_platform
-
-_QUANTIZATION = "hf_quant_config.json"
 
 
 def plan_config(
@@ -28,10 +26,11 @@ def plan_config(
     stages: int = 1,
     warn: Callable[[str], None] = lambda _: None,
 ) -> Plan:
-    """`path` is a model's `config.json`, or what `doctor --json` printed."""
-    config = read_config(path)
-    if (weights := path.with_name(_QUANTIZATION)).is_file():
-        config.setdefault("quantization_config", read_config(weights).get("quantization"))
+    """Plan the cache for a model's `config.json`, or read the plan that `doctor --json` printed.
+
+    vLLM makes the plan where it is installed, and `work_out` does where vLLM is absent or fails.
+    """
+    config = read_model(path)
     with _naming(path):
         if config.get("format") == FORMAT:
             if dtype or tensor_parallel * stages > 1:
@@ -47,7 +46,7 @@ def plan_config(
         options.append(f"--kv-cache-dtype={dtype}")
     try:
         return plan_served(str(path), options)
-    except WakmanError as error:  # It may have failed on the weights' format, or on its own code.
+    except WakmanError as error:  # vLLM may refuse the weights' format or the model's own code.
         with suppress(WakmanError):
             plan = work_out(config, dtype, tensor_parallel, stages)
             warn(f"Warning: {error}. So its cache is worked out from its config")
@@ -56,7 +55,7 @@ def plan_config(
 
 
 def plan_served(model: str, options: Sequence[str]) -> Plan:
-    """Ask vLLM what `vllm serve` would plan on an H100. That takes some seconds."""
+    """Ask vLLM what `vllm serve` would plan on an H100, in a process of its own."""
     path = find_config(model)
     config = read_config(path) if path and (path.exists() or path == Path(model)) else None
     with TemporaryDirectory() as folder, _naming(model):
@@ -70,7 +69,7 @@ def plan_served(model: str, options: Sequence[str]) -> Plan:
             model = str(Path(folder, "model"))
             Path(model).mkdir()
             Path(model, "config.json").write_text(json.dumps(config))
-            if (weights := path.with_name(_QUANTIZATION)).is_file():
+            if (weights := path.with_name(QUANTIZATION)).is_file():
                 Path(model, weights.name).symlink_to(weights.resolve())
         answer = Path(folder, "answer.json")
         command = [sys.executable, "-P", "-m", "wakman.rig.planner", str(answer), model, *options]
@@ -90,7 +89,7 @@ def can_ask_vllm() -> bool:
 
 
 def planner_environment(folder: Path) -> dict[str, str]:
-    """With no visible device vLLM keeps Triton, which its models import, and touches no GPU."""
+    """Return the planner's variables, under which vLLM keeps Triton but sees no GPU."""
     environment = os.environ | NO_TELEMETRY | LOOPBACK
     environment |= {CPU_PLATFORM_VARIABLE: ABSENT_GPU, "CUDA_VISIBLE_DEVICES": ""}
     environment |= {"VLLM_CACHE_ROOT": str(folder), "VLLM_TARGET_DEVICE": "cuda"}

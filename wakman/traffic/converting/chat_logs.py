@@ -19,6 +19,7 @@ from wakman.traffic.converting.templates import TemplateRenderer
 from wakman.traffic.converting.values import Object, digest_of
 from wakman.traffic.reading import limits
 from wakman.traffic.reading.fields import (
+    NUMBER,
     TIME_UNITS,
     check_time_unit,
     epoch_unit,
@@ -32,10 +33,12 @@ from wakman.traffic.recording.rekey import Rekeyer
 _LOST_BITS = 11  # What remains is exact as a double, in which some JSON tools hold numbers.
 
 Render = Callable[[Call, Object], list[int]]
-"""This gives the tokens of a call's prompt as vLLM does, or raises a `WakmanError`."""
+"""A function that gives the tokens of a call's prompt as vLLM does, or raises `WakmanError`."""
 
 
 class Converter:
+    """A converter that tokenizes each logged request, and gives keyed hashes of its blocks."""
+
     def __init__(
         self,
         tokenizer: Any,
@@ -103,7 +106,7 @@ class Converter:
         except WakmanError:
             raise WakmanError("timestamp must be a number, or a date in ISO 8601") from None
         unit = self._time_unit or fields.get("time_unit") or epoch_unit(time)
-        if spelling != "a number":
+        if spelling != NUMBER:
             unit = "s"
         elif unit is None and time:
             raise SetupError(
