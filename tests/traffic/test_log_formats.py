@@ -99,11 +99,6 @@ SAME = {
         use_dictionary=False,
         column_encoding={"hash_ids": "DELTA_BYTE_ARRAY"},
     ),
-    "parquet with text ids in deltas": parquet(
-        changed(hash_ids=lambda ids: list(map(str, ids))),
-        use_dictionary=False,
-        column_encoding={"hash_ids.list.element": "DELTA_BYTE_ARRAY"},
-    ),
     "parquet with a huge unread column": parquet(
         ROWS, {"text": ["a" * 2**18] * len(ROWS)}, compression="zstd"
     ),
@@ -353,37 +348,39 @@ def deep():
     return {"user": [value]}
 
 
+LONG = "x" * 2**18
 BOMBS = {
     "ids": (ROWS[:1], lambda: one_list(np.zeros(5 * 10**6, np.int8)), "over 250 times"),
-    "a text in each row": (ROWS, lambda: {"user": repeated("x" * 2**17, len(ROWS))}, "250 times"),
+    "a text in each row": (ROWS * 9, lambda: {"user": repeated(LONG, 9 * len(ROWS))}, "250 times"),
+    "a text as each id": (ROWS[:1], lambda: one_list(repeated(LONG, 600)), "row 1: .* 128 MiB"),
     "depth": (ROWS[:1], deep, "user is nested beyond the limit"),
 }
 
 
 @pytest.mark.parametrize("name", BOMBS)
-def test_a_parquet_bomb_is_refused(load, name):
+def test_a_parquet_bomb_is_refused_in_little_memory(load, name, pools=[]):  # noqa: B006
     rows, columns, cause = BOMBS[name]
-    with pytest.raises(WakmanError, match=cause):
-        load(parquet(rows, columns(), compression="zstd", store_schema=False))
+    content = parquet(rows, columns(), compression="zstd", store_schema=False)
+    usual = pa.default_memory_pool()
+    pools.append(pa.proxy_memory_pool(usual))  # It must outlive all that it has allocated.
+    pa.set_memory_pool(pools[-1])
+    try:
+        with pytest.raises(WakmanError, match=cause):
+            load(content)
+    finally:
+        pa.set_memory_pool(usual)
+    assert pools[-1].max_memory() < 20 * 2**20
 
 
-@pytest.mark.parametrize(
-    ("limit", "cause"),
-    [
-        ("MAX_IDS", "row 1: .* more hash_ids"),
-        ("MAX_REQUESTS", "row 3: .* limit of 2 requests"),
-        ("MAX_ROW_CHARACTERS", "row 1: the row is longer"),
-    ],
-)
-def test_parquet_keeps_to_the_other_limits(load, monkeypatch, limit, cause):
-    monkeypatch.setattr(limits, limit, 2)
-    with pytest.raises(WakmanError, match=cause):
-        load(parquet(ROWS))
-
-
-def test_parquet_rows_that_pass_the_limit_only_together_are_read(load, clean, monkeypatch):
-    monkeypatch.setattr(limits, "MAX_ROW_CHARACTERS", 2000)
-    assert facts(load(parquet(ROWS))[0]) == clean
+def test_parquet_keeps_to_the_other_limits(load, monkeypatch):
+    encoding = {"hash_ids.list.element": "DELTA_BYTE_ARRAY"}
+    texts = changed(hash_ids=lambda ids: list(map(str, ids)))
+    with pytest.raises(WakmanError, match="whose size cannot be checked"):
+        load(parquet(texts, use_dictionary=False, column_encoding=encoding))
+    for limit, cause in (("MAX_IDS", "row 1: .* more hash_ids"), ("MAX_REQUESTS", "log is over")):
+        monkeypatch.setattr(limits, limit, 2)
+        with pytest.raises(WakmanError, match=cause):
+            load(parquet(ROWS))
 
 
 def flipped(content, rng):

@@ -1,4 +1,4 @@
-"""Reads a Parquet file as rows, and checks the size of each batch that pyarrow has unpacked."""
+"""Reads a Parquet file as rows, within the limits that hold for text."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,8 +10,13 @@ from wakman.traffic.reading.formats import names_to_read
 from wakman.traffic.reading.rows import Row
 from wakman.traffic.reading.sources import check_unpacked, open_unpacked
 
-_BATCH_BYTES, _BATCH_ROWS = 2**20, 1024
+_VALUE_BYTES = 8
+"""A number, or a reference to some text, takes this much once it is unpacked."""
+_CONTAINER_BYTES = limits.MAX_ROW_CHARACTERS // limits.MAX_BRACKETS + 1
+"""At this size, a row within the limit of its length is within that of its objects and lists."""
+_BATCH_BYTES, _BATCH_ROWS = 8 * 2**20, 1024
 _MAX_UNREAD_NAMES = 100
+_ADVICE = "save it as JSON Lines"
 
 
 def is_parquet(path: Path) -> bool:
@@ -43,10 +48,8 @@ def _rows(path: Path, stream: Any) -> Iterator[Row]:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    file = pq.ParquetFile(
-        stream, pre_buffer=False, coerce_int96_timestamp_unit="us", page_checksum_verification=True
-    )
-    names, stated_rows = file.schema_arrow.names, file.metadata.num_rows
+    file, packed = pq.ParquetFile(stream, pre_buffer=False), path.stat().st_size
+    names, footer = file.schema_arrow.names, file.metadata
     columns = names_to_read(names)
     if len(set(columns)) < len(columns):
         raise WakmanError(f"{path}: two columns are named {max(columns, key=columns.count)}")
@@ -57,22 +60,96 @@ def _rows(path: Path, stream: Any) -> Iterator[Row]:
     if not columns:
         yield Row(1, unread)
         return
-    number, unpacked, packed = 0, 0, path.stat().st_size
-    # A row can be a whole conversation, so a batch is also limited by its share of the file.
-    batch_rows = max(1, min(_BATCH_ROWS, _BATCH_BYTES * stated_rows // packed))
-    for stored in file.iter_batches(batch_rows, columns=columns, use_threads=False):
-        stored.validate(full=True)
-        batch = stored.select(columns).cast(schema)
-        check_unpacked(path, unpacked := unpacked + batch.nbytes, packed, "save it as JSON Lines")
-        # Python's objects take several times the memory, so a large batch goes a row at a time.
-        is_small = batch.nbytes <= limits.MAX_ROW_CHARACTERS // 8
-        for part in [batch] if is_small else (batch.slice(at, 1) for at in range(len(batch))):
-            if part.nbytes > limits.MAX_ROW_CHARACTERS:
-                raise WakmanError(f"{path}, row {number + 1}: {limits.row_too_long()}")
-            for values in part.to_pylist():
-                yield Row(number := number + 1, unread | values)
-    if number != stated_rows:
-        raise WakmanError(f"{path} is damaged: it has {number:,} of its {stated_rows:,} rows")
+    leaves = {
+        place: leaf
+        for place, leaf in enumerate(map(file.schema.column, range(footer.num_columns)))
+        if leaf.path.partition(".")[0] in columns
+    }
+    batch_rows, texts = _plan(path, file, leaves)
+    # Text stays in dictionaries until it is measured, since every row may repeat a long one.
+    file = pq.ParquetFile(
+        stream,
+        metadata=footer,
+        read_dictionary=texts,
+        pre_buffer=False,
+        coerce_int96_timestamp_unit="us",
+        page_checksum_verification=True,
+    )
+    number = unpacked = 0
+    for group, rows in enumerate(batch_rows):
+        for batch in file.iter_batches(rows, [group], columns, use_threads=False):
+            batch.validate(full=True)
+            for part, size in _parts(batch):
+                if size > limits.MAX_ROW_CHARACTERS:
+                    raise WakmanError(f"{path}, row {number + 1}: {limits.row_too_long()}")
+                check_unpacked(path, unpacked := unpacked + size, packed, _ADVICE)
+                for values in part.select(columns).cast(schema).to_pylist():
+                    yield Row(number := number + 1, unread | values)
+    if number != footer.num_rows:
+        raise WakmanError(f"{path} is damaged: it has {number:,} of its {footer.num_rows:,} rows")
+
+
+def _plan(path: Path, file: Any, leaves: dict[int, Any]) -> tuple[list[int], list[int]]:
+    """Refuse a file whose footer is over the limits, before any of it is unpacked.
+
+    Return the rows of a batch in each row group, and the columns to read as dictionaries.
+    """
+    footer = file.metadata
+    if footer.num_rows > limits.MAX_REQUESTS:
+        raise WakmanError(f"{path} is over the limit of {limits.MAX_REQUESTS:,} requests")
+    texts = {place for place, leaf in leaves.items() if leaf.physical_type == "BYTE_ARRAY"}
+    batch_rows, total = [], 0
+    for number in range(footer.num_row_groups):
+        # Damaged metadata aborts the process in `column`. A batch of no rows raises for it first.
+        next(file.reader.iter_batches(0, [number], list(leaves), use_threads=False), None)
+        group, size, longest = footer.row_group(number), 0, 0
+        for place, leaf in leaves.items():
+            chunk = group.column(place)
+            width = max(_VALUE_BYTES, leaf.length)
+            size += max(0, chunk.total_uncompressed_size, chunk.num_values * width)
+            # Each such text may repeat the one before it, and pyarrow unpacks them all at once.
+            if "DELTA_BYTE_ARRAY" in chunk.encodings and leaf.physical_type == "BYTE_ARRAY":
+                if leaf.max_repetition_level:
+                    raise WakmanError(
+                        f"{path}: {leaf.path} is a list of texts in DELTA_BYTE_ARRAY, whose size "
+                        f"cannot be checked; use another encoding, or {_ADVICE}"
+                    )
+                texts.discard(place)
+                longest += max(0, chunk.total_uncompressed_size)
+            if "DELTA_LENGTH_BYTE_ARRAY" in chunk.encodings:
+                texts.discard(place)
+        total += size
+        usual = _BATCH_BYTES * group.num_rows // (size + 1)
+        batch_rows.append(
+            max(1, min(_BATCH_ROWS, usual, limits.MAX_ROW_CHARACTERS // (longest + 1)))
+        )
+    check_unpacked(path, total, path.stat().st_size, _ADVICE)
+    return batch_rows, sorted(texts)
+
+
+def _parts(batch: Any) -> Iterator[tuple[Any, int]]:
+    """Yield the batch in parts that are small or have one row, each with its unpacked bytes."""
+    size, half = sum(map(_unpacked_bytes, batch.columns)), len(batch) // 2
+    if size <= min(2 * _BATCH_BYTES, limits.MAX_ROW_CHARACTERS) or not half:
+        yield batch, size
+    else:
+        yield from _parts(batch.slice(0, half))
+        yield from _parts(batch.slice(half))
+
+
+def _unpacked_bytes(values: Any) -> int:
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    if pa.types.is_dictionary(values.type):
+        if not pa.types.is_primitive(values.type.value_type):
+            lengths = pc.binary_length(values.dictionary).take(values.indices)
+            return _VALUE_BYTES * len(values) + (pc.sum(lengths).as_py() or 0)
+    elif pa.types.is_struct(values.type):
+        return _CONTAINER_BYTES * len(values) + sum(map(_unpacked_bytes, values.flatten()))
+    elif values.type.num_fields:
+        return _CONTAINER_BYTES * len(values) + _unpacked_bytes(values.flatten())
+    return max(_VALUE_BYTES * len(values), values.nbytes)
 
 
 def _plain_type(column: str, kind: Any, depth: int = 1) -> Any:
@@ -89,7 +166,7 @@ def _plain_type(column: str, kind: Any, depth: int = 1) -> Any:
     if types.is_dictionary(kind):
         return _plain_type(column, kind.value_type, depth)
     if types.is_fixed_size_binary(stored := getattr(kind, "storage_type", kind)):
-        return stored  # A UUID is stored as 16 bytes.
+        return stored  # A UUID is one of these.
     if kind in (pa.binary(), pa.large_binary(), pa.binary_view()):
         return pa.large_binary()
     is_spelled = types.is_timestamp(kind) or types.is_date(kind) or types.is_decimal(kind)
