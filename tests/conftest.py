@@ -18,19 +18,19 @@ def _folder_in(variable, contents):
 
 @pytest.fixture(scope="session")
 def public_traces():
-    """The folder of public traces and reference counts that docs/results.md describes."""
+    """The folder of public traces and reference counts that docs/architecture.md describes."""
     return _folder_in("WAKMAN_TRACES", "public traces")
 
 
 @pytest.fixture(scope="session")
 def gpu_runs():
-    """The folder of measured runs that docs/costs.md describes."""
+    """The folder of measured runs that docs/architecture.md describes."""
     return _folder_in("WAKMAN_GPU_RUNS", "runs on GPUs")
 
 
 @pytest.fixture(scope="session")
 def public_models():
-    """The folder of models' configs that docs/models.md describes."""
+    """The folder of models' configs that docs/architecture.md describes."""
     return _folder_in("WAKMAN_MODELS", "models' configs")
 
 

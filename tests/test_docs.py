@@ -31,6 +31,8 @@ PAGES = {path.stem: path for path in [ROOT / "README.md", *sorted(ROOT.glob("doc
 PROGRAMS = ("wakman", "make", "vllm", "curl", "export", "echo", "kill")
 
 VERBS_WITH_VLLM = ("check", "convert", "doctor", "serve", "warm")
+SPLIT_PAGES = ("README", "costs", "simulation", "traces")
+"""On these pages no other command depends on those that need vLLM, so the two sets run apart."""
 
 LESS_TRAFFIC = ["workload.seconds=30", "workload.length_scale=0.02"]
 OWN_TRAFFIC = ("workload", "trace=", "experiment=")
@@ -45,8 +47,7 @@ STAND_INS = {
     "hydra.launcher.partition=cpu": "hydra.launcher.nodes=1",
     "seed=range(0,10)": "seed=range(0,1)",
     "seed=0,1,2": "seed=0",
-    "load.users=4,16": "load.users=4",
-    "cache.tokens=262144,524288,1048576": "cache.tokens=262144",
+    "load.users=8,16,24": "load.users=8",
     "parameters.fewest_uses.most_uses=2,4,8": "parameters.fewest_uses.most_uses=2",
     "agent=linucb,ppo": "agent=linucb",
     "cases=[overload,aisimulate,duration]": "cases=[duration]",  # test_bench.py runs them all.
@@ -76,19 +77,35 @@ def commands_of(page):
 
 
 def needs_vllm(words):
-    is_served = words[0] == "vllm" or "&" in words
-    return is_served or "engine=vllm" in words or words[1] in VERBS_WITH_VLLM
+    is_served = words[0] in ("vllm", "curl", "export") or "&" in words
+    return is_served or {"engine=vllm", "engine=server"} & set(words) or words[1] in VERBS_WITH_VLLM
 
 
 def runs():
-    """The monitoring page needs the server that the page on engines starts."""
-    for page in sorted(set(PAGES) - {"monitoring"}):
-        commands = commands_of(page) + (commands_of("monitoring") if page == "engines" else [])
-        if page == "serving":  # The README has that line too.
-            commands.remove(next(words for words in commands_of("README") if words[0] == "vllm"))
+    """Yield each page's commands, less the slow ones that another page runs already."""
+    pages = {page: commands_of(page) for page in sorted(PAGES)}
+    for page in ("architecture", "serving"):
+        pages[page] = [words for words in pages[page] if words not in pages["README"]]
+    monitoring = pages.pop("monitoring")
+    pages["simulation"] += [words for words in monitoring if words not in pages["simulation"]]
+    for page in SPLIT_PAGES:
+        pages[f"{page}.vllm"] = [words for words in pages[page] if needs_vllm(words)]
+        pages[page] = [words for words in pages[page] if not needs_vllm(words)]
+    for name, commands in pages.items():
         marks = [pytest.mark.vllm] if any(map(needs_vllm, commands)) else []
         if commands:
-            yield pytest.param(page, commands, id=page, marks=marks)
+            yield pytest.param(name.removesuffix(".vllm"), commands, id=name, marks=marks)
+
+
+def name_of_file(text):
+    """A block that begins with a comment such as `# idea.yaml` is a file that commands name."""
+    found = re.match(r"# (\w+\.(?:py|yaml))\n", text)
+    return found and found[1]
+
+
+def example_of(page):
+    texts = [text for language, text in blocks_of(page) if language == "python"]
+    return "".join(text for text in texts if not name_of_file(text))
 
 
 def lay_out_what_the_pages_name(page):
@@ -114,15 +131,15 @@ def lay_out_what_the_pages_name(page):
     Path("log.csv.gz").write_bytes(gzip.compress("\n".join(table).encode()))
     shape = {"num_hidden_layers": 32, "hidden_size": 4096, "num_attention_heads": 32}
     shape |= {"intermediate_size": 14336, "vocab_size": 128256}
-    Path("config.json").write_text(json.dumps(shape))
+    Path("config.json").write_text(json.dumps(shape | {"model_type": "llama"}))
     Path("docs").symlink_to(ROOT / "docs")
     if page == "costs":
         save(log_rows(count=40, gap=1.0), "latencies.csv")
-    if page == "traces":
+    if page == "planning":
         shutil.copy(ROOT / "tests" / "samples" / "recording-v1.rec", "traffic.rec")
     for language, text in blocks_of(page):
-        if language == "yaml":
-            Path(text.splitlines()[0].removeprefix("# ")).write_text(text)
+        if name := name_of_file(text):
+            Path(name).write_text(text)
         if language == "json" and "messages" in text:
             Path("requests.jsonl").write_text(text)
 
@@ -234,11 +251,9 @@ def test_each_command_runs(page, commands, tmp_path, monkeypatch, capsys):
             shell.run(words)
 
 
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if any(kind == "python" for kind, _ in blocks_of(page))]
-)
+@pytest.mark.parametrize("page", list(filter(example_of, PAGES)))
 def test_each_example_runs(page, tmp_path):
-    code = "".join(text for language, text in blocks_of(page) if language == "python")
+    code = example_of(page)
     assert not re.search(r"\bfetch\b", code), "no test may reach a real host"
     subprocess.run([sys.executable, "-c", code.replace("10_000", "10")], cwd=tmp_path, check=True)
 
@@ -251,10 +266,14 @@ def test_the_examples_import_public_names_alone():
         assert set(names.split(", ")) <= {*import_module(module).__all__, "api"}
 
 
-@pytest.mark.parametrize("page", PAGES)
+@pytest.mark.parametrize(
+    "page",
+    [*PAGES.values(), ROOT / "CHANGELOG.md", ROOT / "results" / "README.md"],
+    ids=lambda page: str(page.relative_to(ROOT)),
+)
 def test_each_link_leads_somewhere(page):
-    for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", PAGES[page].read_text()):
-        path = PAGES[page].parent / target if target else PAGES[page]
+    for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / target if target else page
         assert path.exists(), target
         if anchor:
             headings = re.findall(r"^#+ (.*)", path.read_text(), re.M)

@@ -1,7 +1,7 @@
 """Fits the shipped costs to NVIDIA's benchmarks of vLLM on H100s, and prints their errors.
 
-Run it as `python -m wakman.scripts.research.fit_presets TABLE`. docs/costs.md says where the table
-is from.
+Run it as `python -m wakman.scripts.research.fit_presets TABLE`. docs/results.md says where the
+table is from.
 """
 
 from argparse import ArgumentParser

@@ -38,7 +38,7 @@ def test_a_preset_has_its_source_and_the_error_that_the_manual_gives(name):
     facts = json.loads((PRESETS / f"{name}.json").read_text())["about"]
     assert facts["source"] == fit_presets.SOURCE and load_costs(name).fitted_context
     errors = " | ".join(f"{facts['error'][f'{each}_median']:.1%}" for each in ("tpot", "ttft"))
-    manual = (ROOT / "docs" / "costs.md").read_text()
+    manual = (ROOT / "docs" / "results.md").read_text()
     assert re.search(rf"`{name}` \| \d+ \| {re.escape(errors)} \|", manual)
 
 

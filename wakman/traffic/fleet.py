@@ -15,7 +15,7 @@ class Fleet:
     replicas: int = 1
     router: str = "cache_aware"
     """`round_robin` takes the replicas in turn, and the sticky ones keep a conversation on one.
-    The cache-aware ones follow a prompt's prefix. docs/fleets.md has the rules."""
+    The cache-aware ones follow a prompt's prefix. docs/simulation.md has the rules."""
 
     def __post_init__(self) -> None:
         if not 0 < whole_number("fleet.replicas", self.replicas) <= MAX_REPLICAS:

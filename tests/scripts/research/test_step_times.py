@@ -23,7 +23,7 @@ from wakman.traffic.costs import REFERENCE, Costs
 TABLE = ROOT / "results" / "gpu-steps" / "results.csv"
 REPEAT = TABLE.parent / "repeat" / "results.csv"
 SAMPLE = TABLE.parent / "sampled.csv"
-MANUAL = (ROOT / "docs" / "costs.md").read_text()
+MANUAL = (ROOT / "docs" / "results.md").read_text()
 PLANNED = sorted(time_steps.planned_steps(LLAMA_8B.pool_tokens))
 
 
