@@ -46,7 +46,7 @@ def long_errors(steps):
 
 
 def test_a_tiny_model_is_timed_without_wakman(tmp_path):
-    script, out = ROOT / "scripts" / "time_steps.py", tmp_path / "steps.csv"
+    script, out = ROOT / "scripts/research/time_steps.py", tmp_path / "steps.csv"
     code = (
         "import runpy, sys; sys.modules['wakman'] = None; "
         f"runpy.run_path({str(script)!r}, run_name='__main__')"

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from wakman.arrays import Floats, Int64s
+from wakman.arrays import NONE, Floats, Int64s
 from wakman.traffic.conversations import usual_reply_seconds
 from wakman.traffic.reading import limits
 from wakman.traffic.reading.fields import NO_TIME, NUMBER, TIME_UNITS
@@ -50,13 +50,19 @@ def made_up_seconds(log: Log) -> Floats:
     return (np.cumsum(gaps) - gaps) * min(1, limits.MAX_SECONDS / 2 / gaps.sum())
 
 
-def add_delays(log: Log, seconds: Floats, unit: str, parents: Int64s) -> None:
-    """Put each row that has a delay and no time after the reply to its turn before."""
+def add_delays(log: Log, seconds: Floats, unit: str, parents: Int64s, has_clock: bool) -> None:
+    """Put each row that has a delay and no time after the reply to its turn before.
+
+    With no clock, the turns that follow such a row move too, so that none overtakes it.
+    """
     replies = usual_reply_seconds(log.prompts().output_tokens)
     per_second = delays_per_second(log, unit)
-    for row, delay in log.delays.items():
-        before = parents[row]
-        seconds[row] = seconds[before] + replies[before] + delay / per_second[row]
+    for row in log.delays if has_clock or not log.delays else np.flatnonzero(parents != NONE):
+        ended = seconds[parents[row]] + replies[parents[row]]
+        if row in log.delays:
+            seconds[row] = ended + log.delays[row] / per_second[row]
+        else:
+            seconds[row] = max(seconds[row], ended)
 
 
 def delays_per_second(log: Log, unit: str) -> Int64s:

@@ -173,7 +173,7 @@ def _read_log(
     if is_open:
         findings.append(clocks.open_unit_warning(log, unit))
         open_keys["time_unit"] = ("s" if unit == "ms" else "ms",)
-    clocks.add_delays(log, seconds, unit, parents)
+    clocks.add_delays(log, seconds, unit, parents, has_clock)
     if log.delays:
         findings.append(f"{len(log.delays):,} turns have a delay, counted from a reply's end")
     rows, conversations = log.optional("conversation")
