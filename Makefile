@@ -62,7 +62,7 @@ lint: $(VENV)/.all
 	$(BIN)/ruff format --check .
 	rm -rf build/typed && mkdir -p build/typed/wakman
 	ln -s "$(CURDIR)"/wakman/* build/typed/wakman/
-	for part in agents conf envs scripts scripts/api; do ln -s "$(CURDIR)/$$part" build/typed/wakman/; done
+	for part in agents conf envs scripts; do ln -s "$(CURDIR)/$$part" build/typed/wakman/; done
 	cd build/typed && ../../$(BIN)/mypy --config-file ../../pyproject.toml \
 		--cache-dir ../../.mypy_cache -p wakman
 
@@ -106,6 +106,6 @@ $(VENV)/.base: pyproject.toml constraints.txt | $(BIN)/uv
 	touch $@
 
 $(VENV)/.all: pyproject.toml constraints.txt | $(BIN)/uv
-	$(INSTALL) --editable ".[convert,parquet,rl,slurm,wandb,vllm,dev]" vllm==$(VLLM)
+	$(INSTALL) --editable ".[convert,optuna,parquet,rl,slurm,wandb,vllm,dev]" vllm==$(VLLM)
 	$(INSTALL_PEERS)
 	touch $@ $(VENV)/.base

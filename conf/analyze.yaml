@@ -1,5 +1,4 @@
 defaults:
   - schema
-  - cache: full
-  - timing: paced
-  - _self_
+  - cache: null
+  - timing: null

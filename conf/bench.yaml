@@ -1,7 +1,7 @@
 defaults:
   - schema
   - workload: paper20
-  - cache: full
+  - cache: null
   - _self_
 
 workload:

@@ -1,5 +1,4 @@
 defaults:
   - schema
-  - cache: full
+  - cache: null
   - timing: batched
-  - _self_

@@ -1,13 +1,17 @@
+# A group that is null keeps the defaults of schema.py.
 defaults:
   - schema
-  - cache: full
-  - timing: paced
-  - engine: sim
-  - arms: all
-  - workload: paper20  # This comes after the groups that it may override.
-  - wandb: disabled
+  - cache: null
+  - timing: null
+  - engine: null
+  - arms: null
+  - workload: paper20  # A workload comes after the groups that it may override.
+  - wandb: null
   - _self_
   - optional experiment: null
   - override hydra/launcher: joblib
+  - override hydra/hydra_logging: none
+  - override hydra/job_logging: none
 
-agents: [lru, s3fifo, s3fifo_drain, arc, return_time, wakman, auto, linucb, ppo]
+hydra:
+  output_subdir: null

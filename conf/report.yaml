@@ -1,4 +1,3 @@
 defaults:
   - schema
-  - wandb: disabled
-  - _self_
+  - wandb: null

@@ -14,59 +14,73 @@ from wakman.conf.traffic_schema import (
     Convert,
     Fetch,
     ModelSettings,
-    Output,
     TrafficSettings,
 )
 from wakman.engines.settings import EngineSettings
 from wakman.engines.spec import ReplicaConfig, RunSpec
 from wakman.errors import WakmanError, check_patience, require_positive
 from wakman.experiments.report.tracking import WandbSettings
+from wakman.experiments.runs.invocation import Output
 from wakman.names import DEFAULT_ARMS
 from wakman.selection.monitor import SHADOW_TOKENS, STEP_SECONDS
 from wakman.traffic.fleet import Fleet
 from wakman.traffic.load import Load, Slo
 from wakman.traffic.timing import Timing
 
-_FROM_YAML: Any = "???"  # Hydra requires a value for it, which the verb's YAML file gives.
+_AGENTS = ("lru", "s3fifo", "s3fifo_drain", "arc", "return_time", "wakman", "auto", "linucb", "ppo")
 
 
-@dataclass
-class PolicyRunSettings(TrafficSettings):
+@dataclass(frozen=True, kw_only=True)
+class ServedSettings(AdmissionConfig, ModelSettings):
+    """The replicas that serve some traffic, their load and their gates."""
+
     timing: Timing = field(default_factory=Timing)
     load: Load = field(default_factory=Load)
     slo: Slo = field(default_factory=Slo)
     fleet: Fleet = field(default_factory=Fleet)
+    workers: int | None = None
+
+    def __post_init__(self) -> None:
+        AdmissionConfig.__post_init__(self)
+        ModelSettings.__post_init__(self)
+        if self.workers is not None:
+            require_positive("workers", self.workers)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PolicyRunSettings(ServedSettings, TrafficSettings):
+    """The settings that `compare` and `train` share."""
+
     engine: EngineSettings = field(default_factory=EngineSettings)
     arms: Any = DEFAULT_ARMS
-    max_hold: float = AdmissionConfig.max_hold
     parameters: dict[str, Any] = field(default_factory=dict)
-    """These go by the name of a policy or a selector."""
+    """The parameters of each policy or selector, by its name."""
     extensions: list[str] = field(default_factory=list)
-    workers: int | None = None
     report: bool = True
     wandb: WandbSettings = field(default_factory=WandbSettings)
 
     def __post_init__(self) -> None:
-        if self.workers is not None:
-            require_positive("workers", self.workers)
-        self.check_model()
+        super().__post_init__()
         if not self.timing.batched and (self.gpu or self.timing.costs != Timing.costs):
             raise WakmanError(f"{'gpu' if self.gpu else 'timing.costs'} needs timing=batched")
         self.load.check(self.timing)
-        admission_of(self)
         if self.slo != Slo() and not self.timing.batched:
             raise WakmanError("slo.ttft needs timing=batched, which gives each turn its time")
 
     def run_spec(self) -> RunSpec:
-        cache, admission = self.cache, admission_of(self)
-        tier = cache.tier(self.parameters)
-        replica = ReplicaConfig(cache.tokens, self.timing, cache.layout(), tier, admission)
-        return RunSpec(replica, self.load, self.fleet, self.slo)
+        replica = ReplicaConfig(
+            cache_tokens=self.cache.tokens,
+            timing=self.timing,
+            layout=self.cache.layout(),
+            tier=self.cache.tier(self.parameters),
+            admission=admission_of(self),
+        )
+        return RunSpec(replica, load=self.load, fleet=self.fleet, slo=self.slo)
 
 
-@dataclass
+@dataclass(frozen=True, kw_only=True)
 class Compare(PolicyRunSettings):
-    agents: list[str] = _FROM_YAML
+    agents: list[str] = field(default_factory=lambda: list(_AGENTS))
     seeds: list[int] | None = None
     warm_up: float = 0.0
     pool_factors: list[float] | None = None
@@ -89,10 +103,11 @@ class Compare(PolicyRunSettings):
             raise WakmanError(f"warm_up must be a share from 0 to below 1, not {self.warm_up}")
 
 
-@dataclass
+@dataclass(frozen=True, kw_only=True)
 class Train(PolicyRunSettings):
-    agent: Any = _FROM_YAML
-    steps: int = _FROM_YAML
+    agent: Any = "???"
+    """The settings of one of `LEARNERS`, which train.yaml chooses."""
+    steps: int = 30_000
     seed: int = 0
     reward: str | None = None
     init: str | None = None
@@ -124,21 +139,15 @@ class Train(PolicyRunSettings):
             raise WakmanError(f"cache_spread must be from 1 to 1000, not {self.cache_spread}")
 
 
-@dataclass
-class Planning(ModelSettings):
-    timing: Timing = field(default_factory=Timing)
-    load: Load = field(default_factory=Load)
-    slo: Slo = field(default_factory=Slo)
+@dataclass(frozen=True, kw_only=True)
+class Planning(ServedSettings):
     percentile: int = 90
     pause: float | None = None
     """Users take this many seconds between a reply and their next turn, if no clock tells."""
-    fleet: Fleet = field(default_factory=Fleet)
     tiers: list[float] = field(default_factory=lambda: [2.0, 4.0, 8.0])
-    max_hold: float = AdmissionConfig.max_hold
-    workers: int | None = None
 
     def __post_init__(self) -> None:
-        self.check_model()
+        super().__post_init__()
         if not self.timing.batched:
             raise WakmanError("plan needs timing=batched, which gives each turn its time")
         if self.cache.cpu_policy:
@@ -150,18 +159,15 @@ class Planning(ModelSettings):
         require_positive("pause", self.pause or 0, or_zero=True)
         for times in self.tiers:
             require_positive("each of tiers", times)
-        admission_of(self)
-        if self.workers is not None:
-            require_positive("workers", self.workers)
 
 
-@dataclass
+@dataclass(frozen=True, kw_only=True)
 class Export(Output):
     run: str | None = None
     extensions: list[str] = field(default_factory=list)
 
 
-@dataclass
+@dataclass(frozen=True, kw_only=True)
 class Bench(TrafficSettings):
     cases: list[str] | None = None
     selector: str = "auto"
@@ -170,13 +176,14 @@ class Bench(TrafficSettings):
     extensions: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         _require_distinct("cases", self.cases)
         require_positive("repeats", self.repeats)
         if self.cache.layout() != FULL:
             raise WakmanError("the peers have full attention alone, so bench needs cache=full")
 
 
-@dataclass
+@dataclass(frozen=True, kw_only=True)
 class Reporting(Output):
     runs: str | None = None
     wandb: WandbSettings = field(default_factory=WandbSettings)

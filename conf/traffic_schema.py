@@ -6,6 +6,7 @@ from typing import Any
 from wakman.cache.layout import Layout, make_layout
 from wakman.cache.tier import CpuTier
 from wakman.errors import WakmanError, require_positive, require_share, unknown
+from wakman.experiments.runs.invocation import Output
 from wakman.models.gpus import gpu_named
 from wakman.names import DEFAULT_CACHE_TOKENS
 from wakman.policies.registry import POLICIES
@@ -17,20 +18,22 @@ from wakman.traffic.reading.reader import ReadOptions
 from wakman.traffic.timing import Timing
 
 SIZE_KEYS = ("tokens", "gib", "gib_per_gpu", "blocks")
-"""A pool's size is given by one of these."""
+"""The keys of which one gives a pool's size."""
 
 
-@dataclass
+@dataclass(frozen=True, kw_only=True)
 class Cache:
+    """The size and layout of a replica's pool, and its CPU tier."""
+
     tokens: int = DEFAULT_CACHE_TOKENS
-    """Each cache group has a pool of this size."""
+    """The pool's size, for each cache group."""
     gib: float | None = None
-    """This is the sum over a replica's GPUs."""
+    """The pool's memory, summed over a replica's GPUs."""
     gib_per_gpu: float | None = None
     blocks: int | None = None
-    """These are the usable blocks, of all groups together."""
+    """The usable blocks, of all groups together."""
     dtype: str | None = None
-    """This is the type of the keys and values, where it is not the model's own."""
+    """The type of the keys and values, where it is not the model's own."""
     tensor_parallel_size: int | None = None
     pipeline_parallel_size: int | None = None
     full_groups: int = 1
@@ -41,7 +44,7 @@ class Cache:
     """A model's own groups take the place of those counts."""
     cpu_tokens: int | None = None
     cpu_gib: float | None = None
-    """One of these two gives each replica a CPU tier."""
+    """The size of each replica's CPU tier, in place of `cpu_tokens`."""
     cpu_policy: str | None = None
     """Without one, the tier evicts by the pool's policy."""
 
@@ -69,35 +72,30 @@ class Cache:
         return make_layout(*counts, self.dense, self.groups)
 
 
-@dataclass
-class Output:
-    out: str | None = None
-    overwrite: bool = False
-
-
-@dataclass
+@dataclass(frozen=True, kw_only=True)
 class TraceSettings(ReadOptions, Output):
     trace: str | None = None
 
 
-@dataclass
+@dataclass(frozen=True, kw_only=True)
 class ModelSettings(TraceSettings):
-    """These tell the verbs that advise what serves the traffic."""
+    """Some traffic, and the model and pool that serve it."""
 
     cache: Cache = field(default_factory=Cache)
     model: str | None = None
     gpu: str | None = None
     max_model_len: int | None = None
-    """This is the server's context, where it is not the model's own."""
+    """The server's context, where it is not the model's own."""
 
-    def check_model(self) -> None:
+    def __post_init__(self) -> None:
+        super().__post_init__()
         if self.gpu is not None:
             gpu_named(self.gpu)
         if self.max_model_len is not None:
             require_positive("max_model_len", self.max_model_len)
 
     def vllm_options(self, timing: Timing) -> list[str]:
-        """Return those that the simulated server has, so that a line to paste starts its like."""
+        """Return the options that make vLLM like the simulated server, for a line to paste."""
         cache = self.cache
         values = {
             "tensor-parallel-size": cache.tensor_parallel_size,
@@ -110,12 +108,12 @@ class ModelSettings(TraceSettings):
         return [word for key, value in values.items() if value for word in (f"--{key}", str(value))]
 
 
-@dataclass
+@dataclass(frozen=True, kw_only=True)
 class TrafficSettings(ModelSettings):
     workload: Workload = field(default_factory=Workload)
 
 
-@dataclass
+@dataclass(frozen=True, kw_only=True)
 class Analyze(ModelSettings):
     prefill_rate: float | None = None
     timing: Timing = field(default_factory=Timing)
@@ -123,13 +121,13 @@ class Analyze(ModelSettings):
     workers: int | None = None
 
     def __post_init__(self) -> None:
-        self.check_model()
+        super().__post_init__()
         for name, value in {"prefill_rate": self.prefill_rate, "workers": self.workers}.items():
             if value is not None:
                 require_positive(name, value)
 
 
-@dataclass
+@dataclass(frozen=True, kw_only=True)
 class Convert(Output):
     log: str | None = None
     model: str | None = None
@@ -144,7 +142,7 @@ class Convert(Output):
             raise unknown("renderer", self.renderer, renderers)
 
 
-@dataclass
+@dataclass(frozen=True, kw_only=True)
 class Fetch(Output):
     out: str | None = "traces"
     mirror: str = HOST
@@ -154,7 +152,7 @@ class Fetch(Output):
             raise WakmanError(f"mirror must start with https:// or http://, not {self.mirror!r}")
 
 
-@dataclass
+@dataclass(frozen=True, kw_only=True)
 class Calibrate(Output):
     log: str | None = None
     hold_out: float = 0.5
@@ -171,7 +169,7 @@ class Calibrate(Output):
         ReadOptions(block_size=self.block_size)
         require_positive("cache.tokens", self.cache.tokens)
         if self.time_unit is not None:
-            self.time_unit = check_time_unit(self.time_unit)
+            object.__setattr__(self, "time_unit", check_time_unit(self.time_unit))
         if not self.timing.batched:
             raise WakmanError("calibrate fits the costs of timing=batched, and no other timing")
         if self.timing.costs != Timing.costs:

@@ -1,15 +1,18 @@
+# A group that is null keeps the defaults of schema.py.
 defaults:
   - schema
   - agent: ppo
-  - cache: full
-  - timing: paced
-  - engine: sim
-  - arms: all
-  - workload: random  # This comes after the groups that it may override.
-  - wandb: disabled
+  - cache: null
+  - timing: null
+  - engine: null
+  - arms: null
+  - workload: random  # A workload comes after the groups that it may override.
+  - wandb: null
   - _self_
-  - optional learner_defaults: null
   - optional experiment: null
   - override hydra/launcher: joblib
+  - override hydra/hydra_logging: none
+  - override hydra/job_logging: none
 
-steps: 30000
+hydra:
+  output_subdir: null

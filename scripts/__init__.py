@@ -1,1 +1,1 @@
-"""The command line, its sweeps, and the scripts that rebuild the project's results."""
+"""The command line, the benchmarks, and the scripts that rebuild the project's results."""

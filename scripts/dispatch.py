@@ -1,61 +1,75 @@
 """Runs a verb for the command line or for `wakman.api`.
 
-Its imports are late, because help must be instant and the plain verbs must never load Hydra.
+The imports are late, because help must be instant and the plain verbs must never load Hydra.
 """
 
 import ast
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
+
+from wakman.errors import WakmanError
+
+if TYPE_CHECKING:
+    from wakman.scripts.hydra_bridge.grammar import Request
 
 PLAIN_VERBS = ("check", "serve", "doctor", "warm")
-"""These verbs take ordinary options. The others take an `Invocation`, which Hydra composes."""
+"""The verbs that take ordinary options. The others take an `Invocation`, which Hydra composes."""
+
+VERBS = {
+    "analyze": "wakman.advisor.analyze.verb",
+    "plan": "wakman.advisor.plan.verb",
+    "convert": "wakman.verbs.convert",
+    "fetch": "wakman.verbs.fetch",
+    "calibrate": "wakman.advisor.calibrate.verb",
+    "compare": "wakman.verbs.compare",
+    "train": "wakman.verbs.train",
+    "export": "wakman.verbs.export",
+    "report": "wakman.verbs.report",
+    "bench": "wakman.scripts.benchmarks.verb",
+    **{verb: f"wakman.scripts.verbs.{verb}" for verb in PLAIN_VERBS},
+}
+"""The module of each verb, whose `run` does the work."""
 
 _SWEPT_VERBS = ("compare", "train")
-VERBS = (
-    "analyze",
-    "plan",
-    "convert",
-    "fetch",
-    "calibrate",
-    *_SWEPT_VERBS,
-    "export",
-    "report",
-    "bench",
-    *PLAIN_VERBS,
-)
+_NO_SWEEP = "--multirun works with compare and train, and without --cfg"
 
 
 def help_of(verb: str) -> str | None:
-    """Return the verb's docstring, without the seconds that importing it would take."""
-    return ast.get_docstring(ast.parse((Path(__file__).parent / f"verbs/{verb}.py").read_bytes()))
-
-
-def run_verb(verb: str, arguments: Sequence[str]) -> Path | None:
-    """Run a verb on a command line's words, and return the folder or file that it wrote, if any."""
-    module = import_module(f"wakman.scripts.verbs.{verb}")
+    """Return a verb's help text, without the seconds that importing the verb would take."""
+    scripts = Path(__file__).parent
     if verb in PLAIN_VERBS:
-        return module.run(arguments)
-    from wakman.scripts.hydra_bridge.composition import compose_verb
+        return ast.get_docstring(ast.parse((scripts / f"verbs/{verb}.py").read_bytes()))
+    return (scripts / f"help/{verb}.txt").read_text("utf-8").rstrip()
 
-    if "--cfg" in arguments:
-        words = [word for word in arguments if word != "--cfg"]
-        print(compose_verb(verb, words).invocation.as_yaml())
-        return None
-    if verb in _SWEPT_VERBS:
+
+def run_command(verb: str, arguments: Sequence[str]) -> None:
+    """Run a verb on a command line's words."""
+    if verb in PLAIN_VERBS:
+        import_module(VERBS[verb]).run(arguments)
+        return
+    from wakman.scripts.hydra_bridge.composition import compose_request
+    from wakman.scripts.hydra_bridge.grammar import read_command
+
+    request = read_command(verb, [word for word in arguments if word != "--cfg"])
+    if "--cfg" not in arguments:
+        run_request(request)
+    elif request.sweep is None:
+        print(compose_request(request).invocation.as_yaml())
+    else:
+        raise WakmanError(_NO_SWEEP)
+
+
+def run_request(request: "Request") -> Path:
+    """Run a verb, and return the folder or file that it wrote."""
+    from wakman.scripts.hydra_bridge.composition import compose_request
+
+    module = import_module(VERBS[request.verb])
+    if request.verb in _SWEPT_VERBS:
         from wakman.scripts.sweep import run_or_sweep
 
-        return run_or_sweep(verb, arguments, module.run, module.plan)
-    return module.run(compose_verb(verb, arguments).invocation)
-
-
-def run_with_keywords(
-    verb: str, settings: Mapping[str, Any], sweep: Mapping[str, Iterable[Any]] | None = None
-) -> Path:
-    """Run a verb on Python values, and return the folder or file that it wrote."""
-    from wakman.scripts.hydra_bridge.grammar import words_of
-
-    written = run_verb(verb, words_of(settings, sweep or {}))
-    assert written is not None
-    return written
+        return run_or_sweep(request, module.run, module.plan)
+    if request.sweep is not None:
+        raise WakmanError(_NO_SWEEP)
+    return module.run(compose_request(request).invocation)

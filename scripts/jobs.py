@@ -19,7 +19,7 @@ from wakman.display.plain_text import printable
 from wakman.experiments.runs.locks import locked
 from wakman.experiments.runs.record import record_in
 from wakman.scripts.hydra_bridge.composition import Composition
-from wakman.scripts.hydra_bridge.launcher import launch
+from wakman.scripts.hydra_bridge.plugins import launch
 
 LOG = "log.txt"
 
@@ -28,7 +28,7 @@ _BAR = "{percentage:3.0f}%|{bar}| [{elapsed}<{remaining}{postfix}]"
 
 
 class Task(NamedTuple):
-    """A task is a job's command, in a form that a launcher can send to another machine."""
+    """A job's command, in a form that a launcher can send to another machine."""
 
     folder: Path
     arguments: list[str]
@@ -49,7 +49,7 @@ def run_jobs(
     with ThreadPoolExecutor(1) as thread:
         thread.submit(_show_progress, tasks, ended)
         try:
-            return launch(_run_task, tasks, composition, folder / ".launcher", workers)
+            return launch(_run_task, tasks, composition.hydra, folder / ".launcher", workers)
         finally:
             ended.set()
 

@@ -28,7 +28,7 @@ from io import TextIOWrapper
 from wakman import __version__
 from wakman.display.plain_text import printable
 from wakman.errors import FailedCheckError, WakmanError, unknown
-from wakman.scripts.dispatch import VERBS, help_of, run_verb
+from wakman.scripts.dispatch import VERBS, help_of, run_command
 from wakman.scripts.pipes import outlast_readers
 
 _HELP = {"-h", "--help"}
@@ -62,7 +62,7 @@ def _run(verb: str = "--help", *arguments: str) -> None:
     if _HELP.intersection(arguments):
         print(help_of(verb))
     else:
-        run_verb(verb, arguments)
+        run_command(verb, arguments)
 
 
 if __name__ == "__main__":

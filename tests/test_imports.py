@@ -12,7 +12,7 @@ LAYERS = (
     *("", "jit", "cache", "traffic", "models", "predictor", "admission", "policies"),
     *("simulator", "selection"),
     *("control", "vllm", "rig", "display", "engines", "envs", "experiments", "agents"),
-    *("advisor", "conf", "scripts", "api"),
+    *("conf", "inputs", "advisor", "verbs", "scripts", "api"),
 )
 """A folder may import those before it. The first stands for the files at the top of `wakman/`."""
 
@@ -20,7 +20,7 @@ LAYERS = (
 def module_of(path):
     parts = path.relative_to(ROOT).with_suffix("").parts
     name = ".".join(parts if parts[0] == "wakman" else ("wakman", *parts))
-    return name.removesuffix(".__init__").replace("scripts.api", "api")
+    return name.removesuffix(".__init__")
 
 
 TREES = {
@@ -75,6 +75,6 @@ def test_a_large_library_stays_behind_its_own_folders(libraries, owners):
 
 
 def test_a_verbs_file_holds_just_that_verb():
-    verbs = {module for module in TREES if module.startswith("wakman.scripts.verbs.")}
-    assert verbs == {f"wakman.scripts.verbs.{verb}" for verb in VERBS}
+    verbs = set(VERBS.values())
+    assert verbs <= TREES.keys()
     assert [module for module in TREES if verbs.intersection(imports_of(module))] == []

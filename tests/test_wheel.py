@@ -21,6 +21,8 @@ def test_a_sweep_runs_from_the_wheel_with_a_users_config_folder(tmp_path):
     build = "from setuptools import build_meta; build_meta.build_wheel('dist')"
     subprocess.run([sys.executable, "-c", build], cwd=source, check=True, capture_output=True)
     zipfile.ZipFile(next(source.glob("dist/*.whl"))).extractall(site)
+    assert (site / "wakman/scripts/help/compare.txt").is_file()
+    assert not (site / "wakman/scripts/research").exists()
     for path in ROOT.glob("wakman/rig/weightless_model/*"):
         assert (site / path.relative_to(ROOT)).is_file()
     for compiled in (ROOT / "wakman").rglob("*.nb[ci]"):  # Only to save a minute of compiling.

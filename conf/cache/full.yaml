@@ -1,2 +1,2 @@
-# Full attention in every layer, so one group of blocks.
-tokens: 524288
+# Full attention in every layer, so one group of blocks. These are the schema's defaults.
+{}

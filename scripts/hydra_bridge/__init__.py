@@ -1,1 +1,1 @@
-"""Holds every use of Hydra and OmegaConf. Nothing outside this package imports either."""
+"""Every use of Hydra and OmegaConf. Nothing outside this package imports either."""

@@ -1,101 +1,143 @@
-"""Writes values in Hydra's override grammar, and reads the sweeps that are written in it."""
+"""Reads a command line, and the values and sweeps that it writes in Hydra's override grammar."""
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import islice
-from numbers import Real
-from os import PathLike
+from math import prod
+from pathlib import Path
 from typing import Any
 
-import numpy as np
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
 
-from wakman.errors import WakmanError
-from wakman.policies import Arm
+from wakman.conf.words import PATHS, Typed, quoted
+from wakman.errors import WakmanError, unknown
+from wakman.experiments.runs.provenance import outer_key
+from wakman.files import expand_home
+from wakman.traffic.trace import Trace
 
-PATHS = (
-    *("out", "trace", "log", "model", "run", "runs", "init", "selector"),
-    *("engine.model", "engine.url", "wandb.project", "wandb.entity", "wandb.group"),
-)
-"""These are taken as typed, since the grammar would misread a comma, a bracket or `=`."""
+MULTIRUN = "--multirun"
+HYDRAS_OUT = ("hydra.run.dir", "hydra.sweep.dir")
+SWEEPS_OWN = ("out", "overwrite", "workers", "report", "hydra")
+"""The outer keys that hold for a whole sweep. They cannot be swept, and no job gets them."""
 
-GROUPS = ("experiment", "workload", "cache", "timing", "engine", "arms", "agent", "wandb")
-MULTIRUN = ("--multirun", "-m")
-
+_MAX_JOBS = 2000
 _ARM = re.compile(r"\w+(\([^()]*\))?(\+\w+(\([^()]*\))?)?")
-_PLAIN = re.compile(r"(?!(?:null|true|false|inf|nan)$)[a-z/][\w./-]*", re.ASCII | re.IGNORECASE)
 
 
-def words_of(settings: Mapping[str, Any], sweep: Mapping[str, Iterable[Any]]) -> list[str]:
-    """Return the command line that stands for these keywords."""
-    words = [f"{key}={_word(key, value)}" for key, value in _flattened(settings)]
-    for key, values in _flattened(sweep):
-        if isinstance(values, str) or not isinstance(values, Iterable):
-            raise WakmanError(f"the sweep must give {key} a list of values, not {values!r}")
-        words.append(f"{key}={','.join(_word(key, value) for value in values)}")
-    return ["--multirun", *words] if sweep else words
+@dataclass(frozen=True)
+class Request:
+    """What a command line or a Python call asks of a verb, before the defaults are filled in."""
+
+    verb: str
+    keys: Mapping[str, Any]
+    """Each dotted key or group, with a plain value or with the `Typed` text of one."""
+    sweep: Mapping[str, str] | None = None
+    """The text of each swept key, or None if no sweep was asked for."""
+    config_dir: str | None = None
+    objects: Mapping[str, Any] = field(default_factory=dict)
+    """The nested fields of objects such as a `Load`. One counts as given if it changes a value."""
+    trace: Trace | None = None
+
+    def at(self, point: Mapping[str, Typed]) -> "Request":
+        """Return the request of the job that has these values of the swept keys."""
+        return replace(self, keys={**self.keys, **point}, sweep=None)
 
 
-def swept_values(word: str, limit: int) -> list[str] | None:
-    """Return the first `limit` values that `KEY=A,B` sweeps, or None if the word is no sweep."""
-    key, _, value = word.partition("=")
-    if key in PATHS:  # pathlib would raise for a list that is too long to be a name.
-        return [value] if os.path.exists(value) else value.split(",")  # noqa: PTH110
-    try:
-        override = OverridesParser.create().parse_override(f"{key}={with_quoted_arms(key, value)}")
-        if not override.is_sweep_override():
-            return None
-        return list(islice(override.sweep_string_iterator(), limit))
-    except (HydraException, AssertionError, TypeError):
-        raise WakmanError(f"cannot sweep {word}; write a,b or range(0,3)") from None
-
-
-def with_quoted_arms(key: str, value: str) -> str:
-    """Quote each arm that has parameters, which the grammar would take for a function's call."""
-    if key not in ("agents", "arms") or "'" in value or '"' in value:
-        return value
-    is_listed = value.startswith("[")
-    return _ARM.sub(
-        lambda m: f"'{m[0]}'" if "(" in m[0] and (is_listed or "+" in m[0]) else m[0], value
-    )
-
-
-def quoted(text: str) -> str:
-    return QuotedString(uninterpolated(text), Quote.single).with_quotes()
-
-
-def uninterpolated(text: str) -> str:
-    return text.replace("${", r"\${")
-
-
-def _flattened(settings: Mapping[str, Any], outer: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in settings.items():
-        if isinstance(value, Mapping):
-            yield from _flattened(value, f"{outer}{key}.")
+def read_command(verb: str, arguments: Sequence[str]) -> Request:
+    keys, config_dir, is_sweep = {}, None, False
+    words = iter(arguments)
+    for word in words:
+        key, equals, value = word.partition("=")
+        if key in ("--config-dir", "-cd"):
+            config_dir = value if equals else next(words, "")
+            if not (folder := Path(expand_home(config_dir))).is_dir():
+                raise WakmanError(f"--config-dir: there is no folder at {folder.resolve()}")
+        elif word in (MULTIRUN, "-m"):
+            is_sweep = True
+        elif key.startswith("-"):
+            raise unknown("option", key, ["--help", "--cfg", "--config-dir", MULTIRUN])
+        elif not equals or not value:
+            raise WakmanError(f"expected KEY=VALUE, not {word!r}")
         else:
-            yield f"{outer}{key}", value
+            keys["out" if key in HYDRAS_OUT else key.lstrip("+")] = Typed(value)
+    if not is_sweep:
+        return Request(verb, keys, config_dir=config_dir)
+    sweep = {key: keys.pop(key) for key, text in list(keys.items()) if _sweeps(key, text)}
+    return Request(verb, keys, sweep, config_dir)
 
 
-def _word(key: str, value: Any) -> str:
-    is_text = isinstance(value, str | PathLike)
-    return os.fspath(value) if is_text and key in (*PATHS, *GROUPS) else _literal(value)
+def parsed(key: str, text: str) -> Any:
+    """Return the plain value that a key's text stands for."""
+    if (override := _override(f"{key}={_with_quoted_arms(key, text)}")).is_sweep_override():
+        raise WakmanError(f"{key}={text} has several values, and a sweep needs {MULTIRUN}")
+    return override.value()
 
 
-def _literal(value: Any) -> str:
-    """Write a value so that Hydra reads it back with the same type."""
-    if isinstance(value, Arm):
-        name = f"{value.policy}+{value.admission.name}" if value.admission else value.policy
-        value = {"policy": name, **value.parameters} if value.parameters else name
-    if value is None or isinstance(value, Real | np.bool_):
-        return "null" if value is None else str(value).lower()
-    if isinstance(value, str | PathLike):
-        text = os.fspath(value)
-        return text if _PLAIN.fullmatch(text) else quoted(text)
-    if isinstance(value, Mapping):
-        return "{" + ",".join(f"{key}:{_literal(item)}" for key, item in value.items()) + "}"
-    if isinstance(value, Iterable):
-        return f"[{','.join(map(_literal, value))}]"
-    raise WakmanError(f"a setting must be a number, text, a path or a list of those, not {value!r}")
+def sweep_words(sweep: Mapping[str, str]) -> list[str]:
+    """Return the swept keys as a sweeper takes them."""
+    return [
+        f"{key}={','.join(map(quoted, _paths(text)))}"
+        if key in PATHS
+        else f"{key}={_with_quoted_arms(key, text)}"
+        for key, text in sweep.items()
+    ]
+
+
+def point_of(words: Sequence[str]) -> dict[str, Typed]:
+    """Return the value of each swept key, from the words that a sweeper has chosen for a job."""
+    pairs = (word.split("=", 1) for word in words)
+    return {key: Typed(parsed(key, text) if key in PATHS else text) for key, text in pairs}
+
+
+def grid_of(sweep: Mapping[str, str]) -> list[list[str]]:
+    """Return the words for each value of each key, or refuse what makes no grid of jobs."""
+    grid = []
+    for key, word in zip(sweep, sweep_words(sweep), strict=True):
+        try:
+            override = _override(word)
+            each = override.sweep_string_iterator() if override.is_sweep_override() else None
+            values = [sweep[key]] if each is None else list(islice(each, _MAX_JOBS + 1))
+        except (HydraException, AssertionError, TypeError):
+            raise WakmanError(
+                f"cannot sweep {word}; write a,b or range(0,3), or add hydra/sweeper=optuna"
+            ) from None
+        if not 0 < len(values) == len(set(values)):
+            raise WakmanError(f"{word} must sweep one value or more, each once")
+        grid.append([f"{key}={value}" for value in values])
+    if prod(map(len, grid)) > _MAX_JOBS:
+        raise WakmanError(f"a sweep can have {_MAX_JOBS:,} jobs at most")
+    return grid
+
+
+def _sweeps(key: str, text: str) -> bool:
+    if outer_key(key) in SWEEPS_OWN:
+        return False
+    if key in PATHS:
+        return len(_paths(text)) > 1
+    try:
+        return _override(*sweep_words({key: text})).is_sweep_override()
+    except HydraException:
+        raise WakmanError(f"cannot sweep {key}={text}; write a,b or range(0,3)") from None
+
+
+def _paths(text: str) -> list[str]:
+    # pathlib would raise for a list that is too long to be a name.
+    return [text] if os.path.exists(text) else text.split(",")  # noqa: PTH110
+
+
+def _override(word: str) -> Override:
+    return OverridesParser.create().parse_override(word)
+
+
+def _with_quoted_arms(key: str, text: str) -> str:
+    """Quote each arm that has parameters, which the grammar would take for a function's call."""
+    if key not in ("agents", "arms") or "'" in text or '"' in text:
+        return text
+    is_listed = text.startswith("[")
+    return _ARM.sub(
+        lambda m: f"'{m[0]}'" if "(" in m[0] and (is_listed or "+" in m[0]) else m[0], text
+    )

@@ -1,1 +1,1 @@
-"""Turns settings into what several verbs work on: traffic, a pool, or a vLLM command."""
+"""Turns the options of `serve`, `doctor` and `warm` into a vLLM command."""

@@ -12,7 +12,8 @@ from wakman.conf.schema import Compare
 from wakman.experiments.comparison import Comparison
 from wakman.experiments.report.paper import PAPER_HIT_RATES
 from wakman.policies import Arm
-from wakman.scripts.hydra_bridge.composition import compose_verb
+from wakman.scripts.hydra_bridge.composition import compose_request
+from wakman.scripts.hydra_bridge.grammar import Request
 from wakman.traffic.scenario import Scenario
 
 SIZES = range(500_000, 600_000, 20_000)
@@ -20,7 +21,7 @@ _SEED = 10_000
 
 
 def main() -> None:
-    settings: Compare = compose_verb("compare", ["cache=paper"]).invocation.settings
+    settings: Compare = compose_request(Request("compare", {"cache": "paper"})).invocation.settings
     scenarios = [Scenario(mix, settings.workload, mix) for mix in PAPER_HIT_RATES]
     for tokens in SIZES:
         comparison = Comparison(

@@ -16,7 +16,8 @@ from wakman.envs import Timing
 from wakman.experiments.comparison import Comparison
 from wakman.experiments.evaluation import Agent
 from wakman.policies.registry import parse_arms
-from wakman.scripts.hydra_bridge.composition import compose_verb
+from wakman.scripts.hydra_bridge.composition import compose_request
+from wakman.scripts.hydra_bridge.grammar import Request
 from wakman.traffic import draw_scenario
 from wakman.traffic.scenario import Scenario
 
@@ -26,7 +27,7 @@ _FIRST_SEED, _SEEDS_A_POOL = 10_000, 24
 
 def mean_hit_rates(agents: Mapping[str, Agent]) -> dict[str, float]:
     """Return each agent's mean hit rate in percent, over all the pools and seeds."""
-    settings: Train = compose_verb("train", []).invocation.settings
+    settings: Train = compose_request(Request("train", {})).invocation.settings
     rates = defaultdict(list)
     for index, factor in enumerate(POOL_FACTORS):
         first = _FIRST_SEED + index * _SEEDS_A_POOL

@@ -1,1 +1,1 @@
-"""Each module is one verb. Its docstring is the help text, and `run` does the work."""
+"""The verbs that take ordinary options. Each module's docstring is the verb's help text."""

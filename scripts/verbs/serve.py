@@ -29,8 +29,8 @@ import os
 from collections.abc import Sequence
 
 from wakman.errors import WakmanError
+from wakman.inputs.telling import tell
 from wakman.names import CPU_PLATFORM_VARIABLE
-from wakman.scripts.inputs.telling import tell
 from wakman.scripts.inputs.vllm_command import copy_cache, load_vllm, read_arguments
 from wakman.vllm.platforms import is_on_cpu, sign_of_a_gpu
 

@@ -6,15 +6,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 from calibration_data import BLOCK, TRUE, about, assert_recovered, errors_of, log_rows, save, served
-from support import read_csv
+from support import invocation_of, read_csv
 
 from wakman import api
 from wakman.advisor.calibrate import hold_out
 from wakman.advisor.calibrate.replay import Deployment
+from wakman.advisor.costs import require_costs
 from wakman.cache.size import Shape
-from wakman.scripts.hydra_bridge.composition import compose_verb
-from wakman.scripts.inputs.costs import require_costs
-from wakman.scripts.inputs.traffic import chosen_trace
+from wakman.inputs.traffic import chosen_trace
 from wakman.scripts.main import main
 from wakman.traffic.costs import load_costs
 from wakman.traffic.recording.recorder import Recorder, StepLimits, Timeline
@@ -106,7 +105,7 @@ def test_a_recording_tells_its_limits_and_its_pool(words):
     assert measured == pytest.approx(np.mean(held["first_token"] - held["sent"]))
     assert abs(errors_of(run)["ttft_mean"]) < 0.08 and abs(errors_of(run)["tpot_mean"]) < 0.08
     if not words:  # `plan` fits the same costs by itself.
-        invocation = compose_verb("plan", [f"trace={recorder.path}"]).invocation
-        settled = require_costs(invocation, chosen_trace(invocation))
+        invocation = invocation_of("plan", [f"trace={recorder.path}"])
+        settled = require_costs(*chosen_trace(invocation))
         assert (settled.origin, settled.costs) == ("recording", load_costs(run))
         assert settled.costs.per_token == pytest.approx(TRUE.per_token, rel=0.1)

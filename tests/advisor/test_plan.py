@@ -10,10 +10,10 @@ from support import read_csv, spec_of
 
 from wakman import api
 from wakman.advisor.plan.trials import PlanTask, _last_true
+from wakman.advisor.plan.verb import _conversations
 from wakman.conf.schema import Planning
 from wakman.errors import WakmanError
 from wakman.scripts.main import main
-from wakman.scripts.verbs.plan import _conversations
 from wakman.traffic.costs import Costs, costs_json
 from wakman.traffic.load import Load, clock_tick, scaled_times
 from wakman.traffic.reading.reader import read_traffic

@@ -1,16 +1,23 @@
 """`wakman.api`. The manual's examples of it run in test_docs.py."""
 
+import inspect
+import shlex
 import shutil
 import subprocess
 import sys
+from dataclasses import fields, replace
 from pathlib import Path
 
 import numpy as np
 import pytest
-from support import ROOT, read_csv, tangled_trace
+from support import ROOT, invocation_of, read_csv, tangled_trace
 
 from wakman import WakmanError, api
+from wakman.admission_config import AdmissionConfig
+from wakman.api.requests import request_of
+from wakman.envs import Costs, CpuTier, Fleet, Group, Layout, Load, Slo, Timing, plan_layout
 from wakman.policies import Arm
+from wakman.scripts.hydra_bridge.composition import compose_request
 from wakman.scripts.main import main
 from wakman.selection import Auto
 from wakman.traffic import Workload, generate, read_trace
@@ -39,6 +46,62 @@ def test_keywords_give_what_the_command_line_does():
     assert run.path.parent == Path("runs")
     assert run.record["fingerprint"] == api.Run("typed").record["fingerprint"]
     assert run.table() == api.Run("typed").table() and len(run.table("arms")) == 2
+
+
+def composed(verb, **keywords):
+    """Return the settings, once the run's own command has given the same."""
+    invocation = compose_request(request_of(verb, keywords)).invocation
+    again = invocation_of(verb, shlex.split(shlex.join(invocation.arguments)))
+    assert (again.settings, again.fingerprint) == (invocation.settings, invocation.fingerprint)
+    return invocation.settings
+
+
+def test_our_own_objects_arrive_whole_even_over_an_experiment():
+    costs = Costs(0.01, 0.02, 1e-5, 1e-9, 1e-8)
+    objects = {"workload": Workload("drift", seconds=60, mixes=["0-0-100"]), "load": Load(users=3)}
+    objects |= {"slo": Slo(2), "fleet": Fleet(2, "sticky")}
+    settings = composed(
+        "compare",
+        experiment="trace-tier",
+        timing=Timing("batched", costs=costs, max_num_seqs=4),
+        tier=CpuTier(4096, Arm("slru", {"protected_share": 0.5})),
+        agents=[Arm("slru", {"protected_share": 0.5})],
+        **objects,
+    )
+    assert {name: getattr(settings, name) for name in objects} == objects
+    assert settings.timing == Timing("batched", costs=costs._asdict(), max_num_seqs=4)
+    assert settings.agents == [settings.cache.tier().policy.name] == ["slru(protected_share=0.5)"]
+
+
+@pytest.mark.parametrize(
+    "layout", [Layout(1, 2, 64), plan_layout([Group("state", 16), Group("full", 16)])]
+)
+def test_a_layout_stands_for_keys_of_the_cache(layout):
+    cache = composed("compare", layout=layout, cache={"tokens": 64}).cache
+    assert (cache.layout(), cache.tokens) == (layout, 64)
+
+
+def test_a_group_is_chosen_by_its_name_or_its_object_and_changed_by_a_dotted_key():
+    settings = composed("train", workload=Workload("serving"), **{"agent.epochs": 2})
+    assert settings.timing.batched and (settings.agent.epochs, settings.steps) == (2, 98_304)
+    cache = composed("compare", cache="paper", **{"cache.tokens": 100_000}).cache
+    assert (cache.dense, cache.tokens) == (True, 100_000)
+
+
+def test_a_trace_is_compared_as_it_is_and_told_from_another():
+    trace, keywords = tangled_trace(0), {"agents": ["lru"], "arms": ["lru"], "report": False}
+    runs = [
+        api.compare(trace=each, cache={"tokens": 768}, workers=1, **keywords)
+        for each in (trace, replace(trace, arrival=trace.arrival * 2))
+    ]
+    assert runs[0].table()[0]["hit_tokens"] == api.replay(trace, "lru", 768).sum()
+    assert runs[0].record["fingerprint"] != runs[1].record["fingerprint"]
+
+
+@pytest.mark.parametrize("verb", [api.compare, api.train, api.plan])
+def test_a_verbs_signature_has_each_setting_of_the_gate_with_its_default(verb):
+    parameters = inspect.signature(verb).parameters
+    assert all(parameters[each.name].default == each.default for each in fields(AdmissionConfig))
 
 
 @pytest.mark.parametrize("name", ["a b,c=[d]", "it's ${oc.env:HOME}", "back\\slash", "ünï"])
@@ -92,7 +155,10 @@ def test_a_policy_that_a_script_registers_can_be_compared_with_many_workers():
         (lambda: api.replay(tangled_trace(0), "mru"), "unknown agent 'mru'"),
         (lambda: api.replay(tangled_trace(0), cache_tokens="768"), "must be a whole number"),
         (lambda: api.replay(tangled_trace(0), layout="full"), "must be a Layout"),
-        (lambda: api.compare(agents=[Arm("slru", {"protected_share": 0.5})]), "agents"),
+        (lambda: api.compare(load=Slo()), "load must be a Load"),
+        (lambda: api.compare(workload=Workload("agnets")), "unknown workload"),
+        (lambda: api.compare(trace=tangled_trace(0), block_size=4), "not to a Trace"),
+        (lambda: api.compare(trace=tangled_trace(0), sweep={"warm_up": [0]}), "must be a path"),
         (lambda: read_trace("log", blocksize=4), "unknown option 'blocksize'"),
         (lambda: api.check("gone.py", vllm=False), "no Python file"),
         (lambda: api.convert("log.jsonl"), "model=NAME"),

@@ -1,6 +1,6 @@
 """Mistakes in using the public names end in an error or in the right result."""
 
-from dataclasses import replace
+from dataclasses import FrozenInstanceError, replace
 
 import numpy as np
 import pytest
@@ -98,11 +98,9 @@ def test_a_count_of_uses_stops_short_of_overflow(name):
     assert hits_from(2**31 - 3) == hits_from(2**29)
 
 
-def test_settings_that_were_edited_after_their_check_are_checked_again():
-    timing = Timing()
-    timing.seconds_per_token = np.nan
-    with pytest.raises(WakmanError, match="seconds_per_token"):
-        api.replay(trace_of("ab"), "auto", timing=timing)
+def test_no_setting_escapes_its_check():
+    with pytest.raises(FrozenInstanceError):
+        Timing().seconds_per_token = np.nan
     for layout in (Layout(0.5), Layout(1, 1, 2.5), Layout(1, "2"), Layout(1, np.nan)):
         with pytest.raises(WakmanError, match="whole number"):
             api.replay(trace_of("ab"), layout=layout)

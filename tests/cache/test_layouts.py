@@ -30,9 +30,9 @@ from wakman.cache.table import evictable_blocks
 from wakman.engines.settings import make_engine
 from wakman.envs import PolicySwitchEnv, Timing
 from wakman.errors import WakmanError
+from wakman.inputs.traffic import chosen_traffic
 from wakman.policies import Arm
 from wakman.policies.registry import parse_arms
-from wakman.scripts.inputs.traffic import chosen_traffic
 from wakman.selection.feed import Feeder
 from wakman.selection.shadow import Shadows
 from wakman.traffic import Workload, generate

@@ -52,7 +52,7 @@ def test_gymnasium_and_sb3_accept_the_environment():
 
 def test_it_is_made_by_name_with_no_import_of_torch_or_vllm():
     code = (
-        f"import sys, gymnasium; gymnasium.make({ENV_ID!r}); import wakman.scripts.verbs.compare;"
+        f"import sys, gymnasium; gymnasium.make({ENV_ID!r}); import wakman.verbs.compare;"
         "print({'torch', 'vllm'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

@@ -5,14 +5,18 @@ import shutil
 from pathlib import Path
 
 import pytest
+import yaml
 from filelock import FileLock
 from logs import ROWS, lines, save
 from small_model import small_model
 from support import ROOT, invocation_of, read_csv
 
-from wakman.experiments.runs.fingerprint import ADDED_KEYS, fingerprint
+from wakman.advisor.analyze import verb as analyze
+from wakman.experiments.runs.fingerprint import fingerprint
+from wakman.experiments.runs.revisions import is_same_run
+from wakman.scripts.benchmarks import verb as bench
 from wakman.scripts.main import main
-from wakman.scripts.verbs import analyze, bench, convert, export, report
+from wakman.verbs import convert, export, report
 
 SAMPLES = ROOT / "tests" / "samples" / "runs-v1"
 SMALL = "workload=small cache.tokens=2048"
@@ -31,12 +35,28 @@ def in_a_new_folder(tmp_path, monkeypatch):
         ("compare trace=log cache.tokens=2048 out=any", "06e8ae063a665941e33e20c09bec3238"),
     ],
 )
-def test_a_run_has_the_fingerprint_that_the_first_release_gave_it(command, released):
+def test_a_run_is_known_by_the_fingerprint_that_a_release_gave_it(command, released):
     Path("log").write_text("{}\n")
     verb, *words = command.split()
-    invocation = invocation_of(verb, words)
-    invocation.set_default("cache.dense", True)
-    assert invocation.fingerprint == released
+    settled = invocation_of(verb, words).with_values("cache", dense=True)
+    assert is_same_run(settled, released, Path())
+    assert not is_same_run(invocation_of(verb, [*words, "max_hold=9"]), released, Path())
+    Path("log").write_text("{ }\n")
+    assert is_same_run(invocation_of(verb, words), released, Path()) == ("trace=log" not in words)
+
+
+def test_a_sweep_of_the_first_release_resumes(capsys):
+    shutil.copytree(SAMPLES / "sweep", "sweep")
+    record = json.loads((path := Path("sweep/seed=1/run.json")).read_text())
+    path.write_text(json.dumps(record | {"finished": False}))
+    words = f"train agent=linucb steps=40 judge_seeds=[0] {SMALL} arms=paper report=false".split()
+    assert main([*words, "seed=1", "max_hold=9", "out=sweep/seed=1"]) == 2
+    assert main([*words, "seed=1", "workers=1", "out=sweep/seed=1"]) == 0
+    assert json.loads(path.read_text())["fingerprint"] == record["fingerprint"]
+    assert main([*words, "-m", "seed=0,1", "out=sweep"]) == 0
+    printed = capsys.readouterr().err
+    assert "Resuming" in printed and "40/40" in printed and " 0/40" not in printed
+    assert "0 of 2 jobs to run" in printed
 
 
 def as_begun_by_an_earlier_release(folder):
@@ -81,14 +101,13 @@ def test_a_sweep_adds_no_job_to_those_of_other_rules(capsys):
     assert "caches states" in capsys.readouterr().err
 
 
-def test_a_newer_key_changes_the_fingerprint_only_away_from_its_default(monkeypatch):
-    monkeypatch.setitem(ADDED_KEYS, "cache.new", None)
-    monkeypatch.setitem(ADDED_KEYS, "group.new", 1)
-    old = {"cache": {"tokens": 16}, "parameters": {}}
-    new = old | {"guard_seconds": None, "cache": {"tokens": 16, "new": None}, "group": {"new": 1}}
-    assert fingerprint(new) == fingerprint(old)
-    for change in ({"guard_seconds": 0.0}, {"group": {"new": 2}}):
-        assert fingerprint(new | change) != fingerprint(old)
+def test_a_key_that_a_stored_config_lacks_counts_only_away_from_its_default():
+    older = invocation_of("train", []).values
+    del older["hold_out"], older["agent"]["epochs"], older["engine"]
+    Path("config.yaml").write_text(yaml.safe_dump(older))
+    assert is_same_run(invocation_of("train", []), fingerprint(older), Path())
+    for word in ("hold_out=0.1", "agent.epochs=2", "engine.tick_seconds=1", "parameters.a.b=null"):
+        assert not is_same_run(invocation_of("train", [word]), fingerprint(older), Path())
 
 
 def interleave(monkeypatch, owner, name, rival):

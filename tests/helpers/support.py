@@ -162,9 +162,10 @@ def switch_at_random(
 
 
 def invocation_of(verb, arguments):
-    from wakman.scripts.hydra_bridge.composition import compose_verb
+    from wakman.scripts.hydra_bridge.composition import compose_request
+    from wakman.scripts.hydra_bridge.grammar import read_command
 
-    return compose_verb(verb, arguments).invocation
+    return compose_request(read_command(verb, arguments)).invocation
 
 
 def read_csv(path):

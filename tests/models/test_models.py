@@ -10,10 +10,10 @@ from support import ROOT, invocation_of, read_csv
 
 from wakman.cache.layout import FULL, Group, Layout
 from wakman.cache.size import shape_of
+from wakman.inputs.traffic import chosen_traffic
 from wakman.models.config import work_out
 from wakman.models.plan import Plan
 from wakman.rig import ask
-from wakman.scripts.inputs.traffic import chosen_traffic
 from wakman.scripts.main import main
 
 STATE = Group("state", 832, checkpoints=True)
@@ -48,8 +48,7 @@ def without_vllm(tmp_path, monkeypatch):
 
 
 def pool_of(*words):
-    invocation = invocation_of("compare", words)
-    chosen_traffic(invocation)
+    invocation, _ = chosen_traffic(invocation_of("compare", words))
     cache = invocation.settings.cache
     assert invocation.values["cache"]["tokens"] == cache.tokens
     return cache.tokens, cache.layout()
@@ -83,7 +82,7 @@ def test_each_way_to_give_a_size_makes_the_same_pool(size):
 @pytest.mark.parametrize(("model", "token_bytes"), [("plain", 2048), ("latent", 4 * 576 * 2)])
 def test_a_tier_keeps_one_copy_of_what_two_gpus_hold(model, token_bytes):
     words = [f"model={model}.json", "cache.tensor_parallel_size=2", "cache.cpu_gib=9"]
-    chosen_traffic(invocation := invocation_of("compare", words))
+    invocation, _ = chosen_traffic(invocation_of("compare", words))
     assert invocation.settings.cache.cpu_tokens == 9 * 2**30 // token_bytes
 
 

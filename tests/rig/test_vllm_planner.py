@@ -10,9 +10,9 @@ from planned import answers_to
 from support import invocation_of, preset
 
 from wakman.cache.layout import Group
+from wakman.inputs.traffic import chosen_traffic
 from wakman.models.config import FAMILIES, work_out
 from wakman.models.plan import plan_from
-from wakman.scripts.inputs.traffic import chosen_traffic
 from wakman.scripts.main import main
 
 pytestmark = pytest.mark.vllm
@@ -123,8 +123,7 @@ def test_doctor_the_weightless_server_and_compare_give_one_answer(
         engine.shutdown()
     assert (status["mode"], status["groups"]) == ("observing", verdict["groups"])
 
-    invocation = invocation_of("compare", [f"model={saved}"])
-    chosen_traffic(invocation)
+    invocation, _ = chosen_traffic(invocation_of("compare", [f"model={saved}"]))
     assert invocation.values["cache"]["groups"] == verdict["groups"]
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from omegaconf import OmegaConf
-from support import EXAMPLE_POLICY, ROOT, WAKMAN, hits, invocation_of, read_csv
+from support import EXAMPLE_POLICY, WAKMAN, hits, invocation_of, read_csv
 
 from wakman.scripts.main import main
 from wakman.traffic import Workload, generate
@@ -140,6 +140,7 @@ def test_an_experiment_or_a_set_of_arms_comes_from_a_file_or_a_config_folder():
         ("serve --weightless", "vllm", "vllm"),
         ("compare wandb=offline", "wandb", "wandb"),
         ("compare -m hydra/launcher=submitit_local", "submitit", "slurm"),
+        ("compare -m hydra/sweeper=optuna", "optuna", "optuna"),
         ("convert log=log model=m out=trace", "transformers", "convert"),
         ("analyze trace=log.parquet", "pyarrow", "parquet"),
     ],
@@ -227,6 +228,10 @@ def test_help_imports_no_library():
         ("compare -m hydra.launcher.n_job=2", "n_job"),
         ("compare -m agents=[lru],[mru]", "unknown agent 'mru'"),
         ("compare -m cache.tokens=interval(1,2)", "cannot sweep"),
+        ("compare cache.tokens=16,32", "needs --multirun"),
+        ("compare hydra/sweeper=optuna", "needs --multirun"),
+        ("train -m hydra/sweeper=optuna seed=0,1 judge_seeds=[]", "needs a judged run"),
+        ("compare -m seeds=range(0,9999)", "2,000 jobs at most"),
         ("train -m seed=1,1", "each once"),
         ("train -m agent=ppo,linucb agent.gamma=0.5", "unknown key 'agent.gamma'"),
         ("bench --multirun", "works with compare and train"),
@@ -284,14 +289,3 @@ def test_every_key_in_the_help_exists(verb, capsys):
     config = OmegaConf.create(capsys.readouterr().out)
     keys = [key.removesuffix(".N.K") for key in keys if key != "experiment"]
     assert keys and all(OmegaConf.select(config, key, default=...) is not ... for key in keys)
-
-
-def test_one_package_holds_every_import_of_hydra():
-    folders = ("agents", "conf", "envs", "scripts", "wakman")
-    importers = {
-        path.parent
-        for folder in folders
-        for path in (ROOT / folder).rglob("*.py")
-        if re.search(r"^ *(from|import) (hydra|omegaconf)", path.read_text(), re.M)
-    }
-    assert importers == {ROOT / "scripts" / "hydra_bridge"}

@@ -5,20 +5,19 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import ROOT
+from support import ROOT, invocation_of
 
+from wakman.advisor.costs import settle_costs
+from wakman.advisor.plan import verb as plan
 from wakman.errors import WakmanError
 from wakman.experiments.runs.record import read_record
+from wakman.inputs.traffic import chosen_trace, chosen_traffic
 from wakman.models.architecture import architecture_of
 from wakman.models.config import context_length
 from wakman.models.gpus import GPUS
 from wakman.models.plan import plan_from
 from wakman.models.roofline import MEASURED, roofline, roofline_error
-from wakman.scripts.hydra_bridge.composition import compose_verb
-from wakman.scripts.inputs.costs import settle_costs
-from wakman.scripts.inputs.traffic import chosen_trace, chosen_traffic
 from wakman.scripts.main import main
-from wakman.scripts.verbs import plan
 from wakman.traffic.costs import REFERENCE, costs_json, load_costs
 from wakman.traffic.reading.recordings import read_recording
 
@@ -50,7 +49,7 @@ def inputs(tmp_path, monkeypatch):
 
 
 def invoked(verb, words):
-    return compose_verb(verb, words.split()).invocation
+    return invocation_of(verb, words.split())
 
 
 @pytest.mark.parametrize(
@@ -66,13 +65,13 @@ def invoked(verb, words):
 )
 @pytest.mark.parametrize("verb", ["plan", "analyze"])
 def test_the_costs_are_the_users_or_else_the_models_own(verb, words, origin, name):
-    settled = settle_costs(invocation := invoked(verb, f"model=qwen.json {words}"))
+    settled = settle_costs(invoked(verb, f"model=qwen.json {words}"))
     assert settled.origin == origin and settled.name.startswith(name)
-    assert load_costs(invocation.settings.timing.costs) == settled.costs
+    assert load_costs(settled.source) == settled.costs
     assert ("estimate" in settled.note) == (origin == "roofline")
 
 
-def test_a_plan_for_gpt_oss_on_two_h100s_takes_that_models_preset():
+def test_a_plan_for_gpt_oss_on_two_h100s_takes_that_models_preset(capsys):
     config = dict(zip(SIZES, (36, 2880, 64, 8), strict=True)) | {"model_type": "gpt_oss"}
     config |= {"head_dim": 64, "intermediate_size": 2880, "vocab_size": 201088}
     config |= {"num_local_experts": 128, "num_experts_per_tok": 4, "sliding_window": 128}
@@ -84,7 +83,7 @@ def test_a_plan_for_gpt_oss_on_two_h100s_takes_that_models_preset():
     invocation = invoked("plan", words)
     with pytest.raises(WakmanError, match="no load can meet this SLO"):  # That spares the searches.
         plan.run(invocation)
-    assert invocation.settings.timing.costs == "gpt-oss-120b-h100-sxm-fp4-nvfp4-tp2"
+    assert "The costs are gpt-oss-120b-h100-sxm-fp4-nvfp4-tp2" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(("error", "margin"), [(None, 0.2), (0.01, 0.05), (0.3, 0.3)])
@@ -152,7 +151,7 @@ def test_a_roofline_is_near_a_run_that_it_was_not_made_from():
 
 def test_a_recording_whose_times_tell_no_costs_gives_none(capsys):
     invocation = invoked("plan", f"trace={SAMPLES / 'recording-v1.rec'}")
-    assert settle_costs(invocation, chosen_trace(invocation)) is None
+    assert settle_costs(*chosen_trace(invocation)) is None
     assert "no times of first tokens" in capsys.readouterr().err
 
 
@@ -165,7 +164,7 @@ def test_prompts_beyond_the_models_context_make_each_verb_ask_for_the_limit(verb
 def test_the_servers_own_limit_rejects_prompts_and_ends_replies():
     def trace_with(limit):
         words = f"trace=log.jsonl model=short.json max_model_len={limit}"
-        return chosen_traffic(invoked("compare", words)).replicas[0].trace
+        return chosen_traffic(invoked("compare", words))[1].replicas[0].trace
 
     assert np.array_equal(trace_with(1000).prompt_tokens, 64 * np.arange(1, 16))
     assert trace_with(1000).output_tokens[-2:].tolist() == [50, 40] and len(trace_with(2000)) == 20

@@ -13,8 +13,8 @@ from threading import Thread
 import pytest
 
 from wakman import WakmanError, api
-from wakman.scripts.inputs import download
-from wakman.scripts.inputs.public_folder import PublicFolder
+from wakman.inputs import download
+from wakman.inputs.public_folder import PublicFolder
 from wakman.scripts.main import main
 from wakman.traffic.public import catalog
 from wakman.traffic.public.catalog import PublicFile, session_source

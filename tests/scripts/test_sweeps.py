@@ -8,10 +8,12 @@ import time
 from pathlib import Path
 
 import pytest
+import yaml
 from support import ROOT, WAKMAN, read_csv
 
 from wakman.experiments.comparison import Comparison
 from wakman.scripts.main import main
+from wakman.scripts.sweep import objective_of
 
 SMALL = ["workload=small", "cache.tokens=2048", "arms=paper", "report=false"]
 
@@ -87,6 +89,29 @@ def test_submitit_runs_a_users_sweep_and_a_crash_loses_no_other_job(capsys):
     assert "crashing patience=1 " in printed.out and "crashing patience=9 " in printed.out
     assert len(read_csv(Path("my run/results.csv"))) == 4
     assert list(Path("my run/.launcher").rglob("*_result.pkl"))
+
+
+def test_optuna_searches_for_the_highest_hit_rate_and_the_same_command_resumes(capsys):
+    search = ["compare", "-m", *SMALL, "agents=[lru]", "seeds=[0]", "hydra/sweeper=optuna"]
+    search += ["cache.tokens=int(interval(512,8192))", "hydra.sweeper.n_trials=2", "workers=1"]
+    search += ["hydra.sweeper.n_jobs=1", "out=run"]
+    assert main(search) == 0
+    rates = {row["job"]: float(row["hit_rate"]) for row in read_csv(Path("run/results.csv"))}
+    best = yaml.safe_load(Path("run/optimization_results.yaml").read_text())
+    assert best["best_value"] == pytest.approx(100 * max(rates.values()))
+    assert f"cache.tokens={best['best_params']['cache.tokens']}" == max(rates, key=rates.get)
+    assert len(set(rates.values())) == 2
+    capsys.readouterr()
+    assert main(search) == 0
+    assert capsys.readouterr().err.count("0 of 1 jobs to run") == 2
+    assert main([*search, "seeds=[1]"]) == 2
+    assert "is from another run" in capsys.readouterr().err
+
+
+def test_a_trainings_objective_is_that_of_its_own_selector():
+    run = ROOT / "tests" / "samples" / "runs-v1" / "sweep" / "seed=0"
+    (row,) = (row for row in read_csv(run / "results.csv") if row["agent"] == "linucb")
+    assert objective_of(run) == pytest.approx(100 * float(row["hit_rate"]))
 
 
 def test_a_comparison_resumes_where_it_stopped(monkeypatch, capsys):

@@ -5,7 +5,6 @@ import pytest
 from support import PACED, SERIAL, hit_rate, invocation_of
 
 from wakman.errors import WakmanError
-from wakman.experiments.runs.fingerprint import fingerprint
 from wakman.traffic import Workload, generate, read_trace
 from wakman.traffic.generating.generator import generate_with_kinds
 from wakman.traffic.kinds import AGENTIC
@@ -129,11 +128,3 @@ def test_no_conversation_and_a_mix_are_refused():
         generate(replace(HOUR, seconds=0.001), 0)
     with pytest.raises(WakmanError, match="has no mix"):
         generate(HOUR, 0, "0-0-100")
-
-
-def test_the_new_keys_leave_an_older_runs_fingerprint_as_it_was():
-    new, old = (invocation_of("compare", []).values for _ in range(2))
-    del old["subagent_clock"], old["skip_bad_rows"], old["workload"]["coding"]
-    assert fingerprint(new) == fingerprint(old)
-    new["workload"]["coding"]["enabled"] = True
-    assert fingerprint(new) != fingerprint(old)

@@ -229,7 +229,7 @@ def test_what_only_vllm_renders_names_the_extra_and_is_never_skipped(bytewise, n
 def test_a_renderer_that_is_unknown_or_absent_is_named(monkeypatch, capsys):
     byte_model("model")
     save(Path("log"), lines([CHATS["chat"]]))
-    monkeypatch.setattr("wakman.scripts.verbs.convert.can_ask_vllm", lambda: False)
+    monkeypatch.setattr("wakman.verbs.convert.can_ask_vllm", lambda: False)
     words = ["convert", "log=log", "model=model", "out=trace"]
     for renderer, cause in (("jinja", "choose from: vllm, transformers"), ("vllm", "wakman[vllm]")):
         assert main([*words, f"renderer={renderer}"]) == 2 and cause in capsys.readouterr().err

@@ -2,13 +2,18 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from support import ROOT, SHORT, invocation_of, renamed, tangled_trace
+from support import SHORT, invocation_of, renamed, tangled_trace
 
 from wakman.errors import WakmanError
 from wakman.traffic import Trace, Workload, generate
 from wakman.traffic.converting.tokens import VOCABULARY, TokenScript
 from wakman.traffic.generating.generator import mix_schedule
-from wakman.traffic.generating.workload import ADDED_WORKLOADS, PAPER_MIXES, mix_shares
+from wakman.traffic.generating.workload import (
+    ADDED_WORKLOADS,
+    BUILT_IN_WORKLOADS,
+    PAPER_MIXES,
+    mix_shares,
+)
 
 PUBLISHED = {
     "100-0-0": (5408, 4234, 523),
@@ -116,7 +121,7 @@ def test_each_ablation_moves_its_own_parameter():
     assert (services.single.services, services.multi) == (200, plain.multi)
 
 
-@pytest.mark.parametrize("name", [path.stem for path in ROOT.glob("conf/workload/*.yaml")])
+@pytest.mark.parametrize("name", BUILT_IN_WORKLOADS)
 def test_a_built_in_name_gives_the_workload_that_the_command_line_has(name):
     composed = invocation_of("compare", [f"workload={name}"]).settings.workload
     assert Workload(name) == Workload(name=name) == composed

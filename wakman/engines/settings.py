@@ -1,4 +1,4 @@
-"""Engines by their settings."""
+"""The settings that choose an engine, and the function that builds it."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,9 +12,16 @@ from wakman.errors import WakmanError, require_positive, unknown
 ENGINES = ("sim", "vllm", "server")
 
 
-@dataclass
+@dataclass(frozen=True)
 class EngineSettings:
+    """Which engine serves the traffic.
+
+    Raises:
+        WakmanError: If a field is out of range, or belongs to another engine.
+    """
+
     name: str = "sim"
+    """`sim` for the simulator, `vllm` for vLLM in this process, or `server` for one at `url`."""
     model: str | None = None
     """A model's name or folder for vLLM to serve. Without one it runs weightless."""
     time_scale: float = 1.0
@@ -24,7 +31,7 @@ class EngineSettings:
     options: dict[str, Any] = field(default_factory=dict)
     """Further keywords for `vllm.LLM`."""
     url: str | None = None
-    """Of a server that `wakman serve` started."""
+    """The address of a server that `wakman serve` started."""
 
     def __post_init__(self) -> None:
         if self.name not in ENGINES:

@@ -24,7 +24,6 @@ from wakman.experiments.runs.tables import TABLES
 from wakman.files import write_atomically
 from wakman.selection.base import Selector
 from wakman.selection.learned import LearnedSelector
-from wakman.traffic.prefill import Prefill
 
 OUTPUTS = (*(f"{name}.csv" for name in TABLES), *sorted(Report.possible_files()))
 
@@ -118,8 +117,7 @@ class Tabulation:
 
     def _outcomes(self, jobs: Sequence[Job], folder: RunFolder, workers: int) -> list[JobResult]:
         path = folder.path / _JOURNAL
-        # Earlier releases judged a trace in one part, so their journals have other jobs.
-        heading = folder.fingerprint + " in parts" * bool(self._comparison.parts)
+        heading = folder.invocation.fingerprint  # A release with other keys starts a new journal.
         lines = _whole_lines(path, heading) if folder.resumes else []
         write_atomically(path, "".join([f"{heading}\n", *lines]))
         remaining = self._comparison.run(jobs[len(lines) :], workers)
@@ -131,11 +129,7 @@ class Tabulation:
                     journal.write(lines[-1])
             except OSError as error:
                 raise WakmanError(f"cannot write {path}: {error.strerror}") from None
-        outcomes = [JobResult(*json.loads(line)) for line in lines]
-        for outcome in outcomes:  # An older release may have begun the journal.
-            for column in Prefill._fields:
-                outcome.result.setdefault(column, None)
-        return outcomes
+        return [JobResult(*json.loads(line)) for line in lines]
 
     def _learned_tables(self, outcomes: Sequence[JobResult]) -> dict[str, list[Row]]:
         curves, drivers = [], []

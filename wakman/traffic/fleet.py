@@ -8,14 +8,18 @@ ROUTERS = ("round_robin", "sticky", "cache_aware", "sticky_least_loaded", "cache
 MAX_REPLICAS = 1024
 
 
-@dataclass
+@dataclass(frozen=True)
 class Fleet:
-    """Each replica has the whole pool, and the whole CPU tier if there is one."""
+    """Replicas behind a router. Each has the whole pool, and the whole CPU tier if there is one.
+
+    Raises:
+        WakmanError: If the number of replicas is out of range, or the router is unknown.
+    """
 
     replicas: int = 1
     router: str = "cache_aware"
     """`round_robin` takes the replicas in turn, and the sticky ones keep a conversation on one.
-    The cache-aware ones follow a prompt's prefix. docs/fleets.md has the rules."""
+    The cache-aware ones follow a prompt's prefix."""
 
     def __post_init__(self) -> None:
         if not 0 < whole_number("fleet.replicas", self.replicas) <= MAX_REPLICAS:

@@ -14,12 +14,16 @@ _MAX_USERS, _MAX_RETRIES = 1_000_000, 100
 _SHORT_TICK, _HOUR = 5.0, 3600  # Bursts that lie further apart than the first may be real batches.
 
 
-@dataclass
+@dataclass(frozen=True)
 class Load:
-    """The load under `timing=batched`. By default, conversations start when the traffic says."""
+    """The load under `timing=batched`. By default, conversations start when the traffic says.
+
+    Raises:
+        WakmanError: If a field is out of range, or contradicts another.
+    """
 
     users: int | None = None
-    """This many users go through the conversations, each taking the next when its own ends."""
+    """The number of users, each of whom takes the next conversation when their own ends."""
     scale: float = 1.0
     """Without `users`, conversations start this many times as often."""
     seconds: float | None = None
@@ -30,7 +34,7 @@ class Load:
     timeout: float | None = None
     """A client hangs up on a request that has no first token after this many seconds."""
     retries: int = 2
-    """It sends that again this often, at once. Then the turn has failed, and the next follows."""
+    """How often the client then sends the request again, at once, before the turn has failed."""
 
     def __post_init__(self) -> None:
         if self.users is not None and not 0 < whole_number("load.users", self.users) <= _MAX_USERS:
@@ -100,8 +104,14 @@ def _spread(arrival: Floats, seconds: float) -> Floats:
     return np.sort(arrival + seconds * np.random.default_rng(0).random(len(arrival)))
 
 
-@dataclass
+@dataclass(frozen=True)
 class Slo:
+    """The service level objective, by which a turn counts towards goodput.
+
+    Raises:
+        WakmanError: If `ttft` is not above 0.
+    """
+
     ttft: float = 5.0
     """A good turn gets its first token within this many seconds."""
 

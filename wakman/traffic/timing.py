@@ -15,18 +15,28 @@ TIMINGS = ("paced", "serial", "batched")
 STEP_LIMITS = ("max_num_seqs", "max_num_batched_tokens")
 
 
-@dataclass
+@dataclass(frozen=True)
 class Timing:
+    """How time passes in an engine.
+
+    Raises:
+        WakmanError: If a field is out of range, or needs another timing.
+    """
+
     name: str = "paced"
     """`paced`: requests overlap and hold blocks while they decode.
     `serial`: one at a time in order of arrival, each with one output token, in no time.
     `batched`: vLLM's steps, which take the time that `costs` gives, and users wait for replies."""
     prefill_seconds: float = 0.2
+    """In paced timing, how long a request holds its blocks before its first token."""
     seconds_per_token: float = 0.02
+    """In paced timing, how much longer it holds them for each token of its reply."""
     costs: Any = "reference"
     """A preset's name, the path of a `costs.json`, or a `Costs`."""
     max_num_seqs: int = 256
+    """In batched timing, the most requests that run at once."""
     max_num_batched_tokens: int = STEP_TOKENS
+    """In batched timing, the most tokens that one step computes."""
 
     def __post_init__(self) -> None:
         if self.name not in TIMINGS:

@@ -5,7 +5,8 @@ import json
 import pytest
 from support import ROOT, read_csv
 
-from wakman.scripts.hydra_bridge.composition import compose_verb
+from wakman.scripts.hydra_bridge.composition import compose_request
+from wakman.scripts.hydra_bridge.grammar import Request
 from wakman.scripts.main import main
 from wakman.scripts.research.results import EXPERIMENTS
 from wakman.scripts.research.results_page import render
@@ -19,7 +20,7 @@ def test_the_page_is_what_the_runs_give():
 
 @pytest.mark.parametrize("name", EXPERIMENTS)
 def test_each_experiment_composes_and_made_its_folder(name):
-    invocation, swept, _ = compose_verb("compare", [f"experiment={name}"])
+    invocation, swept, _ = compose_request(Request("compare", {"experiment": name}))
     record = json.loads((RESULTS / name / "run.json").read_text())
     assert record["finished"] and record["command"] == f"wakman compare experiment={name}"
     assert ("jobs" in record) == bool(swept)

@@ -24,7 +24,7 @@ TIMEOUT_SECONDS = 20
 _UPLOAD_SECONDS = 120
 
 
-@dataclass
+@dataclass(frozen=True)
 class WandbSettings:
     mode: str = "disabled"
     project: str = "wakman"

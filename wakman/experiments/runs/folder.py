@@ -10,35 +10,34 @@ from pathlib import Path
 from typing import Any
 
 from wakman.errors import WakmanError
-from wakman.experiments.runs.invocation import Invocation, OutputSettings
+from wakman.experiments.runs.invocation import Invocation, Output
 from wakman.experiments.runs.locks import locked
 from wakman.experiments.runs.provenance import commit
 from wakman.experiments.runs.record import CONFIG, RECORD, record_in, write_record
-from wakman.experiments.runs.revisions import REVISION, check_revision
+from wakman.experiments.runs.revisions import REVISION, check_revision, is_same_run
 from wakman.files import write_atomically
 
 CHECKPOINT, EPISODES = "checkpoint.safetensors", "episodes.csv"
 
 
 class RunFolder:
-    """A run folder is the locked folder that one run writes to. `run_folder` opens it."""
+    """The locked folder that one run writes to, as `run_folder` opens it."""
 
-    def __init__(
-        self, path: Path, invocation: Invocation[OutputSettings], outputs: Sequence[str]
-    ) -> None:
-        self.path, self._invocation, self.fingerprint = path, invocation, invocation.fingerprint
+    def __init__(self, path: Path, invocation: Invocation[Output], outputs: Sequence[str]) -> None:
+        self.path, self.invocation = path, invocation
         earlier = {} if invocation.settings.overwrite else record_in(self.path)
-        self.resumes = earlier.get("fingerprint") == self.fingerprint and not earlier["finished"]
-        """This tells whether the folder holds this same run, unfinished."""
+        stored, is_unfinished = earlier.get("fingerprint"), not earlier.get("finished", True)
+        self.resumes = is_unfinished and is_same_run(invocation, stored, path)
+        """Whether the folder holds this same run, unfinished."""
+        self.fingerprint = str(stored) if self.resumes else invocation.fingerprint
+        """A resumed run keeps its fingerprint, which its checkpoint and its sweep have too."""
         if self.resumes:
             check_revision(path)
         commits = [*earlier.get("earlier_commits", ()), earlier.get("commit", commit())]
         self._earlier_commits = [other for other in dict.fromkeys(commits) if other != commit()]
         taken = [name for name in (*outputs, RECORD, CONFIG) if (self.path / name).exists()]
         if taken and not (invocation.settings.overwrite or self.resumes):
-            what = (
-                taken[0] if earlier.get("finished", True) else "part of a run with other settings"
-            )
+            what = "part of a run with other settings" if is_unfinished else taken[0]
             raise WakmanError(
                 f"{self.path} already holds {what}; choose another out, or add overwrite=true"
             )
@@ -47,7 +46,7 @@ class RunFolder:
         write_atomically(self.path / name, content)
 
     def record(self, finished: bool = True, **facts: Any) -> None:
-        run = self._invocation
+        run = self.invocation
         facts = {
             "fingerprint": self.fingerprint,
             "revision": REVISION,
@@ -55,18 +54,18 @@ class RunFolder:
         } | facts
         if self._earlier_commits:
             facts["earlier_commits"] = self._earlier_commits
+        # An earlier release's config stays, since its keys are those of the fingerprint.
+        has_todays_keys = self.fingerprint == run.fingerprint
         # A kill between the two must leave a folder that can be resumed.
-        if finished:
+        if finished and has_todays_keys:
             self.write(CONFIG, run.as_yaml())
         write_record(self.path, run.verb, run.arguments, **facts)
-        if not finished:
+        if not finished and has_todays_keys:
             self.write(CONFIG, run.as_yaml())
 
 
 @contextmanager
-def run_folder(
-    invocation: Invocation[OutputSettings], outputs: Sequence[str]
-) -> Iterator[RunFolder]:
+def run_folder(invocation: Invocation[Output], outputs: Sequence[str]) -> Iterator[RunFolder]:
     """Lock the run's folder, and refuse it if it holds any of `outputs` from another run.
 
     Enter it before the work starts, so that a folder that will not do is refused at once.
@@ -77,9 +76,7 @@ def run_folder(
 
 
 @contextmanager
-def resumable_folder(
-    invocation: Invocation[OutputSettings], outputs: Sequence[str]
-) -> Iterator[RunFolder]:
+def resumable_folder(invocation: Invocation[Output], outputs: Sequence[str]) -> Iterator[RunFolder]:
     """Open a folder in which the same command resumes a run that ends before its `record`."""
     with run_folder(invocation, outputs) as folder, hint_to_resume(folder.path):
         folder.record(finished=False)

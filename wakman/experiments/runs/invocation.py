@@ -1,76 +1,109 @@
-"""Defines what a verb is given: its typed settings, and how the user asked for them."""
+"""What a verb is given: its typed settings, and how the user asked for them."""
 
 import re
-from collections.abc import Iterable, Sequence
-from copy import deepcopy
-from functools import cached_property, reduce
-from operator import getitem
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any, Final, Generic, Protocol, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 import yaml
 
 from wakman.experiments.runs.fingerprint import fingerprint
+from wakman.traffic.trace import Trace
 
 
-class OutputSettings(Protocol):
-    out: str | None
-    overwrite: bool
+@dataclass(frozen=True, kw_only=True)
+class Output:
+    """The settings that every verb has: where it writes, and whether it may replace files."""
+
+    out: str | None = None
+    overwrite: bool = False
 
 
-Settings_co = TypeVar("Settings_co", bound=OutputSettings, covariant=True)
+Settings_co = TypeVar("Settings_co", bound=Output, covariant=True)
 
 
+@dataclass(frozen=True, kw_only=True)
 class Invocation(Generic[Settings_co]):
-    """An invocation is one call of a verb, with its settings filled in and checked.
+    """One call of a verb. What the inputs settle, such as a recording's pool, makes a new one."""
 
-    `settings` is the verb's dataclass, and `values` has the same as nested dictionaries.
-    `arguments` are the words of the command. `given` are the dotted keys that those words name, or
-    that an experiment or a chosen group has changed.
-    """
+    verb: str
+    arguments: Sequence[str]
+    """The words of a command that makes this call."""
+    settings: Settings_co
+    asked: Mapping[str, Any]
+    """The settings as nested dictionaries, before the inputs have settled any."""
+    typed: frozenset[str]
+    """The dotted keys and the groups that the call itself names."""
+    changed: frozenset[str]
+    """The dotted keys that are not at the schema's default, also through a file or a group."""
+    trace: Trace | None = None
+    """The trace that a caller gave as an object. The setting `trace` then has its digest."""
+    unknown: tuple[str, ...] = ()
+    """The keys that nothing has settled, whose defaults the run's own config must not claim."""
 
-    def __init__(
-        self,
-        verb: str,
-        arguments: Sequence[str],
-        settings: Settings_co,
-        values: dict[str, Any],
-        given: Iterable[str],
-    ) -> None:
-        self.verb, self.arguments, self.given = verb, list(arguments), frozenset(given)
-        self.settings: Final = settings
-        self.values, self._first_values = deepcopy(values), values
-
-    @cached_property
-    def fingerprint(self) -> str:
-        """The digest ignores `set_default`, so a sweep knows it before the job has run."""
-        values, trace = self._first_values, self._first_values.get("trace")
-        if self.fleet_keys and trace and Path(trace).is_dir():  # Even a default reroutes them.
-            values = values | {"rerouted": self.fleet_keys}
-        return fingerprint(values)
+    @property
+    def given(self) -> frozenset[str]:
+        return self.typed | self.changed
 
     @property
     def fleet_keys(self) -> list[str]:
         return sorted(key for key in self.given if key.startswith("fleet."))
 
     @property
-    def typed(self) -> set[str]:
-        """The keys on the command line itself."""
-        return {word.lstrip("+").partition("=")[0] for word in self.arguments}
+    def values(self) -> dict[str, Any]:
+        """The settings as nested dictionaries."""
+        return _without(asdict(self.settings), self.unknown.__contains__)
 
-    def set_default(self, key: str, value: Any) -> None:
-        """Change a setting, unless the user gave it or chose its group."""
-        *outer, name = key.split(".")
-        if self.given.isdisjoint([key, *outer]):
-            reduce(getitem, outer, self.values)[name] = value
-            setattr(reduce(getattr, outer, self.settings), name, value)
+    @cached_property
+    def fingerprint(self) -> str:
+        """A digest of what was asked, which a sweep therefore knows before the job has run."""
+        return self.fingerprint_without(lambda key: False)
+
+    def fingerprint_without(self, is_left_out: Callable[[str], object]) -> str:
+        """Return the fingerprint less some dotted keys, unless those have left their defaults."""
+
+        def is_dropped(key: str) -> bool:
+            return bool(is_left_out(key)) and not any(
+                f"{key}.".startswith(f"{other}.") or other.startswith(f"{key}.")
+                for other in self.changed
+            )
+
+        values = _without(self.asked, is_dropped)
+        if self.fleet_keys and (trace := values.get("trace")) and Path(trace).is_dir():
+            values["rerouted"] = self.fleet_keys  # Even a default reroutes a folder's recordings.
+        return fingerprint(values)
+
+    def with_values(self, group: str, **values: Any) -> Self:
+        """Return this call with other values for some keys of a group, such as `cache`."""
+        inner = replace(getattr(self.settings, group), **values)
+        return replace(self, settings=replace(self.settings, **{group: inner}))
+
+    def with_defaults(self, group: str, **values: Any) -> Self:
+        """Return this call with those values whose key and group the user has left open."""
+        open_ = (name for name in values if self.given.isdisjoint([group, f"{group}.{name}"]))
+        return self.with_values(group, **{name: values[name] for name in open_})
+
+    def with_unknown(self, key: str) -> Self:
+        return replace(self, unknown=(*self.unknown, key))
 
     def as_yaml(self) -> str:
         return yaml.dump(self.values, Dumper=_Dumper, allow_unicode=True, sort_keys=False)
 
 
+def _without(
+    values: Mapping[str, Any], is_dropped: Callable[[str], bool], outer: str = ""
+) -> dict[str, Any]:
+    return {
+        name: _without(value, is_dropped, f"{outer}{name}.") if isinstance(value, dict) else value
+        for name, value in values.items()
+        if not is_dropped(f"{outer}{name}")
+    }
+
+
 class _Dumper(yaml.SafeDumper):
-    """This dumper also quotes text such as `1e3`, which Hydra would read back as a number."""
+    """A dumper that also quotes text such as `1e3`, which Hydra would read back as a number."""
 
 
 _Dumper.add_implicit_resolver(

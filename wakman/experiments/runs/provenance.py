@@ -1,6 +1,7 @@
 """Says what made a run: its command, its code and its libraries."""
 
 import platform
+import re
 import shlex
 import subprocess
 from collections.abc import Sequence
@@ -17,11 +18,11 @@ _LIBRARIES = ("gymnasium", "hydra-core", "numba", "numpy", "stable_baselines3", 
 
 def outer_key(word: str) -> str:
     """Return the first part of a word's key, such as `cache` for `cache.tokens=1`."""
-    return word.lstrip("+").split("=")[0].split(".")[0]
+    return re.split(r"[=./]", word.lstrip("+"))[0]
 
 
 def provenance(verb: str, arguments: Sequence[str]) -> dict[str, Any]:
-    words = [word for word in arguments if outer_key(word) not in NEUTRAL_KEYS]
+    words = [word for word in arguments if outer_key(word) not in NEUTRAL_KEYS or "=" not in word]
     command = shlex.join(["wakman", verb, *words])
     return {"command": command, "wakman": wakman.__version__, "commit": commit()}
 

@@ -1,4 +1,4 @@
-"""The tables that a comparison stores, as CSV. docs/formats.md describes their columns."""
+"""The tables that a comparison stores, as CSV."""
 
 import csv
 import io
@@ -18,7 +18,7 @@ _TEXT_COLUMNS = (
 
 
 class Result(NamedTuple):
-    """A result is what one agent got on one trace."""
+    """What one agent got on one trace."""
 
     workload: str
     agent: str
@@ -29,7 +29,7 @@ class Result(NamedTuple):
     switches: int
     requests: int
     rejected: int
-    """This many requests were too large for the pool or the model, and count as misses."""
+    """The requests that were too large for the pool or the model, which count as misses."""
     ttft_mean: float | None = None
     """A server or batched timing gives the time to first token, which is in seconds."""
     ttft_p50: float | None = None

@@ -40,7 +40,7 @@ def register_workload(name: str) -> Callable[[TraceMaker], TraceMaker]:
     """
 
     def register(make_trace: TraceMaker) -> TraceMaker:
-        claim_name("workload", name, BUILT_IN_WORKLOADS.keys() - {"serving"})  # That one is newer.
+        claim_name("workload", name, BUILT_IN_WORKLOADS)
         ADDED_WORKLOADS[name] = make_trace
         return make_trace
 
@@ -148,13 +148,14 @@ BUILT_IN_WORKLOADS: dict[str, dict[str, Any]] = {
             "services": [0.1, 0.3, 10],
         },
     },
-    "random": {
+    "random": {  # For training. Coarse blocks are quicker, and hardly change the features.
         "mixes": [],
         "jitter": 0.25,
         "intact_share": 0.3,
         "drift": Drift(share=0.4, min_seconds=600.0),
         "block_size": 128,
     },
+    # A small model can serve this on a CPU, and it presses on a pool of about 2,048 tokens.
     "small": {"mixes": ["30-30-40"], "seconds": 600.0, "rate": 0.2, "length_scale": 0.02},
     "coding-agents": {
         "mixes": [],
@@ -166,7 +167,7 @@ BUILT_IN_WORKLOADS: dict[str, dict[str, Any]] = {
     "serving": {"suite": SERVING_SUITE},
     "serving-random": {"suite": SERVING_DRAWS},
 }
-"""These are the fields that each name changes. A test holds them equal to `conf/workload/`."""
+"""The fields that each name changes."""
 
 _Class = TypeVar("_Class", bound=type[Any])
 

@@ -33,7 +33,7 @@ _WARNING = "Warning: "
 _OTHER_START_GAPS = (3, 300)
 
 
-@dataclass
+@dataclass(frozen=True, kw_only=True)
 class ReadOptions:
     """These options say how to read a trace. Each that is None is inferred; see docs/traces.md."""
 

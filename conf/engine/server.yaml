@@ -1,2 +1,0 @@
-# A running server. Give its address as engine.url.
-name: server

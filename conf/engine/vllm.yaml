@@ -1,3 +1,0 @@
-# vLLM in this process: weightless, unless `model` names one.
-name: vllm
-model: null

@@ -1,2 +1,0 @@
-# One request at a time, in order of arrival, with one output token.
-name: serial
