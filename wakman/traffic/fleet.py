@@ -8,9 +8,13 @@ ROUTERS = ("round_robin", "sticky", "cache_aware", "sticky_least_loaded", "cache
 MAX_REPLICAS = 1024
 
 
-@dataclass
+@dataclass(frozen=True)
 class Fleet:
-    """Each replica has the whole pool, and the whole CPU tier if there is one."""
+    """Replicas behind a router. Each has the whole pool, and the whole CPU tier if there is one.
+
+    Raises:
+        WakmanError: If the number of replicas is out of range, or the router is unknown.
+    """
 
     replicas: int = 1
     router: str = "cache_aware"

@@ -32,7 +32,7 @@ _WARNING = "Warning: "
 _OTHER_START_GAPS = (3, 300)
 
 
-@dataclass
+@dataclass(frozen=True, kw_only=True)
 class ReadOptions:
     """The options for reading a trace, as `read_trace` describes them. None means inferred."""
 
