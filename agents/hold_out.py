@@ -97,7 +97,7 @@ def _only(scenario: Scenario, requests: Bools) -> Scenario:
 
 
 def _repeated(part: Scenario, laps: int, period: float) -> Scenario:
-    """Repeat a part under new hashes, so that it loads the engine as all the parts would."""
+    """Repeat a part with new hashes and sessions, to load the engine as all the parts would."""
     trace = part.traffic
     assert isinstance(trace, Trace)
     trace = replace(trace, arrival=trace.arrival - trace.arrival[0])

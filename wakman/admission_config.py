@@ -11,7 +11,7 @@ class AdmissionConfig:
     """The settings of admission, which reach the gate whole.
 
     Each field is also a key of the command line, a keyword of the environment, and a `WAKMAN_`
-    variable of a server.
+    variable of a server. Compiled code reads the fields, so each is a number or a boolean.
     """
 
     max_hold: float = 300.0
@@ -19,6 +19,9 @@ class AdmissionConfig:
 
     def __post_init__(self) -> None:
         require_positive("max_hold", self.max_hold, or_zero=True)
+        for each in fields(AdmissionConfig):
+            if each.type is float:  # For an int in its place, the gate would be compiled again.
+                object.__setattr__(self, each.name, float(getattr(self, each.name)))
 
 
 def admission_of(settings: Any) -> AdmissionConfig:

@@ -10,7 +10,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
-from wakman.control.settings import Settings, given_settings, parse_settings, variable_of
+from wakman.control.settings import OBSERVE, Settings, given_settings, parse_settings, variable_of
 from wakman.errors import WakmanError, require_extra, require_positive
 from wakman.models.plan import Plan
 from wakman.names import CPU_PLATFORM_VARIABLE, DEFAULT_CACHE_TOKENS, STEP_TOKENS
@@ -62,9 +62,9 @@ _OF_THE_MODEL = (
 class Launch(NamedTuple):
     weightless: bool
     vllm_options: list[str]
-    """These options begin with the model, if one was named."""
+    """The options for vLLM, which begin with the model if one was named."""
     pace: str | None = None
-    """This says what gives the steps their time, if costs do."""
+    """A phrase for the time that steps take, if costs give it."""
     likeness: Sequence[str] = ()
     """The model whose cache a weightless engine copies, and the options that shape that cache."""
 
@@ -79,12 +79,11 @@ def read_arguments(arguments: Sequence[str]) -> Launch:
     parser = _Parser(add_help=False, allow_abbrev=False)
     parser.add_argument("--weightless", action="store_true")
     parser.add_argument("--time-scale", type=float)
+    modes = parser.add_mutually_exclusive_group()
     for field in fields(Settings):
         flag = "--" + field.name.replace("_", "-")
-        if field.type is bool:
-            parser.add_argument(flag, action="store_const", const="1")
-        else:
-            parser.add_argument(flag)
+        (modes if field.name == "mode" else parser).add_argument(flag)
+    modes.add_argument("--observe", dest="mode", action="store_const", const=OBSERVE)
     ours, theirs = parser.parse_known_args(arguments)
     for field in fields(Settings):
         if (value := getattr(ours, field.name)) is not None:

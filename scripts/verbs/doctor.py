@@ -47,7 +47,7 @@ from wakman.traffic.recording.rekey import Rekeyer
 from wakman.vllm.connectors import doubt_about, unknown_connector
 from wakman.vllm.contract import TESTED, differences, require
 from wakman.vllm.internals import ADMISSION, CONTRACT, EVICTION
-from wakman.vllm.status import STATES
+from wakman.vllm.state import STATES
 from wakman.vllm.support import config_obstacle, hits_obstacle
 
 _JSON, _REQUIRE = "--json", "--require-managed"
@@ -125,7 +125,7 @@ def _examine(launch: Launch, say: Say) -> dict[str, Any]:
         )
         return verdict | {"mode": "observing" if plan.can_observe else "stock"}
     say("eviction", _EVICTIONS[mode])
-    return verdict | {"mode": STATES[mode]}
+    return verdict | {"mode": STATES[mode].value}
 
 
 def _check_internals(say: Say) -> dict[str, list[str]]:

@@ -5,8 +5,8 @@
                       serving, it may also reorder requests and hold them back
 --max-hold S          after this wait, no later request starts first (300)
 --parameters JSON     for a policy or the selector, as in {"auto": {"margin": 0.01}}
---observe             leave eviction stock, and report what each arm would gain
 --mode NAME           start to manage (the default), to observe, or off
+--observe             --mode observe: leave eviction stock, and report what each arm would gain
 --settings-file FILE  follow the mode, selector and policy in this YAML or JSON while it runs
 --record FILE         write a content-free trace for `compare` and `train`
 --record-mib N        stop recording at this size (1024)

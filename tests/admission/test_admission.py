@@ -104,6 +104,11 @@ def test_nothing_passes_an_overdue_request_and_none_is_lost(arm, seed):
     assert passes.any() == (arm not in ("lru+fcfs", "lru+hold_all"))
 
 
+def test_only_the_least_urgent_priority_in_the_engine_is_held():
+    trace = replace(strangers([0, 1, 2, 6], [8] * 4, [20, 2, 2, 2]), priorities=[5, 5, -3, 9])
+    assert times(served("lru+hold_all", trace, max_hold=99), "admitted") == [0, 6, 2, 20]
+
+
 def test_fcfs_and_a_max_hold_of_0_are_stock():
     stock = times(served("lru", crowded(0), TIGHT, 640), "finished")
     assert times(served("lru+fcfs", crowded(0), TIGHT, 640), "finished") == stock
@@ -133,6 +138,15 @@ def test_conversations_are_inferred_and_a_shared_prefix_counts_once(seen):
     assert waiting["cached_tokens"][0] == 4 * (20 + 86) and waiting["blocks"][0] == 89
     assert server.returning == pytest.approx(2, abs=0.1)
     assert server.returning_blocks == pytest.approx(20 + 2 * 89, rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("sessions", "turns"), [(None, [0, 1, 0, 1]), ([0, 1, 0, -1], [0, 0, 1, 2])]
+)
+def test_a_session_id_joins_a_rewritten_turn_and_parts_two_sessions(seen, sessions, turns):
+    trace = trace_of("abcd", "abcde", "wxyz", "wxyzq", gap=3.0)
+    served("lru+watcher", replace(trace, sessions=sessions))
+    assert [waiting["turn"][0] for waiting, _ in seen] == turns
 
 
 @pytest.mark.parametrize("step_tokens", [64, 128])

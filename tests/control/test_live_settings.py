@@ -11,7 +11,6 @@ from logs import mutated
 from wakman.control.live_settings import LiveSettings
 from wakman.control.registry import Registry
 from wakman.control.settings import MODES, Settings, sources_of, stray_variables
-from wakman.errors import WakmanError
 
 
 @pytest.fixture
@@ -155,23 +154,18 @@ def test_a_config_maps_swap_of_links_is_followed(tmp_path):
 
 
 def test_the_source_of_each_setting_at_the_start_is_told(monkeypatch):
-    monkeypatch.setenv("WAKMAN_OBSERVE", "1")
+    monkeypatch.setenv("WAKMAN_MODE", "observe")
     monkeypatch.setenv("WAKMAN_MAX_HOLD", "5")
-    settings = Settings(observe=True, max_hold=9)
+    settings = Settings(mode="observe", max_hold=9)
     live = LiveSettings(settings, Registry(settings), sources_of({"wakman": {"max_hold": 9}}))
     assert entry(live, "mode") == ("observe", "environment")
     assert (entry(live, "max_hold"), entry(live, "arms")[1]) == ((9, "config"), "default")
 
 
-def test_observe_cannot_contradict_the_mode():
-    with pytest.raises(WakmanError, match="either observe or the mode off"):
-        Settings(observe=True, mode="off")
-
-
 @pytest.mark.parametrize(
     ("typed", "meant"),
     [
-        ("WAKMAN_OBSERV", "WAKMAN_OBSERVE"),
+        ("WAKMAN_SELECT", "WAKMAN_SELECTOR"),
         ("WAKMAN_ARM", "WAKMAN_ARMS"),
         ("wakman_mode", "WAKMAN_MODE"),
         ("WAKMAN_TOKEN", "WAKMAN_ADMIN_TOKEN"),

@@ -21,8 +21,8 @@ pytestmark = pytest.mark.usefixtures("own_environment")
     "arms", ["lru,arc", "[lru, arc]", '["lru", {"policy": "arc"}]', ["lru", "arc"]]
 )
 def test_arms_can_be_written_as_people_would(arms):
-    settings = parse_settings(given_settings({"wakman": {"arms": arms, "observe": "Yes"}}))
-    assert list(Registry(settings).policies) == ["lru", "arc"] and settings.observe
+    settings = parse_settings(given_settings({"wakman": {"arms": arms, "max_hold": "7"}}))
+    assert list(Registry(settings).policies) == ["lru", "arc"] and settings.max_hold == 7
 
 
 @pytest.mark.parametrize(
@@ -33,6 +33,7 @@ def test_arms_can_be_written_as_people_would(arms):
         (["serve", "m", "--selector", "no/such.file"], "no selector file"),
         (["serve", "m", "--arms", "lru,fifo"], "unknown policy 'fifo'"),
         (["serve", "m", "--record-mib", "lots"], "record_mib must be a number"),
+        (["serve", "m", "--observe", "--mode", "manage"], "not allowed with argument --observe"),
         (["serve", "m", "--record", "false"], "record must be a path"),
         (["serve", "m", "--on-error", "shrug"], "refuse, stock"),
         (["serve", "m", "--weightless"], "takes a model's folder or config"),
@@ -56,6 +57,14 @@ def test_bad_input_gets_one_line(arguments, cause, capsys, monkeypatch):
     assert main(arguments) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert cause in line
+
+
+@pytest.mark.parametrize("value", ["1", "false"])
+@pytest.mark.parametrize("verb", ["serve", "doctor"])
+def test_the_old_variable_for_observing_is_refused(verb, value, capsys, monkeypatch):
+    monkeypatch.setenv("WAKMAN_OBSERVE", value)
+    assert main([verb, "m", "--on-error", "stock"]) == 2
+    assert "set WAKMAN_MODE=observe" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -4,8 +4,8 @@ from contextlib import closing
 
 import numpy as np
 import pytest
-from equal_service import TIMING, assert_same_service, crowded_trace
-from support import ADMITTING, HYBRIDS, POLICIES, spec_of, switch_at_random
+from equal_service import TIMING, assert_same_service, crowded_trace, with_labels
+from support import ADMITTING, HYBRIDS, PLANNED, POLICIES, spec_of, switch_at_random
 
 from wakman.cache.events import PREEMPT
 from wakman.cache.layout import FULL
@@ -104,6 +104,43 @@ class TestEngine:
             preemptions += np.count_nonzero(ours.records["kind"] == PREEMPT)
         assert_same_service(vllm, simulator)
         assert preemptions
+
+
+class TestSessionsAndPriorities:
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def vllm():
+        with closing(make_engine("vllm")) as engine:
+            yield engine
+
+    @pytest.mark.parametrize(
+        ("sessions", "priorities", "max_hold", "layout", "load"),
+        [
+            (9, 0, 2.5, FULL, Load()),
+            (0, 3, None, FULL, Load()),
+            (0, 3, 2.5, FULL, Load(timeout=1.5, retries=1)),
+            (9, 2, 9.0, FULL, Load()),
+            (0, 4, None, PLANNED["states"], Load()),
+        ],
+        ids=["sessions", "priorities", "timeouts", "both", "states"],
+    )
+    def test_events_equal_the_simulators(self, vllm, sessions, priorities, max_hold, layout, load):
+        trace, simulator = with_labels(crowded_trace(3), 0, sessions, priorities), make_engine()
+        arms = parse_arms(["lru", "arc", *(ADMITTING if max_hold else ())])
+        tokens = POOL_TOKENS if layout == FULL else 24 * 16
+        real, simulated = (
+            switch_at_random(engine, trace, tokens, TIMING, 3, arms, 1.0, layout, load, max_hold)
+            for engine in (vllm, simulator)
+        )
+        preemptions = 0
+        for ours, theirs in zip(simulated, real, strict=True):
+            assert ours.records.tolist() == theirs.records.tolist()
+            preemptions += np.count_nonzero(ours.records["kind"] == PREEMPT)
+        assert_same_service(vllm, simulator)
+        assert preemptions and vllm.vllm.by_priority == bool(priorities)
+        if max_hold:
+            assert vllm.stats()._asdict() == pytest.approx(simulator.stats()._asdict(), rel=0.02)
+            assert simulator.stats().held and vllm.stats().returns == simulator.stats().returns
 
 
 def test_the_shipped_ppo_serves_as_many_turns_in_vllm_as_in_the_simulator():

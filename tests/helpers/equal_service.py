@@ -1,5 +1,7 @@
 """Traffic on which vLLM must give the simulator's service, to the step."""
 
+from dataclasses import replace
+
 import numpy as np
 from support import tangled_trace, with_random_turns
 
@@ -14,6 +16,16 @@ TIMING = Timing("batched", costs=COSTS, max_num_seqs=6, max_num_batched_tokens=7
 
 def crowded_trace(seed, count=150):
     return with_random_turns(tangled_trace(seed, count, gap=0.2), seed)
+
+
+def with_labels(trace, seed, sessions=0, priorities=0):
+    """Draw from so many sessions, where some requests have none, and from so many priorities."""
+    rng, count = np.random.default_rng(seed), len(trace)
+    return replace(
+        trace,
+        sessions=rng.integers(-1, sessions, count) if sessions else None,
+        priorities=rng.integers(priorities, size=count) - 1 if priorities else None,
+    )
 
 
 def assert_same_service(real, simulated):

@@ -15,7 +15,7 @@ from wakman.control.registry import Registry
 from wakman.control.settings import MODES, Settings
 from wakman.rig.in_process import InProcessVllm
 from wakman.vllm.plugin import Plugin
-from wakman.vllm.status import STATES
+from wakman.vllm.state import STATES
 
 BLOCK = 16
 CAPACITY = 128

@@ -139,6 +139,7 @@ def test_a_recording_of_version_2_opens_whole(tmp_path, is_new):
     np.testing.assert_allclose(recording.first_token_seconds, np.where(numbers % 5, 1.125, np.nan))
     assert recording.preemptions.tolist() == (numbers % 3).tolist()
     assert recording.priorities.tolist() == (7 - numbers).tolist()
+    assert recording.trace.priorities.tolist() == (7 - numbers).tolist()
     assert recording.aborted.tolist() == (numbers % 5 == 0).tolist()
 
 

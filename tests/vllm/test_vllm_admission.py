@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections import Counter
 from contextlib import closing
+from dataclasses import replace
 from itertools import cycle
 
 import numpy as np
@@ -25,6 +26,7 @@ from plugged import (
     start,
 )
 from served import API_KEY, TOKEN, served
+from stepping import strangers
 from support import ADMITTING, spec_of, tangled_trace
 
 from wakman.cache.events import ADMIT
@@ -263,7 +265,7 @@ class TestByPriority:
             run_for(vllm, 2)
             assert_all_blocks_are_free(vllm, plugin)
             status, hooks = command(plugin), plugin.admission_hooks
-            assert breaks or not (hooks._tickets or hooks._priorities or hooks._preempted)
+            assert breaks or not (hooks._slots or hooks._preempted)
         assert counts["right"] + counts["aborted"] == CROWD and wrongs == []
         assert min(counts[kind] for kind in ("passed", "preempted", "aborted")) > 10
         assert (status["mode"], len(lines)) == (("fallback", 1) if breaks else ("managing", 0))
@@ -326,5 +328,8 @@ def test_over_http_24_conversations_get_more_turns_from_auto(tmp_path, monkeypat
                 evaluate(*run, spec_of(*pool))
             evaluate(*run, spec_of(*pool, max_hold=20))
             assert engine.stats().started == 5
+            rewritten = strangers([0, 0, 0], [20] * 3, [1] * 3, previous=[-1, 0, 1], size=16)
+            evaluate(*run[:2], replace(rewritten, sessions=[4, 4, 4]), spec_of(*pool, max_hold=20))
+            assert engine.stats().returns == 2
     print(f"{turns} turns at {hit_rate:.0%}, against stock's {stock_turns} at {stock_hit_rate:.0%}")
     assert turns > 1.5 * stock_turns and hit_rate > 0.7 > 0.2 > stock_hit_rate

@@ -12,7 +12,7 @@ from support import ROOT
 from wakman.errors import WakmanError
 from wakman.rig.in_process import InProcessVllm, prepare_environment
 from wakman.scripts.main import main
-from wakman.vllm import internals
+from wakman.vllm import internals, protocols
 from wakman.vllm.contract import differences
 from wakman.vllm.internals import ADMISSION, CONTRACT, CPU_TIER, EVICTION
 
@@ -58,6 +58,18 @@ def test_the_contract_has_all_that_we_import_from_vllm():
     }
     # That module needs CUDA's libraries, or the stand-ins of the planner's own process.
     assert unlisted == {"vllm.platforms.cuda.CudaPlatformBase"}
+
+
+@pytest.mark.no_engine
+def test_the_contract_has_every_member_of_a_protocol():
+    members = {
+        name
+        for kind in vars(protocols).values()
+        if getattr(kind, "__module__", "") == protocols.__name__
+        for name in (*vars(kind), *kind.__annotations__)
+        if not name.startswith("_")
+    }
+    assert len(members) > 30 and members <= {name.rpartition(".")[2] for name in NAMES}
 
 
 @pytest.mark.no_engine

@@ -58,7 +58,7 @@ def test_observing_leaves_the_hits_stock_and_tells_what_an_arm_would_gain(vllm):
         gain = BLOCK * (sum(serve(vllm, *hot_and_scan(5))) - sum(stock))
         plugin.worker.catch_up()
         assert command(plugin)["tokens_saved"] == gain > 0
-    with plugged(vllm, observe=True) as plugin:
+    with plugged(vllm, mode="observe") as plugin:
         assert serve(vllm, *hot_and_scan(5)) == stock
         plugin.worker.catch_up()
         status = command(plugin)
@@ -84,7 +84,7 @@ def test_bad_costs_get_one_warning_and_the_server_goes_on(vllm):
     assert len(lines) == 1 and "WAKMAN_COSTS cannot be used: unknown costs 'h1000'" in lines[0]
 
 
-@pytest.mark.parametrize("settings", [{}, {"observe": True}, {"selector": "arc"}])
+@pytest.mark.parametrize("settings", [{}, {"mode": "observe"}, {"selector": "arc"}])
 def test_a_restart_keeps_what_the_predictor_has_learned(vllm, settings, tmp_path):
     clock, path = Clock(), tmp_path / "new" / "predictor"
     with plugged(vllm, clock, predictor=str(path), **settings) as plugin:

@@ -70,6 +70,15 @@ def test_a_bad_file_is_refused_or_else_served_without(tmp_path):
     assert len(lines) == 1 and "cut short" in lines[0]
 
 
+@pytest.mark.parametrize("source", ["variable", "config"])
+def test_a_server_that_has_the_old_setting_for_observing_never_starts(source, monkeypatch):
+    settings = {"on_error": "stock"} | ({"observe": True} if source == "config" else {})
+    if source == "variable":
+        monkeypatch.setenv("WAKMAN_OBSERVE", "1")
+    with pytest.raises(WakmanError, match="WAKMAN_MODE=observe"), start(settings):
+        pass
+
+
 def test_a_vllm_without_what_we_need_is_refused(monkeypatch):
     with start():
         from vllm.v1.core.block_pool import BlockPool

@@ -51,15 +51,15 @@ TURN = np.dtype(
 
 
 class Conversations:
-    """It remembers the last `slots` pauses, of a pool with `capacity` blocks and a CPU `tier`."""
+    """The last `pauses` of the conversations in a pool of `capacity` blocks and its CPU `tier`."""
 
-    def __init__(self, slots: int, capacity: int, tier: BlockTable) -> None:
-        self.forecasts, self.tier = Forecasts(slots), tier
-        self.last_turns = np.zeros(slots, TURN)
-        """By the slot of each pause, the turn before it."""
-        self.marks, self.sessions = np.zeros((2, 4 * slots), np.int64)
+    def __init__(self, pauses: int, capacity: int, tier: BlockTable) -> None:
+        self.forecasts, self.tier = Forecasts(pauses), tier
+        self.last_turns = np.zeros(pauses, TURN)
+        """By the row of each pause, the turn before it."""
+        self.marks, self.sessions = np.zeros((2, 4 * pauses), np.int64)
         """Hash tables of serials."""
-        self.pausing, self.pausing_count = np.zeros(2 * slots, np.int64), 0
+        self.pausing, self.pausing_count = np.zeros(2 * pauses, np.int64), 0
         """The serials of the pauses whose blocks may still be cached."""
         self.stamps, self.stamp = np.zeros(capacity, np.int64), 0
         """By block: the last count to include the shared prefix that it ends."""
@@ -77,7 +77,7 @@ class Conversations:
         turn["turn"], turn["known"], turn["prefix"] = 0, hits, hits
         turn["gap"] = turn["mean_gap"] = turn["mean_output"] = MISSING
         if serial:
-            before = self.last_turns[self.forecasts.slot_of(serial)]
+            before = self.last_turns[self.forecasts.row_of(serial)]
             self._add(before, -1)
             turn["turn"], turn["mean_output"] = before["turn"] + 1, before["mean_output"]
             turn["gap"] = octaves_of(pause)
@@ -106,7 +106,7 @@ class Conversations:
         request = Request(0, now, turn["prompt_tokens"], generated_tokens)
         serial = self.forecasts.begin(request, lineage, size)
         turn["blocks"] = own_blocks(pool, turn["prompt_tokens"] + generated_tokens, turn["prefix"])
-        self.last_turns[self.forecasts.slot_of(serial)] = turn
+        self.last_turns[self.forecasts.row_of(serial)] = turn
         self._file(self.marks, turn["mark"], serial)
         self._file(self.sessions, turn["session"], serial)
         if self.pausing_count == len(self.pausing):
@@ -127,7 +127,7 @@ class Conversations:
         for serial in earlier:
             if not self.forecasts.is_awaited(serial):
                 continue
-            turn = self.last_turns[self.forecasts.slot_of(serial)]
+            turn = self.last_turns[self.forecasts.row_of(serial)]
             head = turn["head_key"]
             if cached_block(table, head, 0) == NONE and cached_block(self.tier, head, 0) == NONE:
                 turn["chance"] = turn["gauge_chance"] = 0
@@ -141,7 +141,7 @@ class Conversations:
 
     @subroutine
     def _count(self, serial: int, now: float) -> None:
-        turn = self.last_turns[self.forecasts.slot_of(serial)]
+        turn = self.last_turns[self.forecasts.row_of(serial)]
         turn["chance"] = self.forecasts.chance(serial, now, self.seconds)
         turn["gauge_chance"] = self.forecasts.chance(serial, now, GAUGE_SECONDS)
         self._add(turn, 1)
@@ -163,7 +163,7 @@ class Conversations:
         session = turn["session"]
         for position in range(len(hashes) - 1, -1, -1):
             serial = self._latest(self.marks, hashes[position], False)
-            before = self.last_turns[self.forecasts.slot_of(serial)]
+            before = self.last_turns[self.forecasts.row_of(serial)]
             is_other = before["session"] != session and before["session"] != 0 and session != 0
             if serial and before["prompt_tokens"] < turn["prompt_tokens"] and not is_other:
                 return serial, position
@@ -174,7 +174,7 @@ class Conversations:
         place, latest = place_of(key, len(table)) & ~1, 0
         for serial in table[place : place + 2]:
             if serial > latest and self.forecasts.is_awaited(serial):
-                before = self.last_turns[self.forecasts.slot_of(serial)]
+                before = self.last_turns[self.forecasts.row_of(serial)]
                 if key == (before["session"] if is_session else before["mark"]):
                     latest = serial
         return latest

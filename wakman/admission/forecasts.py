@@ -1,7 +1,7 @@
 """When a conversation that pauses will send its next turn.
 
-This is the predictor's model and features, on a clock of its own. The pool's predictor sees a
-return when the request starts, so it would learn our own holds. Here a pause ends at the arrival.
+The forecasts use the predictor's model and features, on a clock of their own. The pool's predictor
+sees a return when the request starts, so it would learn our holds. Here a pause ends at arrival.
 """
 
 import math
@@ -21,52 +21,52 @@ _GOLDEN = (math.sqrt(5) - 1) / 2  # Its multiples spread evenly, so no random nu
 
 
 class Forecasts:
-    """It has a ring of `slots` pauses, a power of two. A pause's *serial* counts from 1."""
+    """A ring of the last `pauses`, a power of two. A pause's *serial* counts from 1."""
 
-    def __init__(self, slots: int) -> None:
+    def __init__(self, pauses: int) -> None:
         self.model, self.is_shown = HazardModel(features.ROWS // KINDS), features.shown("")
-        self.began, self.lasted = np.zeros((2, slots))
-        self.features = np.zeros((slots, features.FEATURES), np.float32)
-        self.survival = np.zeros((slots, BINS + 1), np.float32)
+        self.began, self.lasted = np.zeros((2, pauses))
+        self.features = np.zeros((pauses, features.FEATURES), np.float32)
+        self.survival = np.zeros((pauses, BINS + 1), np.float32)
         self.newest, self.draw = 0, 0.0
 
-    def slot_of(self, serial: int) -> int:
+    def row_of(self, serial: int) -> int:
         return serial & len(self.began) - 1
 
     def is_awaited(self, serial: int) -> bool:
         is_kept = serial > max(self.newest - len(self.began), 0)
-        return is_kept and self.lasted[self.slot_of(serial)] == math.inf
+        return is_kept and self.lasted[self.row_of(serial)] == math.inf
 
     @subroutine
     def begin(self, request: Request, lineage: Lineage, block_size: int) -> int:
         """A reply has ended. Return the serial of the pause that follows."""
         self._train(request.now)
         self.newest += 1
-        slot = self.slot_of(self.newest)
-        self.began[slot], self.lasted[slot] = request.now, math.inf
-        described = self.features[slot]
+        row = self.row_of(self.newest)
+        self.began[row], self.lasted[row] = request.now, math.inf
+        described = self.features[row]
         for feature in range(len(described)):
             described[feature] = MISSING
         tokens = request.prompt_tokens + request.generated_tokens
         features.measure_turn(tokens, block_size, request, lineage, described)
         features.place(0, self.is_shown, described)
-        self.model.survive(described, self.survival[slot])
+        self.model.survive(described, self.survival[row])
         return self.newest
 
     def end(self, serial: int, now: float) -> float:
         """The next turn has come. Return how long the pause lasted."""
-        slot = self.slot_of(serial)
-        self.lasted[slot] = now - self.began[slot]
-        return self.lasted[slot]
+        row = self.row_of(serial)
+        self.lasted[row] = now - self.began[row]
+        return self.lasted[row]
 
     def chance(self, serial: int, now: float, seconds: float) -> float:
-        """Return that of a pause's end within these seconds, given that it has lasted until now."""
-        slot = self.slot_of(serial)
-        age = now - self.began[slot]
-        return 1 - self._survival(slot, age + seconds) / max(self._survival(slot, age), 1e-30)
+        """Return the chance that a pause which has lasted until now ends within these seconds."""
+        row = self.row_of(serial)
+        age = now - self.began[row]
+        return 1 - self._survival(row, age + seconds) / max(self._survival(row, age), 1e-30)
 
-    def _survival(self, slot: int, age: float) -> float:
-        place, survival = _bin(age), self.survival[slot]
+    def _survival(self, row: int, age: float) -> float:
+        place, survival = _bin(age), self.survival[row]
         low = min(int(place), BINS - 1)
         return survival[low] + (place - low) * (survival[low + 1] - survival[low])
 
@@ -76,11 +76,11 @@ class Forecasts:
         span = min(self.newest, _LEARNS_FROM, len(self.began))
         for _ in range(min(steps, span)):
             self.draw = (self.draw + _GOLDEN) % 1
-            slot = self.slot_of(self.newest - int(span * self.draw**2))
-            watched_bins, lasted = int(_bin(now - self.began[slot])), self.lasted[slot]
+            row = self.row_of(self.newest - int(span * self.draw**2))
+            watched_bins, lasted = int(_bin(now - self.began[row])), self.lasted[row]
             if watched_bins:
                 share = 1.0 if lasted < math.inf else 0.0
-                self.model.train_step(self.features[slot], watched_bins, int(_bin(lasted)), share)
+                self.model.train_step(self.features[row], watched_bins, int(_bin(lasted)), share)
 
 
 @jitable

@@ -16,8 +16,8 @@ WAITING = np.dtype(
         ("gpu_tokens", np.int64),  # The part of that which needs no load.
         ("blocks", np.int64),  # Those that it would hold, less a prefix that others share.
         ("turn", np.int64),  # How many turns of its conversation came before it.
-        ("priority", np.int64),
-        ("ticket", np.int64),
+        ("priority", np.int64),  # Lower is more urgent.
+        ("slot", np.int64),  # The number by which the gate knows it, until it ends.
     ]
 )
 """What is known of a request that has yet to start."""
@@ -27,38 +27,47 @@ class Server(NamedTuple):
     """The state of an engine. Blocks are counted over all cache groups together."""
 
     now: float
+    """The time in seconds, on the clock of a request's `arrived` and `due`."""
     capacity: int
     """The blocks that conversations can keep: the CPU tier's if that is larger, or else the
     pool's, less those that a model's windows take for a step of prefill."""
     busy_blocks: int
-    """Held by running requests."""
+    """The blocks that running requests hold."""
     running: int
+    """How many requests are running."""
     returning: float
     """How many of the conversations that pause are expected back within the policy's `seconds`."""
     returning_blocks: float
     """The blocks that those will need again. A prefix that they share counts once."""
     prompt_tokens: int
+    """The prompts' tokens, summed over all the requests that have started."""
     hit_tokens: int
-    """These two are sums over all the requests that have started."""
+    """The part of that sum which was cached."""
 
 
 class AdmissionPolicy:
-    """Picks which waiting request starts next, or none. It takes its parameters as keywords.
+    """A rule that picks which waiting request starts next, or none.
 
-    It is asked when a seat is free and a request has come, started or ended since the last time,
-    and at least once a second. It is not asked while a request is overdue, and an idle engine
-    starts the oldest if it picks none. One instance serves for good, through any switches. An error
-    ends the run, and makes a server fall back to stock.
+    A subclass takes its parameters as keywords, and defines `pick`. The gate calls `pick` when the
+    engine could run another request and one has come, started or ended since the last call, and at
+    least once a second. It does not call while a request is overdue, and an idle engine starts the
+    oldest request if the policy picks none. One instance serves for good, through any switches. An
+    error in a policy ends the run, and makes a server fall back to stock.
     """
 
     seconds: float = 0.0
     """How far ahead `Server.returning` looks."""
 
     def pick(self, waiting: Records, server: Server) -> int:
-        """Return an index into `waiting`, or -1 to hold them all.
+        """Pick the request that starts next.
 
-        `waiting` has a `WAITING` for each request of the most urgent priority, in order of arrival.
-        It is never empty, and can only be read.
+        Args:
+            waiting: A read-only `WAITING` record for each request of the most urgent priority, in
+                order of arrival. There is at least one.
+            server: The state of the engine.
+
+        Returns:
+            An index into `waiting`, or -1 to hold them all.
         """
         raise PolicyError("an admission policy must define pick()")
 

@@ -2,8 +2,8 @@
 
 A lookup takes time in proportion to its prompt. So a request keeps just a few of its hashes, as
 *probes*, and its hit is taken to end at the deepest one that is cached. One lies where the hit
-ended at its arrival, so the estimate is exact until the pool changes that. It counts a probe that
-is in the CPU tier too.
+ended at its arrival, so the estimate is exact until the pool changes that. A probe that is in the
+CPU tier counts too.
 """
 
 import numpy as np
@@ -15,50 +15,50 @@ from wakman.cache.table import BlockTable, cached_block
 from wakman.jit import subroutine
 
 _PROBES = 16
-_REFRESHED = 64  # With more in line, they take turns.
+_REFRESHED = 64  # With more in the queue, they take turns.
 
 
 class WaitingQueue:
-    """A request is known by its *ticket*, a number below `tickets` that its engine chooses."""
+    """The waiting requests. Each is known by its *slot*, a number that its engine chooses."""
 
-    def __init__(self, tickets: int, tier: BlockTable) -> None:
+    def __init__(self, slots: int, tier: BlockTable) -> None:
         self.tier = tier
-        self.records, self.count, self.cursor = np.zeros(tickets, WAITING), 0, 0
-        self.entries = np.zeros(tickets, WAITING)
-        self.numbers, self.entered = np.zeros(tickets, np.int64), np.zeros(tickets)
-        """By ticket: its record, its place in the order of arrival, and the time of that."""
-        self.probe_blocks = np.zeros((tickets, _PROBES + 1), np.int32)
-        self.probe_keys = np.zeros((tickets, _PROBES + 1), np.int64)
-        self.depths = np.zeros(tickets, np.int8)
+        self.records, self.count, self.cursor = np.zeros(slots, WAITING), 0, 0
+        self.entries = np.zeros(slots, WAITING)
+        self.numbers, self.entered = np.zeros(slots, np.int64), np.zeros(slots)
+        """By slot: its record, its place in the order of arrival, and the time of that."""
+        self.probe_blocks = np.zeros((slots, _PROBES + 1), np.int32)
+        self.probe_keys = np.zeros((slots, _PROBES + 1), np.int64)
+        self.depths = np.zeros(slots, np.int8)
         """The deepest probe that was cached. The first stands for no hit at all."""
         self.arrivals = 0
 
     @subroutine
-    def describe(self, ticket: int, hashes: Int64s, hits: int, now: float) -> None:
+    def describe(self, slot: int, hashes: Int64s, hits: int, now: float) -> None:
         """Take the probes of a new request. `hashes` are those that it could hit."""
         self.arrivals += 1
-        self.numbers[ticket], self.entered[ticket] = self.arrivals, now
-        self.depths[ticket] = depth = (hits * _PROBES + len(hashes) - 1) // max(len(hashes), 1)
+        self.numbers[slot], self.entered[slot] = self.arrivals, now
+        self.depths[slot] = depth = (hits * _PROBES + len(hashes) - 1) // max(len(hashes), 1)
         for probe in range(1, _PROBES + 1):
             blocks = hits if probe == depth else len(hashes) * probe // _PROBES
-            self.probe_blocks[ticket, probe] = blocks
-            self.probe_keys[ticket, probe] = hashes[blocks - 1] if blocks else 0
+            self.probe_blocks[slot, probe] = blocks
+            self.probe_keys[slot, probe] = hashes[blocks - 1] if blocks else 0
 
     @subroutine
-    def enter(self, ticket: int) -> None:
-        place, entry = self.count, self.entries[ticket]
-        while place and self._goes_after(place - 1, entry["priority"], self.numbers[ticket]):
+    def enter(self, slot: int) -> None:
+        place, entry = self.count, self.entries[slot]
+        while place and self._goes_after(place - 1, entry["priority"], self.numbers[slot]):
             self.records[place] = self.records[place - 1]
             place -= 1
         self.records[place] = entry
         self.count += 1
 
     @subroutine
-    def leave(self, ticket: int) -> None:
+    def leave(self, slot: int) -> None:
         place = 0
-        while self.records[place]["ticket"] != ticket:
+        while self.records[place]["slot"] != slot:
             place += 1
-        self.entries[ticket] = self.records[place]
+        self.entries[slot] = self.records[place]
         self.count -= 1
         for later in range(place, self.count):
             self.records[later] = self.records[later + 1]
@@ -87,31 +87,65 @@ class WaitingQueue:
     def refresh(self, pool: CompiledPool, place: int) -> bool:
         """Bring a request's `cached_tokens` up to date. Return whether they changed."""
         record = self.records[place]
-        ticket = record["ticket"]
-        before = depth = int(self.depths[ticket])
-        while depth < _PROBES and self._is_cached(pool, ticket, depth + 1):
+        slot = record["slot"]
+        before = depth = int(self.depths[slot])
+        while depth < _PROBES and self._is_cached(pool, slot, depth + 1):
             depth += 1
-        while not self._is_cached(pool, ticket, depth):
+        while not self._is_cached(pool, slot, depth):
             depth -= 1
-        self.depths[ticket] = depth
-        record["cached_tokens"] = self.probe_blocks[ticket, depth] * pool.table.block_size
+        self.depths[slot] = depth
+        record["cached_tokens"] = self.probe_blocks[slot, depth] * pool.table.block_size
         on_gpu = depth
-        while not self._is_on_gpu(pool, ticket, on_gpu):
+        while not self._is_on_gpu(pool, slot, on_gpu):
             on_gpu -= 1
-        record["gpu_tokens"] = self.probe_blocks[ticket, on_gpu] * pool.table.block_size
+        record["gpu_tokens"] = self.probe_blocks[slot, on_gpu] * pool.table.block_size
         return depth != before
 
-    def _is_cached(self, pool: CompiledPool, ticket: int, probe: int) -> bool:
-        if self._is_on_gpu(pool, ticket, probe):
+    def _is_cached(self, pool: CompiledPool, slot: int, probe: int) -> bool:
+        if self._is_on_gpu(pool, slot, probe):
             return True
-        return cached_block(self.tier, self.probe_keys[ticket, probe], 0) != NONE
+        return cached_block(self.tier, self.probe_keys[slot, probe], 0) != NONE
 
-    def _is_on_gpu(self, pool: CompiledPool, ticket: int, probe: int) -> bool:
-        is_empty = not self.probe_blocks[ticket, probe]
-        return is_empty or pool.groups.ends_hit(pool.table, self.probe_keys[ticket, probe])
+    def _is_on_gpu(self, pool: CompiledPool, slot: int, probe: int) -> bool:
+        is_empty = not self.probe_blocks[slot, probe]
+        return is_empty or pool.groups.ends_hit(pool.table, self.probe_keys[slot, probe])
 
     def _goes_after(self, place: int, priority: int, number: int) -> bool:
         record = self.records[place]
         if record["priority"] != priority:
             return record["priority"] > priority
-        return self.numbers[record["ticket"]] > number
+        return self.numbers[record["slot"]] > number
+
+
+class PriorityCounts:
+    """How many of an engine's requests, waiting or started, have each priority."""
+
+    def __init__(self, slots: int) -> None:
+        self.priorities, self.counts = np.zeros(slots, np.int64), np.zeros(slots, np.int64)
+        self.distinct = 0
+
+    def add(self, priority: int) -> None:
+        place = self._place_of(priority)
+        self.priorities[place] = priority
+        self.counts[place] += 1
+        self.distinct = max(self.distinct, place + 1)
+
+    def remove(self, priority: int) -> None:
+        place = self._place_of(priority)
+        self.counts[place] -= 1
+        if not self.counts[place]:
+            self.distinct = last = self.distinct - 1
+            self.priorities[place], self.counts[place] = self.priorities[last], self.counts[last]
+            self.counts[last] = 0
+
+    def is_least_urgent(self, priority: int) -> bool:
+        place = 0
+        while place < self.distinct and self.priorities[place] <= priority:
+            place += 1
+        return place == self.distinct
+
+    def _place_of(self, priority: int) -> int:
+        place = 0
+        while place < self.distinct and self.priorities[place] != priority:
+            place += 1
+        return place

@@ -28,7 +28,17 @@ _BUILT_IN = tuple(ADMISSIONS)
 
 
 def register_admission(name: str) -> Callable[[AdmissionClass], AdmissionClass]:
-    """Return a class decorator that lets an arm name an admission policy, as in `lru+NAME`."""
+    """Register an admission policy, so that an arm can name it as in `lru+NAME`.
+
+    Args:
+        name: The policy's name, which no built-in policy may have.
+
+    Returns:
+        A decorator for a subclass of `AdmissionPolicy`.
+
+    Raises:
+        WakmanError: If the decorator gets another class, or the name cannot be used.
+    """
 
     def register(policy_class: AdmissionClass) -> AdmissionClass:
         if not (isinstance(policy_class, type) and issubclass(policy_class, AdmissionPolicy)):
@@ -42,7 +52,15 @@ def register_admission(name: str) -> Callable[[AdmissionClass], AdmissionClass]:
 
 @dataclass(frozen=True)
 class Admission:
-    """An admission policy with its parameters. Call it to build the policy."""
+    """An admission policy with its parameters. Call the instance to build the policy.
+
+    Args:
+        policy: The name of a built-in or registered admission policy.
+        parameters: The keywords for the policy's class.
+
+    Raises:
+        WakmanError: If no policy has that name, or the policy refuses the parameters.
+    """
 
     policy: str
     parameters: Mapping[str, Any] = field(default_factory=dict, hash=False)

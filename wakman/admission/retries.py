@@ -7,32 +7,33 @@ import numpy as np
 from wakman.admission.conversations import NO_KEY, TURN, place_of
 from wakman.arrays import NONE
 
-_SLOTS = 4096
+_ROWS = 4096
 _SECONDS = 60.0  # A client's back-off is shorter than this.
 
 
 class Retries:
-    """A prompt is known by its length and its last hash. A new one replaces any in its slot."""
+    """A hash table of aborted prompts, each known by its length and its last hash.
+
+    A new prompt replaces any that is in its row.
+    """
 
     def __init__(self) -> None:
-        self.turns = np.zeros(_SLOTS, TURN)
-        self.arrived, self.aborted = np.zeros(_SLOTS), np.full(_SLOTS, -np.inf)
+        self.turns = np.zeros(_ROWS, TURN)
+        self.arrived, self.aborted = np.zeros(_ROWS), np.full(_ROWS, -np.inf)
 
     def note(self, turn: Any, arrived: float, now: float) -> None:
         """A request was aborted before its first token."""
-        slot = place_of(turn["last_key"], _SLOTS)
-        self.turns[slot], self.arrived[slot], self.aborted[slot] = turn, arrived, now
+        row = place_of(turn["last_key"], _ROWS)
+        self.turns[row], self.arrived[row], self.aborted[row] = turn, arrived, now
 
     def take(self, turn: Any, now: float) -> int:
-        """Return the slot of the attempt that a new request repeats, or NONE."""
-        slot = place_of(turn["last_key"], _SLOTS)
-        before = self.turns[slot]
-        if turn["last_key"] == NO_KEY or now > self.aborted[slot] + _SECONDS:
+        """Return the row of the attempt that a new request repeats, or NONE."""
+        row = place_of(turn["last_key"], _ROWS)
+        before = self.turns[row]
+        if turn["last_key"] == NO_KEY or now > self.aborted[row] + _SECONDS:
             return NONE
-        if (before["last_key"], before["prompt_tokens"]) != (
-            turn["last_key"],
-            turn["prompt_tokens"],
-        ):
+        is_same_length = before["prompt_tokens"] == turn["prompt_tokens"]
+        if not (is_same_length and before["last_key"] == turn["last_key"]):
             return NONE
-        self.aborted[slot] = -np.inf
-        return slot
+        self.aborted[row] = -np.inf
+        return row

@@ -34,7 +34,7 @@ class AdmissionStats(NamedTuple):
     returning_pools: float
     """The waiting requests' part of `demand`, and the returning conversations'."""
     oldest_share: float
-    """For each arrival, the longest wait in line, as a share of `max_hold` that stops at 1."""
+    """For each arrival, the longest wait in the queue, as a share of `max_hold` that stops at 1."""
     answered: float
     late: float
     """The requests that got a first token, and those for which that took over `LATE_SECONDS`."""

@@ -77,15 +77,17 @@ class OperatorCommand(NamedTuple):
 
 class Decision(NamedTuple):
     command: OperatorCommand
-    """A decision is void once other orders are given."""
+    """A decision is void once the operator gives another command."""
     arm: Arm
     reason: str
     warm: bool = True
 
 
 class Controller:
-    """It has made its first choice once it is built. With `guard_seconds` of 0 there are no
-    guards. With None, the one over eviction follows the traffic.
+    """A selector under its guards, which has made its first choice once it is built.
+
+    With `guard_seconds` of 0 there are no guards. With None, the one over eviction follows the
+    traffic.
 
     With a `breakdown`, as in a server, it also counts in `savings` what every arm would gain.
     With `every_step`, no lull is skipped. `ample_blocks` of each group would hold all the traffic.
@@ -176,7 +178,7 @@ class Controller:
             self.switches += not is_first
 
     def obey(self, command: OperatorCommand) -> None:
-        """Take new orders. The shadows stay warm, unless the new selector needs others."""
+        """Take a new command. The shadows stay warm, unless the new selector needs others."""
         if command is self._command:
             return
         old, new = self._command.selector, command.selector

@@ -8,8 +8,11 @@ _FIRST_RELEASE, _LONGEST_RELEASE = 5, 60  # These are in units of the patience.
 
 
 class HoldGuard:
-    """It adds up the time in which requests were held though the pool had room to spare. That sum
-    halves in `patience` seconds, and trips it at half the patience. With 0 it never acts."""
+    """A guard that adds up the time in which requests were held though the pool had room to spare.
+
+    The sum halves in `patience` seconds, and trips the guard at half the patience. With a patience
+    of 0 the guard never acts.
+    """
 
     def __init__(self, patience: float) -> None:
         self.patience, self.trips, self.reason = patience, 0, ""

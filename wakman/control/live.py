@@ -23,7 +23,7 @@ from wakman.names import MAX_TENANTS
 from wakman.selection.monitor import EngineModel
 from wakman.selection.pressure import LOAD_FEATURES
 
-ReadTallies = Callable[[], AdmissionStats | None]
+ReadStats = Callable[[], AdmissionStats | None]
 
 _SECONDS_TO_RECOVER = 120  # After samples are shed, the shadows lack their blocks for a while.
 
@@ -36,7 +36,7 @@ class LiveControl:
         guard_seconds: float | None,
         max_tenants: int = MAX_TENANTS,
         prefill: PrefillAccount | None = None,
-        stats: ReadTallies = lambda: None,
+        stats: ReadStats = lambda: None,
         model: EngineModel | None = None,
         cpu_blocks: int | None = 0,
     ) -> None:
@@ -113,7 +113,7 @@ class _Batch:
     done = False
 
     def __init__(
-        self, samples: Sequence[Sample], origin: float, unsure_until: float, stats: ReadTallies
+        self, samples: Sequence[Sample], origin: float, unsure_until: float, stats: ReadStats
     ) -> None:
         self.stats = stats
         self.times = [sample.record[0] - origin for sample in samples]

@@ -16,17 +16,16 @@ LIVE_KEYS = ("mode", "selector", "policy")
 class Change(NamedTuple):
     value: Any
     source: str
-    """It is `default`, `environment`, `config`, `file` or `route`."""
+    """One of `default`, `environment`, `config`, `file` or `route`."""
     time: str
 
 
 class LiveSettings:
-    """For each setting, the later change wins. The file changes those whose values it alters."""
+    """The settings as they stand. The later change wins, and a file changes what it alters."""
 
     def __init__(self, settings: Settings, registry: Registry, sources: Mapping[str, str]) -> None:
         self._registry, now = registry, wall_time()
-        values = asdict(settings) | {"mode": settings.first_mode, "policy": None}
-        sources = {"mode": sources.get("observe", "default"), **sources}
+        values = asdict(settings) | {"mode": mode_named(settings.mode), "policy": None}
         self._entries = {
             name: Change(value, sources.get(name, "default"), now) for name, value in values.items()
         }

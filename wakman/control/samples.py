@@ -47,7 +47,7 @@ class Visit:
     shed: bool = False
     """Whether the shadows and the recording hear nothing of it."""
     counts: Counts = _NO_COUNTS
-    """They include this request."""
+    """The engine's counts, with this request among them."""
 
 
 class Sample(NamedTuple):

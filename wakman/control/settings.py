@@ -1,7 +1,6 @@
 """The plugin's settings, from environment variables and from vLLM's --additional-config."""
 
 import json
-import math
 import os
 import re
 from collections.abc import Mapping
@@ -19,8 +18,7 @@ RECORD_KEY_VARIABLE = "WAKMAN_RECORD_KEY"
 
 MANAGE, OBSERVE, OFF = MODES = ("manage", "observe", "off")
 ON_ERROR = ("refuse", "stock")
-_BOOLEANS = {"1": True, "true": True, "yes": True, "on": True}
-_BOOLEANS |= {"0": False, "false": False, "no": False, "off": False}
+_BOOLEANS = ("1", "true", "yes", "on", "0", "false", "no", "off")
 
 
 @dataclass(frozen=True)
@@ -30,7 +28,6 @@ class Settings(AdmissionConfig):
     selector: str = "auto"
     arms: Any = DEFAULT_ARMS
     parameters: Any = field(default_factory=dict)
-    observe: bool = False
     record: str = ""
     record_mib: float = 1024.0
     guard_seconds: float | None = None
@@ -40,17 +37,12 @@ class Settings(AdmissionConfig):
     max_tenants: int = MAX_TENANTS
     predictor: str = ""
     costs: str = ""
-    mode: str = ""
+    mode: str = MANAGE
     settings_file: str = ""
     record_total_mib: float | None = None
 
-    @property
-    def first_mode(self) -> str:
-        return mode_named(self.mode or (OBSERVE if self.observe else MANAGE))
-
     def __post_init__(self) -> None:
-        if self.first_mode != OBSERVE and self.observe:
-            raise WakmanError(f"give either observe or the mode {self.mode}, not both")
+        mode_named(self.mode)
         if self.record_total_mib is not None:
             require_positive("record_total_mib", self.record_total_mib)
             if not self.record:
@@ -66,7 +58,7 @@ class Settings(AdmissionConfig):
 
 
 def mode_named(word: str) -> str:
-    """The words of a status are taken too."""
+    """Return the mode that a word names, which may be a status's word for it."""
     mode = {"managing": MANAGE, "observing": OBSERVE}.get(word.lower(), word.lower())
     if mode not in MODES:
         raise unknown("mode", word, MODES)
@@ -78,7 +70,17 @@ def variable_of(setting: str) -> str:
 
 
 def given_settings(additional_config: Any) -> dict[str, Any]:
-    """Return the settings, unchecked. The config's `wakman` object overrides the environment."""
+    """Return the settings, unchecked. The config's `wakman` object overrides the environment.
+
+    Raises:
+        WakmanError: If `observe` is set. Whatever `on_error` says, to ignore that could let wakman
+            manage a server that was only meant to be watched.
+    """
+    if os.environ.get(variable_of("observe")) or "observe" in _section(additional_config):
+        raise WakmanError(
+            "WAKMAN_OBSERVE and the key observe are no longer settings; remove them, and set "
+            "WAKMAN_MODE=observe to leave eviction stock, or WAKMAN_MODE=manage"
+        )
     given = {each.name: os.environ.get(variable_of(each.name)) for each in fields(Settings)}
     given |= _section(additional_config)
     return {name: value for name, value in given.items() if value not in (None, "")}
@@ -118,14 +120,11 @@ def parse_settings(given: Mapping[str, Any]) -> Settings:
 
 
 def _convert(name: str, value: Any, kind: Any) -> Any:
-    if kind is bool:
-        if str(value).lower() not in _BOOLEANS:
-            raise WakmanError(f"{name} must be true or false, not {value!r}")
-        return _BOOLEANS[str(value).lower()]
+    """Convert a variable's text, or a value of the config, to the type of its setting."""
     if kind in (float, float | None):
         try:
-            return math.nan if isinstance(value, bool) else float(value)
-        except (TypeError, ValueError):
+            return float(str(value))
+        except ValueError:
             raise WakmanError(f"{name} must be a number, not {value!r}") from None
     if kind is int:
         if not str(value).strip().isdecimal():

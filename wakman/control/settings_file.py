@@ -15,7 +15,7 @@ _POLL_SECONDS = 1.0
 _MAX_CHARACTERS = 65_536
 
 Check = Callable[[str, str], str]
-"""It returns a setting's value in its usual spelling, or raises `WakmanError`."""
+"""A function that returns a setting's value in its usual spelling, or raises `WakmanError`."""
 
 
 def read_settings_file(path: Path, check: Check) -> dict[str, str]:
@@ -47,7 +47,7 @@ def read_settings_file(path: Path, check: Check) -> dict[str, str]:
 
 
 class SettingsFile:
-    """A thread of its own reads it, so that a slow disk holds up no request."""
+    """A settings file, which a thread of its own reads so that a slow disk holds up no request."""
 
     def __init__(self, path: str, check: Check) -> None:
         self.path, self._check = Path(expand_home(path)), check

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from wakman.admission.calls import BoundAdmission
-from wakman.admission.policy import WAITING, CompiledAdmissionPolicy, Server
+from wakman.admission.calls import SERVER_OF_ONES, BoundAdmission
+from wakman.admission.policy import WAITING, CompiledAdmissionPolicy
 from wakman.cache.events import ADMIT, FINISH
 from wakman.cache.size import Shape
 from wakman.control.controller import OperatorCommand
@@ -23,11 +23,11 @@ def try_admission(arm: Arm) -> None:
     """Ask a spare instance of its admission policy about a made-up request."""
     if arm.admission is None:
         return
-    line, answer = np.ones(1, WAITING), np.zeros(1, np.int64)
+    waiting, answer = np.ones(1, WAITING), np.zeros(1, np.int64)
     try:
         policy = arm.admission()
         if not isinstance(policy, CompiledAdmissionPolicy):  # That is checked as it is compiled.
-            BoundAdmission(policy, line, answer)(1, *Server(1.0, 64, 1, 1, 1.0, 1.0, 1, 0))
+            BoundAdmission(policy, waiting, answer)(1, SERVER_OF_ONES._replace(capacity=64))
     except Exception as error:
         raise WakmanError(f"{arm.name} failed in a trial run: {describe_fault(error)}") from None
 

@@ -28,7 +28,7 @@ _TURN = np.dtype(
 
 
 class TurnTypes:
-    """It has more slots than the pool has blocks. A new mark replaces any that is in its slot."""
+    """A table with more places than the pool has blocks. A new mark replaces any in its place."""
 
     def __init__(self, shape: Shape) -> None:
         slots = 1 << (shape.capacity + _MIN_MARKS).bit_length()

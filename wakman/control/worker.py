@@ -36,7 +36,7 @@ _STOP_SECONDS = 5.0
 class Worker:
     """Takes the slow work off the scheduler's thread.
 
-    That thread calls `put`, sets `orders`, and reads `decision`, `report` and `failure`. Each of
+    That thread calls `put`, sets `command`, and reads `decision`, `report` and `failure`. Each of
     those is replaced whole, so neither thread ever waits for the other.
     """
 
@@ -48,7 +48,7 @@ class Worker:
         keeper: PredictorKeeper,
         way_to_admit: Callable[[], str] = lambda: "",
     ) -> None:
-        self._keeper, self._way_to_admit, self._warn_at = keeper, way_to_admit, -math.inf
+        self.keeper, self._way_to_admit, self._warn_at = keeper, way_to_admit, -math.inf
         self.control, self.recorder, self._clock = control, recorder, clock
         self.command: OperatorCommand = control.controller.decision.command
         self._writer = RecordWriter(recorder) if recorder else None
@@ -134,7 +134,7 @@ class Worker:
             if now >= self._log_at:
                 self._log_at = now + _LOG_SECONDS
                 self._log_gains()
-                self._keeper.save()
+                self.keeper.save()
 
     def _run(self) -> None:
         try:
@@ -147,14 +147,14 @@ class Worker:
                     self.catch_up(whole=hurried or not woken)
             self.catch_up()
             self._log_gains()
-            self._keeper.save()
+            self.keeper.save()
         except Exception as error:
             self.failure = error
 
     def _new_report(self) -> dict[str, Any]:
         report = self.control.report()
         report["load"]["advice"] = advice_on(report["load"], self._way_to_admit())
-        return report | {"predictor": self._keeper.report(), "counted": self._counted._asdict()}
+        return report | {"predictor": self.keeper.report(), "counted": self._counted._asdict()}
 
     def _batches(self, until: float) -> Iterator[list[Sample]]:
         def has_more(limit: int) -> bool:

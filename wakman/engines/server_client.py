@@ -57,6 +57,7 @@ class ServerClient:
         prompt: list[int],
         output_tokens: int,
         on_first_token: Callable[[], None] = lambda: None,
+        headers: dict[str, str] | None = None,
     ) -> Completion:
         body = {
             "model": model,
@@ -70,7 +71,7 @@ class ServerClient:
         }
         is_first, usage = True, None
         tokens: list[int] = []
-        with self._call("POST", "/v1/completions", body) as response:
+        with self._call("POST", "/v1/completions", body, more=headers) as response:
             for line in response:
                 if not line.startswith(b"data: {"):
                     continue
@@ -110,9 +111,14 @@ class ServerClient:
 
     @contextmanager
     def _call(
-        self, method: str, path: str, body: dict[str, Any], admin: bool = False
+        self,
+        method: str,
+        path: str,
+        body: dict[str, Any],
+        admin: bool = False,
+        more: dict[str, str] | None = None,
     ) -> Iterator[HTTPResponse]:
-        headers = {"Content-Type": "application/json"}
+        headers = {"Content-Type": "application/json", **(more or {})}
         if self._api_key:
             headers["Authorization"] = f"Bearer {self._api_key}"
         content = json.dumps(body) if body else None

@@ -1,6 +1,7 @@
 """A running vLLM server as an engine: requests go over HTTP, and switches through /v1/wakman."""
 
 import math
+import secrets
 import time
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import suppress
@@ -27,7 +28,7 @@ _POLL_SECONDS, _ABORT_SECONDS = 0.05, 60
 
 
 class ServerEngine(Engine):
-    """It empties the server's cache for each run, so the server should have no other clients.
+    """A server as an engine. Each run empties its cache, so it should have no other clients.
 
     A client learns a request's hits when its reply ends, so they come with that event. Unless
     serial, trace time is wall time multiplied by `time_scale`, and idle time is skipped.
@@ -51,6 +52,7 @@ class ServerEngine(Engine):
         if len(status["engines"]) > 1:
             raise WakmanError("engine=server needs one pool, and that server is data-parallel")
         self._found = self._found or status
+        self._by_priority = status.get("scheduling_policy") == "priority"
         layout = make_layout(**status["layout"], groups=status.get("groups"))
         return status["cache_tokens"], status["block_size"], layout
 
@@ -60,7 +62,7 @@ class ServerEngine(Engine):
 
     @property
     def first_token_seconds(self) -> Floats | None:
-        """Where users wait, it is in trace time, as all their times are."""
+        """Each request's TTFT. Where users wait it is in trace time, as all their times are."""
         return super().first_token_seconds if self.waiting else self._first_token_seconds
 
     def switch(self, policy: PolicyFactory, warm: bool = True) -> None:
@@ -78,7 +80,7 @@ class ServerEngine(Engine):
                 self._client.control(**{key: found[key]})
 
     def stats(self) -> AdmissionStats | None:
-        """They count from this run's start, on the server's own clock."""
+        """Return the gate's sums since this run's start, on the server's own clock."""
         if not self.config.has_gate:
             return None
         stats = AdmissionStats(**self._admission()["tallies"])
@@ -148,6 +150,7 @@ class ServerEngine(Engine):
         self._ends_abruptly = timing.batched
         self._serial, self._script = timing.serial, TokenScript(self.served)
         self._now, self._sent = 0.0, 0
+        self._run_name = secrets.token_hex(4)  # The server's gate outlasts a run and its sessions.
         self._first_token_seconds = np.full(len(self.served), np.nan)
 
     def _next_event(self) -> float:
@@ -194,8 +197,16 @@ class ServerEngine(Engine):
                 first_token = now + (moment - ticked) * self._time_scale
                 waiting.progress[["admitted", "first_token"]][id_] = first_token
 
-        request = (self._model["id"], prompt, len(reply), on_first_token)
+        request = (self._model["id"], prompt, len(reply), on_first_token, self._headers(id_))
         self._pending[self._threads.submit(self._client.complete, *request)] = number
+
+    def _headers(self, id_: int) -> dict[str, str]:
+        headers = {}
+        if (sessions := self.served.sessions) is not None and sessions[id_] != NONE:
+            headers["X-Session-ID"] = f"{self._run_name}-{sessions[id_]}"
+        if (priorities := self.served.priorities) is not None and self._by_priority:
+            headers["X-Vllm-Priority"] = str(priorities[id_])
+        return headers
 
     def _collect(self, future: Future[Completion]) -> None:
         number, (tokens, hit_tokens) = self._pending[future], future.result()

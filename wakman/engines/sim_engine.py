@@ -17,7 +17,7 @@ from wakman.simulator.simulation import Simulator
 
 
 class SimEngine(Engine):
-    """In a fleet, `pool` and `gate` are the first replica's, and `switch` goes to all."""
+    """The simulator. In a fleet, `switch` goes to all, and `pool` and `gate` are the first's."""
 
     makes_fleets = makes_tiers = True
 

@@ -26,17 +26,21 @@ from wakman.vllm.admission_hooks import AdmissionHooks
 from wakman.vllm.internals import copies_of
 from wakman.vllm.layouts import layout_of
 from wakman.vllm.pool_hooks import PoolHooks
+from wakman.vllm.protocols import VllmRequest
 from wakman.vllm.request_hooks import RequestHooks
 from wakman.vllm.support import layout_obstacle
 from wakman.vllm.tier_hooks import TierHooks
 
 
 class VllmEngine(Engine):
-    """vLLM generates the replies that the trace scripts, so they can return in later prompts.
+    """An engine in which vLLM generates scripted replies, so that they can return in later prompts.
 
     Serial timing runs on trace time. Paced and weightless, each step of vLLM takes `tick_seconds`.
     Batched and weightless, it takes the time that the costs give. With a model, it takes its wall
     time multiplied by `time_scale`. Idle time is skipped.
+
+    In batched timing, vLLM schedules by priority if the trace's priorities differ, unless `options`
+    name a `scheduling_policy`.
     """
 
     makes_tiers = True
@@ -52,7 +56,7 @@ class VllmEngine(Engine):
         self._admission_hooks: AdmissionHooks | None = None
         self._tier_hooks: TierHooks | None = None
         self._limits: dict[str, Any] = {}
-        self._now = 0.0
+        self._now, self._by_priority = 0.0, False
         self.scripting_seconds = 0.0
         """CPU time spent on making up tokens."""
 
@@ -110,6 +114,8 @@ class VllmEngine(Engine):
             raise WakmanError("cache.cpu_tokens needs a weightless vLLM with no other connector")
         if self.config.tier:
             limits |= tier_options(self.cpu_blocks, block_size)
+        if self._by_priority and "scheduling_policy" not in self._options:
+            limits["scheduling_policy"] = "priority"
         geometry = (capacity, block_size, self.config.layout)
         if self._vllm is None or (self._vllm.geometry, self._limits) != (geometry, limits):
             self.close()
@@ -128,6 +134,9 @@ class VllmEngine(Engine):
 
     def _load(self) -> None:
         self.detach()
+        if self._by_priority != (wanted := bool(self.waiting) and self.served.has_priorities):
+            self._by_priority = wanted
+            self._prepare()  # vLLM takes its scheduling policy only as it starts.
         self.vllm.clear()
         timing, self._script = self.config.timing, TokenScript(self.served)
         self._prefill_seconds, self._seconds_per_token = timing.pace(self.served)
@@ -202,9 +211,15 @@ class VllmEngine(Engine):
         prompt, reply = self._script.request(id_)
         self.scripting_seconds += time.thread_time() - started
         pace = (self._prefill_seconds, float(self._seconds_per_token[id_]))
-        self._running[self.vllm.submit(prompt, reply, None if self.waiting else pace)] = id_
+        labels: dict[str, Any] = {}
+        if (sessions := self.served.sessions) is not None and sessions[id_] != NONE:
+            labels["session_id"] = str(sessions[id_])
+        if (priorities := self.served.priorities) is not None and self.vllm.by_priority:
+            labels["priority"] = int(priorities[id_])
+        name = self.vllm.submit(prompt, reply, None if self.waiting else pace, **labels)
+        self._running[name] = id_
 
-    def _number(self, kind: int, request: Any, hit_tokens: int) -> None:
+    def _number(self, kind: int, request: VllmRequest, hit_tokens: int) -> None:
         if kind == ADMIT and (id_ := self._running.get(self.vllm.name_of(request))) is not None:
             self._ids[self._numbered] = id_
             self._numbered += 1

@@ -17,6 +17,7 @@ from wakman.vllm.connectors import TIER_POLICY
 from wakman.vllm.entry_points import WEIGHTLESS_EXECUTOR
 from wakman.vllm.layouts import manager_for
 from wakman.vllm.platforms import is_on_cpu, only_our_platform
+from wakman.vllm.protocols import VllmRequest
 
 WEIGHTLESS_MODEL = Path(__file__).parent / "weightless_model"
 WEIGHTLESS_GROUPS = "_WAKMAN_WEIGHTLESS_GROUPS"
@@ -55,6 +56,11 @@ def tier_options(blocks: int, block_size: int) -> dict[str, Any]:
 
 
 class InProcessVllm:
+    """A vLLM engine whose pool has `capacity` usable blocks for each group, on average.
+
+    Without a model, all but the forward pass is real, and the cache has the layout given.
+    """
+
     def __init__(
         self,
         model: str | None,
@@ -63,10 +69,6 @@ class InProcessVllm:
         options: Mapping[str, Any],
         layout: Layout = FULL,
     ) -> None:
-        """`capacity` counts usable blocks for each group, on average.
-
-        Without a model, all but the forward pass is real, and the cache has the layout given.
-        """
         on_cpu = prepare_environment(weightless=not model)
         self._weightless = not model
         self.geometry = (capacity, block_size, layout)
@@ -85,6 +87,7 @@ class InProcessVllm:
         self.cache_manager = self._core.scheduler.kv_cache_manager
         self.executor = self._core.model_executor
         self.max_tokens: int = self._engine.model_config.max_model_len
+        self.by_priority: bool = self.scheduler.policy.name == "PRIORITY"
         self._running: set[str] = set()
         self._submitted = 0
 
@@ -128,7 +131,7 @@ class InProcessVllm:
         return outputs
 
     @staticmethod
-    def name_of(request: Any) -> str:
+    def name_of(request: VllmRequest) -> str:
         """Return the name that `submit` gave one of the scheduler's requests."""
         return request.request_id.partition("-")[0]
 

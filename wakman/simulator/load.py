@@ -136,12 +136,12 @@ class WaitingLoad:
             self.replies_left[waiter] -= 1
             due = now + float(self.pause[waiter])
             if not self.replies_left[waiter] and due <= self.leaves_at[waiter]:
-                self._line_up(waiter, due, user)
+                self._make_due(waiter, due, user)
         self.turns_left[self.conversation[id_]] -= 1
         if self.users and not self.turns_left[self.conversation[id_]]:
             if self.taken == len(self.first_turns):
                 raise WakmanError("the users ran out of conversations; lower engine.time_scale")
-            self._line_up(self.first_turns[self.taken], now, user)
+            self._make_due(self.first_turns[self.taken], now, user)
             self.taken += 1
 
     def rejected(self) -> Int64s:
@@ -157,7 +157,7 @@ class WaitingLoad:
             self.deadlines.remove(id_)
             self.has_deadline[id_] = False
 
-    def _line_up(self, id_: int, time: float, user: int) -> None:
+    def _make_due(self, id_: int, time: float, user: int) -> None:
         self.progress[id_]["user"] = user
         self.due.push(id_, time, id_)
 

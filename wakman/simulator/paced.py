@@ -15,10 +15,13 @@ from wakman.cache.events import ADMIT, FINISH, PREEMPT, RESUME
 from wakman.cache.indexed_heap import IndexedHeap
 from wakman.cache.policy import Request
 from wakman.cache.pool import CompiledPool
+from wakman.cache.queues import Queues
 from wakman.cache.tier import CompiledTier
 from wakman.jit import subroutine
-from wakman.simulator.replica import RUNNING, WAITING, Replica
+from wakman.simulator.replica import Replica
 from wakman.simulator.requests import Requests
+
+WAITING, RUNNING = range(2)
 
 
 class PacedReplica(Replica):
@@ -26,8 +29,13 @@ class PacedReplica(Replica):
         self, pool: CompiledPool, tier: CompiledTier, requests: Requests, log_size: int
     ) -> None:
         super().__init__(pool, tier, requests, log_size)
+        self.queues = Queues(len(requests.records), 2)
         self.decoding = IndexedHeap(len(requests.records))
         """The running requests, by the time at which each next needs a block, or finishes."""
+
+    def submit(self, id_: int, now: float) -> None:
+        self.now = now
+        self.queues.push(WAITING, id_)
 
     def next_time(self) -> float:
         """Return when `step` next has something to do."""

@@ -7,15 +7,12 @@ from wakman.cache import request_blocks
 from wakman.cache.events import EVENT
 from wakman.cache.policy import Request
 from wakman.cache.pool import CompiledPool
-from wakman.cache.queues import Queues
 from wakman.cache.tier import CompiledTier
 from wakman.simulator.requests import Requests
 
-WAITING, RUNNING = range(2)
-
 
 class Replica:
-    """Serves the requests that are submitted by id. Each must fit the pool, and have a reply."""
+    """An engine that is sent requests by id. Each must fit the pool, and have a reply."""
 
     def __init__(
         self,
@@ -26,17 +23,12 @@ class Replica:
         attempts: int = 1,
     ) -> None:
         self.pool, self.tier, self.requests = pool, tier, requests
-        self.queues = Queues(len(requests.records), 2)
         self.ids = np.zeros(attempts * len(requests.records), np.int64)
         """The requests in order of first admission, which is how events number them."""
         self.log = np.empty(log_size, EVENT)
         self.now, self.admitted, self.logged = 0.0, 0, 0
         self.is_blocked = False
-        """Whether the next in line is known not to fit."""
-
-    def submit(self, id_: int, now: float) -> None:
-        self.now = now
-        self.queues.push(WAITING, id_)
+        """Whether the request that starts next is known not to fit."""
 
     def _number(self, id_: int) -> bool:
         """Give a request that is being admitted its number. Return False if it had one."""

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from wakman.admission.conversations import NO_SESSION
 from wakman.arrays import NONE, Int32s, Int64s, Records
 from wakman.cache.request_blocks import REQUEST_BLOCKS
 from wakman.traffic.timing import Timing
@@ -23,6 +24,10 @@ REQUEST = np.dtype(
         ("loaded_tokens", np.int64),  # From the CPU tier, at its very first admission, or NONE.
         ("loaded_at", np.float64),  # When its last load ends.
         ("tier_blocks", np.int64),  # The length of its chain in that tier.
+        ("session", np.int64),  # As the gate takes it.
+        ("priority", np.int64),
+        ("rank", np.float64),  # That of its priority among the trace's, which a float keeps exact.
+        ("arrival", np.int64),  # Batched, its last attempt's place in the order of arrival.
     ]
 )
 
@@ -35,6 +40,8 @@ class Requests(NamedTuple):
     """The blocks that those records refer to."""
     tier_chains: Int32s
     prefill_seconds: float
+    by_priority: bool
+    """Whether a batched replica serves as under vLLM's `--scheduling-policy priority`."""
 
 
 def requests_of(trace: Trace, timing: Timing, lanes: int, has_tier: bool = False) -> Requests:
@@ -42,6 +49,12 @@ def requests_of(trace: Trace, timing: Timing, lanes: int, has_tier: bool = False
     records["prompt_tokens"] = records["tokens"] = trace.prompt_tokens
     records["output_tokens"], records["first_hash"] = trace.output_tokens, trace.offsets[:-1]
     records["number"] = records["loaded_tokens"] = NONE
+    records["session"] = NO_SESSION
+    if trace.sessions is not None:
+        records["session"] = np.where(trace.sessions == NONE, NO_SESSION, trace.sessions + 1)
+    if by_priority := trace.has_priorities:
+        records["priority"] = trace.priorities
+        records["rank"] = np.unique(records["priority"], return_inverse=True)[1]
     prefill_seconds, records["seconds_per_token"] = timing.pace(trace)
     blocks_of["room"] = np.diff(trace.offsets) + 1
     width = blocks_of["room"].max(initial=0)
@@ -49,4 +62,6 @@ def requests_of(trace: Trace, timing: Timing, lanes: int, has_tier: bool = False
         blocks_of["base"] = trace.offsets[:-1] + np.arange(len(trace))
         width = len(trace.hashes) + len(trace)
     chains, tier_chains = np.empty(lanes * width, np.int32), np.empty(has_tier * width, np.int32)
-    return Requests(records, blocks_of, trace.hashes, chains, tier_chains, prefill_seconds)
+    return Requests(
+        records, blocks_of, trace.hashes, chains, tier_chains, prefill_seconds, by_priority
+    )

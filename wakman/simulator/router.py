@@ -1,4 +1,4 @@
-"""The router: it picks a replica for each request.
+"""The router, which picks a replica for each request.
 
 `cache_aware` has the rule and the defaults of vllm-router. It remembers which prompts it has sent
 where, and knows nothing of what a replica has evicted. A prompt that mostly repeats an earlier one
@@ -24,7 +24,7 @@ _MORE_REQUESTS, _TIMES_AS_MANY = 64, 1.5  # Beyond both, the busiest replica is 
 
 
 class Router:
-    """With several replicas, it needs a trace with its `turns`."""
+    """A router for one trace, which needs its `turns` if there are several replicas."""
 
     def __init__(self, trace: Trace, fleet: Fleet) -> None:
         replicas = int(fleet.replicas)
@@ -51,7 +51,7 @@ class Router:
             slots = 1 << (distinct * 3 // 2).bit_length()
         self.keys, self.is_used = np.zeros(slots, np.int64), np.zeros(slots, np.bool_)
         self.seen_by = np.zeros((slots, -(-replicas // 64)), np.int64)
-        """These make a hash table of blocks, with a bit for each replica that was sent one."""
+        """A hash table of blocks has a bit here for each replica that was sent one."""
 
     def route(self, id_: int) -> int:
         if self.kind == ROUND_ROBIN:

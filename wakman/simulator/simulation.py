@@ -43,10 +43,10 @@ class Parts(NamedTuple):
 
 
 class Simulator:
-    """Serves a trace from each replica's pool. Every request must fit there, and have some output.
+    """A run of a trace on some replicas. Every request must fit a pool, and have some output.
 
     Batched timing needs a `load` for the trace, which may keep back requests that do not fit. Only
-    that timing can have gates, with a ticket for each request.
+    that timing can have gates, with a slot for each request.
     """
 
     def __init__(

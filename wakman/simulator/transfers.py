@@ -7,19 +7,27 @@ import numpy as np
 from wakman.arrays import Int64s
 from wakman.jit import jitable
 from wakman.simulator.requests import Requests
+from wakman.simulator.waiting import is_less_urgent
 
 _TOO_MANY = 2**62
 
 
 class Transfers:
-    """`ids` start with the `count` of them, from the oldest. Each holds the blocks for its load."""
+    """The first `count` of `ids` are the requests, in the order in which they may start.
+
+    Each holds the blocks for its load.
+    """
 
     def __init__(self, requests: Requests, most: int, block_size: int) -> None:
         self.requests, self.block_size = requests, block_size
         self.ids, self.count = np.zeros(most, np.int64), 0
 
     def add(self, id_: int, ends: float) -> None:
-        self.requests.records[id_]["loaded_at"], self.ids[self.count] = ends, id_
+        requests, place = self.requests, self.count
+        while requests.by_priority and place and is_less_urgent(requests, self.ids[place - 1], id_):
+            self.ids[place] = self.ids[place - 1]
+            place -= 1
+        requests.records[id_]["loaded_at"], self.ids[place] = ends, id_
         self.count += 1
 
     def remove(self, id_: int) -> None:

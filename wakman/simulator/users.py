@@ -7,10 +7,11 @@ import numpy as np
 from wakman.arrays import HASH_FACTOR, NONE, Bools, Floats, Int64s, offsets_of
 from wakman.errors import WakmanError
 from wakman.jit import kernel
+from wakman.traffic.conversations import renumbered
 from wakman.traffic.costs import Costs
 from wakman.traffic.reading import limits
 from wakman.traffic.trace import Trace
-from wakman.traffic.turns import Turns
+from wakman.traffic.turns import Turns, shifted
 
 
 def line_up(
@@ -27,7 +28,7 @@ def line_up(
 
     Seed 0 keeps their order. There are more than these users could finish on replicas with these
     costs, even if every prompt hit. A turn may also fail, after `patience`. Each time that they
-    repeat, they have new hashes.
+    repeat, they have new hashes and new sessions.
     """
     assert trace.turns is not None
     if np.all(trace.turns.previous == NONE):
@@ -63,12 +64,18 @@ def line_up(
         first, end = number * len(trace), min((number + 1) * len(trace), count)
         hashes[offsets[first] : offsets[end]] ^= _salt(number)
     previous, pause, awaited_by = (column[place] for column in trace.turns.reordered(order))
-    previous, awaited_by = (
-        np.where(links == NONE, NONE, links + lap * len(trace)) for links in (previous, awaited_by)
+    earlier = lap * len(trace)
+    lined_up = Trace(
+        np.zeros(count),
+        trace.prompt_tokens[sources],
+        trace.output_tokens[sources],
+        hashes,
+        trace.block_size,
+        turns=Turns(shifted(previous, earlier), pause, shifted(awaited_by, earlier)),
+        sessions=None if trace.sessions is None else renumbered(trace.sessions[sources], lap),
+        priorities=None if trace.priorities is None else trace.priorities[sources],
     )
-    lengths = trace.prompt_tokens[sources], trace.output_tokens[sources]
-    turns = Turns(previous, pause, awaited_by)
-    return Trace(np.zeros(count), *lengths, hashes, trace.block_size, turns=turns), sources
+    return lined_up, sources
 
 
 def _needed(

@@ -39,6 +39,12 @@ def previous_in_group(groups: Int64s) -> Int64s:
     return previous
 
 
+def renumbered(sessions: Int64s, copies: Int64s) -> Int64s:
+    """Return numbers for the sessions of requests, such that two copies of a trace share none."""
+    numbers = np.unique(sessions, return_inverse=True)[1] + copies * len(sessions)
+    return np.where(sessions == NONE, NONE, numbers)
+
+
 def usual_reply_seconds(output_tokens: Int64s) -> Floats:
     """Return how long these replies take at the default pace."""
     return Timing.prefill_seconds + Timing.seconds_per_token * output_tokens.astype(np.float64)

@@ -19,7 +19,9 @@ REPLIES = ("intact", "rewritten")
 
 _MAX_TOKENS = 2**40  # So that no sum of lengths overflows.
 _DURATIONS = ("hold_seconds", "waited_seconds", "leaves_at")
-_COLUMNS = ("arrival", "prompt_tokens", "output_tokens", *_DURATIONS)
+_LABELS = ("sessions", "priorities")
+_OPTIONAL = (*_DURATIONS, *_LABELS)
+_COLUMNS = ("arrival", "prompt_tokens", "output_tokens", *_OPTIONAL)
 
 
 def check_replies(replies: str) -> None:
@@ -34,6 +36,9 @@ class Trace:
     `hashes` lays the requests' chains end to end. A chain has one hash for each full block of the
     prompt followed by the reply. Hashes are chained: within one trace, an equal hash means an equal
     prefix. Those of two traces have nothing to do with each other.
+
+    Raises:
+        WakmanError: If a column has the wrong length or kind, or a value that is out of range.
     """
 
     arrival: Floats
@@ -51,19 +56,27 @@ class Trace:
     leaves_at: Floats | None = None
     """When each request's user leaves, in batched timing. A later turn that is due after that time
     is never sent."""
+    sessions: Int64s | None = None
+    """A number for the session id that each request's client sends, or -1 where it sends none."""
+    priorities: Int64s | None = None
+    """Each request's priority, where lower is more urgent. In batched timing, a trace whose
+    priorities differ is served as under vLLM's `--scheduling-policy priority`."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "block_size", whole_number("block_size", self.block_size))
         if not 0 < self.block_size <= _MAX_TOKENS:
             raise WakmanError(f"block_size must be above 0 and fit a prompt, not {self.block_size}")
         for name in (*_COLUMNS, "hashes"):
-            if name not in _DURATIONS or getattr(self, name) is not None:
+            if name not in _OPTIONAL or getattr(self, name) is not None:
                 object.__setattr__(self, name, _column(name, getattr(self, name)))
         for name in _DURATIONS:
             if (seconds := getattr(self, name)) is not None and not (
                 seconds.shape == self.arrival.shape and np.all((seconds >= 0) & (seconds < np.inf))
             ):
                 raise WakmanError(f"a trace's {name} must give each request 0 or more")
+        for name in _LABELS:
+            if (labels := getattr(self, name)) is not None and labels.shape != self.arrival.shape:
+                raise WakmanError(f"a trace's {name} must give each request one number")
         if self.turns is not None:
             object.__setattr__(self, "turns", checked_turns(self.turns, len(self)))
         if not self.arrival.shape == self.prompt_tokens.shape == self.output_tokens.shape:
@@ -88,6 +101,11 @@ class Trace:
         """Request i has the chain `hashes[offsets[i]:offsets[i + 1]]`."""
         return offsets_of((self.prompt_tokens + self.output_tokens) // self.block_size)
 
+    @property
+    def has_priorities(self) -> bool:
+        """Whether some request is more urgent than another."""
+        return self.priorities is not None and bool(np.any(self.priorities != self.priorities[:1]))
+
     def snapshot(self) -> "Trace":
         """Check the trace again, since its arrays may have been edited, and return a private copy.
 
@@ -108,16 +126,12 @@ class Trace:
     def select(self, requests: Bools) -> "Trace":
         if requests.all():
             return self
-        return Trace(
-            self.arrival[requests],
-            self.prompt_tokens[requests],
-            self.output_tokens[requests],
-            self.hashes[np.repeat(requests, np.diff(self.offsets))],
-            self.block_size,
-            None if self.hold_seconds is None else self.hold_seconds[requests],
-            None if self.turns is None else self.turns.select(requests),
-            None if self.waited_seconds is None else self.waited_seconds[requests],
-            None if self.leaves_at is None else self.leaves_at[requests],
+        columns = {name: getattr(self, name) for name in _COLUMNS}
+        return replace(
+            self,
+            hashes=self.hashes[np.repeat(requests, np.diff(self.offsets))],
+            turns=None if self.turns is None else self.turns.select(requests),
+            **{name: column[requests] for name, column in columns.items() if column is not None},
         )
 
     def fitting(self, max_tokens: int, serial: bool) -> tuple["Trace", Bools]:
@@ -162,7 +176,8 @@ class Trace:
 
 def _column(name: str, values: Any) -> NDArray[Any]:
     array = np.asarray(values)
-    if array.dtype.kind == "O" and name != "hashes":  # A table's column of mixed numbers.
+    is_exact = name in ("hashes", *_LABELS)
+    if array.dtype.kind == "O" and not is_exact:  # A table's column of mixed numbers.
         array = array.astype(np.float64)
     is_whole = array.dtype.kind == "O" and all(isinstance(x, Integral) for x in array.flat)
     if array.ndim != 1 or not (is_whole or array.dtype.kind in "biuf"):
@@ -170,12 +185,13 @@ def _column(name: str, values: Any) -> NDArray[Any]:
     if name in ("arrival", *_DURATIONS):
         return np.require(array, np.float64, ["C", "W"])
     if is_whole and not all(-(2**63) <= value < 2**63 for value in array):
-        raise WakmanError("a trace's hashes must fit in 64 bits; give them as int64 or uint64")
+        raise WakmanError(f"a trace's {name} must fit in 64 bits; give them as int64 or uint64")
     if array.dtype.kind == "f":
-        is_exact = np.abs(array) < 2.0 ** (np.finfo(array.dtype).nmant + 1)
-        if name == "hashes" and not np.all(is_exact & (array == np.floor(array))):
+        is_small = np.abs(array) < 2.0 ** (np.finfo(array.dtype).nmant + 1)
+        if is_exact and not np.all(is_small & (array == np.floor(array))):
             raise WakmanError(
-                "a trace's hashes must be integers: as floats, different ones may have become equal"
+                f"a trace's {name} must be integers: as floats, different ones may have become "
+                "equal"
             )
         if not np.all(np.abs(array) < 2.0**62):
             raise WakmanError(f"a trace's {name} must be finite")

@@ -9,8 +9,9 @@ from wakman.errors import WakmanError
 
 
 class Turns(NamedTuple):
-    """Each array has an item for each request of a trace, and names requests by their places.
+    """The conversations of a trace, as links between its requests.
 
+    Each array has an item for each request, and names requests by their places in the trace.
     A later turn is sent `pause` seconds after the last of the replies that it waits for has ended.
     Subagents fork where several requests have one `previous`, and join through `awaited_by`.
     """
@@ -18,6 +19,7 @@ class Turns(NamedTuple):
     previous: Int64s
     """The earlier request whose reply it follows, or NONE for a conversation's first turn."""
     pause: Floats
+    """The seconds that its client takes before it sends the turn."""
     awaited_by: Int64s
     """A later turn of the same conversation that waits for this reply as well, or NONE."""
 
@@ -47,6 +49,11 @@ class Turns(NamedTuple):
         return Turns(
             places[self.previous[order]], self.pause[order], places[self.awaited_by[order]]
         )
+
+
+def shifted(places: Int64s, earlier: int | Int64s) -> Int64s:
+    """Return links to requests as they are once this many others stand before those."""
+    return np.where(places == NONE, NONE, places + earlier)
 
 
 def turns_of(previous: Int64s, pause: Floats) -> Turns:

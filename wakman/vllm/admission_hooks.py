@@ -1,20 +1,19 @@
-"""The admission hooks: they let a gate choose which of vLLM's waiting requests starts next.
+"""The admission hooks, which let a gate choose which of vLLM's waiting requests starts next.
 
 No request leaves or moves in vLLM's queue before it starts. When the scheduler asks which queue to
 take from, it gets a stand-in that offers the gate's choice, or nothing. So vLLM still counts,
 limits and aborts a held request, and once the hooks are gone it admits in its own order.
 """
 
-from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from wakman.admission.conversations import NO_SESSION
-from wakman.admission.gate import CompiledGate, Gate
+from wakman.admission.gate import Arrival, CompiledGate, Decision, Gate
 from wakman.admission_config import AdmissionConfig
-from wakman.arrays import NONE, Int64s
+from wakman.arrays import NONE
 from wakman.cache.events import ADMIT, PREEMPT
 from wakman.cache.pool import CompiledPool
 from wakman.cache.tier import Tier
@@ -31,9 +30,14 @@ from wakman.vllm.internals import (
 )
 from wakman.vllm.patches import Patches, reraise
 from wakman.vllm.pool_hooks import PoolHooks
+from wakman.vllm.protocols import (
+    RequestQueue,
+    VllmRequest,
+    VllmScheduler,
+)
 from wakman.vllm.request_hooks import FIRST_TOKEN, RequestHooks
 
-_TICKETS = 32_768  # A request beyond these starts when it is at the head of vLLM's queue.
+_SLOTS = 32_768  # A request beyond these starts when it is at the head of vLLM's queue.
 _MAX_SKIPS = 32  # Each costs a decision, so the rest of such a step goes in order of arrival.
 _COMPILING = "WAITING_FOR_STRUCTURED_OUTPUT_GRAMMAR"
 _FIRST_TOKEN, _START, _FINISH, _SET_ASIDE, _PUT_BACK, _NOTHING = range(6)
@@ -42,13 +46,13 @@ _FIRST_TOKEN, _START, _FINISH, _SET_ASIDE, _PUT_BACK, _NOTHING = range(6)
 class _Offer:
     """Stands in for vLLM's queue, with one of its requests at the head."""
 
-    def __init__(self, request: Any, take: Callable[[Any], None]) -> None:
+    def __init__(self, request: VllmRequest, take: Callable[[VllmRequest], None]) -> None:
         self._request, self._take = request, take
 
-    def peek_request(self) -> Any:
+    def peek_request(self) -> VllmRequest:
         return self._request
 
-    def pop_request(self) -> Any:
+    def pop_request(self) -> VllmRequest:
         self._take(self._request)
         return self._request
 
@@ -58,7 +62,7 @@ class AdmissionHooks:
 
     def __init__(
         self,
-        scheduler: Any,
+        scheduler: VllmScheduler,
         requests: RequestHooks,
         pool_hooks: PoolHooks,
         config: AdmissionConfig,
@@ -69,22 +73,22 @@ class AdmissionHooks:
         self._scheduler, self._requests, self._pool_hooks = scheduler, requests, pool_hooks
         self._on_fault, self._clock = on_fault, requests.clock
         step_tokens = scheduler.max_num_scheduled_tokens
-        self.gate = Gate(pool_hooks.pool.compiled, _TICKETS, config, step_tokens, tier)
-        self._gate: Any = Struct(self.gate.compiled)
         self._by_priority = scheduler.policy.name == "PRIORITY"
         self.may_hold = scheduler.connector is None or tier is not None
         """Any other connector may have a prompt that looks cold here, so there we only reorder."""
-        self._free_tickets = list(range(_TICKETS))[::-1]
-        self._tickets: dict[Any, int] = {}
-        self._in_line: dict[int, Any] = {}
-        """The requests that have yet to start, by ticket."""
-        self._priorities: Counter[int] = Counter()
-        self._preempted: set[Any] = set()
-        self._compiling: list[Any] = []
-        """The requests in line whose grammar vLLM has yet to look at."""
-        self._skipped: list[Any] = []
-        """Those that vLLM was offered in the current step, and could not start."""
-        self._by_age: list[Any] = []
+        pool = pool_hooks.pool.compiled
+        self.gate = Gate(pool, _SLOTS, config, step_tokens, tier, self.may_hold)
+        self._gate: Any = Struct(self.gate.compiled)
+        self._free_slots = list(range(_SLOTS))[::-1]
+        self._slots: dict[VllmRequest, int] = {}
+        self._unstarted: dict[int, VllmRequest] = {}
+        """The requests that have yet to start, by slot."""
+        self._preempted: set[VllmRequest] = set()
+        self._compiling: list[VllmRequest] = []
+        """The waiting requests whose grammar vLLM has yet to look at."""
+        self._skipped: list[VllmRequest] = []
+        """The requests that vLLM was offered in the current step, and could not start."""
+        self._by_age: list[VllmRequest] = []
         self._step, self._is_stock_step = NONE, False
         self._is_reordered, self._attached = False, True
         self._compile()
@@ -104,27 +108,28 @@ class AdmissionHooks:
         self._patches.undo()
         if self._backlog:
             self._backlog.detach()
-        for kept in (self._tickets, self._in_line, self._preempted, self._skipped):
+        for kept in (self._slots, self._unstarted, self._preempted, self._skipped):
             kept.clear()
 
-    def may_be_held(self) -> list[Any]:
+    def may_be_held(self) -> list[VllmRequest]:
         """Return the requests that have yet to start, unless stock vLLM would have them as well."""
-        is_stock = self.gate.is_stock and not len(self.gate.held_tickets())
-        return list(self._in_line.values()) if self.may_hold and not is_stock else []
+        is_stock = self.gate.is_stock and not len(self.gate.held_slots())
+        return list(self._unstarted.values()) if self.may_hold and not is_stock else []
 
-    def _held_back(self) -> set[Any]:
-        tickets = self.gate.held_back() & self._in_line.keys() if self._in_line else ()
-        return {self._in_line[ticket] for ticket in tickets}
+    def _held_back(self) -> set[VllmRequest]:
+        slots = self.gate.held_back() & self._unstarted.keys() if self._unstarted else ()
+        return {self._unstarted[slot] for slot in slots}
 
     def _compile(self) -> None:
         """See to it that no request waits for the compiler, on a gate that is then thrown away."""
         pool = self._pool_hooks.pool
         gate: Any = Struct(CompiledGate(pool.compiled, 1, AdmissionConfig()))
-        _arrive(gate, pool.struct, 0, 1, np.empty(0, np.int64), 0, NO_SESSION, False, 0.0)
-        _next_in_line(gate, pool.struct, 0, False, 0.0)
+        arrival = Arrival(0, 1, np.empty(0, np.int64), priority=0, session=NO_SESSION, is_due=False)
+        _arrive(gate, pool.struct, arrival, 0.0)
+        _decide(gate, pool.struct, 0, 0.0)
         _tell(gate, pool.struct, _NOTHING, 0, 0, 0.0)
 
-    def _safely(self, action: Callable[..., Any], *arguments: Any) -> Any:
+    def _safely(self, action: Callable[..., object], *arguments: object) -> object:
         """Return the action's result, or None once we are detached."""
         if not self._attached:
             return None
@@ -137,7 +142,7 @@ class AdmissionHooks:
 
     # What vLLM calls in place of its own methods.
 
-    def _add_request(self, request: Any, *more: Any, **named: Any) -> Any:
+    def _add_request(self, request: VllmRequest, *more: object, **named: object) -> object:
         waiting = len(self._scheduler.waiting)
         result = self._stock_add(request, *more, **named)
         # A connector's loads have their own queue, and a streamed prompt's later part has none.
@@ -146,21 +151,23 @@ class AdmissionHooks:
             self._safely(self._arrive, request)
         return result
 
-    def _free_request(self, request: Any, *more: Any, **named: Any) -> Any:
+    def _free_request(self, request: VllmRequest, *more: object, **named: object) -> object:
         result = self._stock_free(request, *more, **named)
         self._safely(self._finish, request)
         return result
 
-    def _next_queue(self, *arguments: Any, **keywords: Any) -> Any:
+    def _next_queue(self, *arguments: object, **keywords: object) -> object:
         queue = self._stock_next(*arguments, **keywords)
-        if self._in_line and queue is self._scheduler.waiting and queue:
+        if self._unstarted and queue is self._scheduler.waiting and queue:
             ours = self._safely(self._choose, queue, *arguments, *keywords.values())
             return queue if ours is None else ours
         return queue
 
     # What we do then.
 
-    def _choose(self, waiting: Any, takes_loads: bool) -> Any:
+    def _choose(
+        self, waiting: RequestQueue, takes_loads: bool
+    ) -> RequestQueue | _Offer | tuple[()]:
         scheduler = self._scheduler
         if scheduler.current_step != self._step:
             self._begin_step()
@@ -170,7 +177,7 @@ class AdmissionHooks:
             return waiting
         head = waiting.peek_request()
         # Under priority scheduling, a preempted request could wait behind one that is held.
-        resuming = self._preempted and self._preempted.difference(self._skipped)
+        resuming = self._preempted.difference(self._skipped) if self._preempted else ()
         first = min(resuming, default=None)
         if (
             first is not None
@@ -178,18 +185,15 @@ class AdmissionHooks:
             and first.priority <= head.priority
         ):
             return _Offer(first, self._take)
-        if self._tickets.get(head) not in self._in_line:  # It was preempted, or has no ticket.
+        if self._slots.get(head) not in self._unstarted:  # It was preempted, or has no slot.
             return waiting
         if len(self._skipped) >= _MAX_SKIPS:
             return _Offer(self._oldest_unskipped(), self._take)
-        # To hold a request for the sake of less urgent ones would turn their priorities around.
-        is_least_urgent = not self._by_priority or head.priority == max(self._priorities)
         running, pool = len(scheduler.running), self._pool_hooks.pool.struct
-        may_hold = bool(running and self.may_hold and is_least_urgent)
-        ticket = _next_in_line(self._gate, pool, running, may_hold, self._clock())
-        if ticket == NONE:
+        slot = _decide(self._gate, pool, running, self._clock()).slot
+        if slot == NONE:
             return ()
-        chosen, loads = self._in_line[ticket], scheduler.async_kv_waiting
+        chosen, loads = self._unstarted[slot], scheduler.async_kv_waiting
         if takes_loads and loads and loads.peek_request() < chosen:
             return loads
         return _Offer(chosen, self._take)
@@ -197,127 +201,116 @@ class AdmissionHooks:
     def _begin_step(self) -> None:
         self._step, self._is_stock_step, self._by_age = self._scheduler.current_step, False, []
         for request in self._skipped[:_MAX_SKIPS]:
-            if (ticket := self._tickets.get(request)) in self._in_line:
-                self._tell(_PUT_BACK, ticket)
+            if (slot := self._slots.get(request, NONE)) in self._unstarted:
+                self._tell(_PUT_BACK, slot)
         self._skipped.clear()
         if self._compiling and not self.gate.is_stock:  # An error need not wait for its turn.
             for request in filter(_is_compiling, self._compiling):
                 check_grammar(self._scheduler, request)
         self._compiling = list(filter(_is_compiling, self._compiling))
 
-    def _oldest_unskipped(self) -> Any:
+    def _oldest_unskipped(self) -> VllmRequest:
         if not self._by_age:
             skipped = set(self._skipped)
-            self._by_age = [each for each in self._in_line.values() if each not in skipped]
+            self._by_age = [each for each in self._unstarted.values() if each not in skipped]
             self._by_age.sort(key=self._priority_of)
             self._by_age.reverse()
         return self._by_age.pop()
 
-    def _priority_of(self, request: Any) -> int:
+    def _priority_of(self, request: VllmRequest) -> int:
         return request.priority if self._by_priority else 0
 
-    def _take(self, request: Any) -> None:
+    def _take(self, request: VllmRequest) -> None:
         """vLLM has started the request that it was offered, or else it skips it for this step."""
         waiting = self._scheduler.waiting
         if waiting.peek_request() is request:
             waiting.pop_request()
         else:
             waiting.remove_request(request)
-        if (ticket := self._tickets.get(request)) in self._in_line:
+        if (slot := self._slots.get(request)) in self._unstarted:
             self._is_reordered = True  # vLLM puts it back at the head, ahead of older ones.
             if len(self._skipped) < _MAX_SKIPS:
-                self._safely(self._tell, _SET_ASIDE, ticket)
-        if ticket in self._in_line or request in self._preempted:
+                self._safely(self._tell, _SET_ASIDE, slot)
+        if slot in self._unstarted or request in self._preempted:
             self._skipped.append(request)
 
-    def _arrive(self, request: Any) -> None:
-        if not self._free_tickets:
+    def _arrive(self, request: VllmRequest) -> None:
+        if not self._free_slots:
             return
-        self._is_reordered &= bool(self._in_line)
-        self._tickets[request] = ticket = self._free_tickets.pop()
-        self._in_line[ticket] = request
+        self._is_reordered &= bool(self._unstarted)
+        self._slots[request] = slot = self._free_slots.pop()
+        self._unstarted[slot] = request
         if _is_compiling(request):
             self._compiling.append(request)
-        self._priorities[priority := self._priority_of(request)] += 1
         tokens, session = request.num_prompt_tokens, NO_SESSION
         keys = self._requests.keys(request, tokens // self._requests.block_size)
         if request.session_id is not None:  # Its hash never leaves this process.
             session = hash((request.cache_salt, request.session_id)) or 1
-        # Another engine may keep blocks for it. With no connector, that field is a client's whim.
-        is_due = bool(request.kv_transfer_params) and not self.may_hold
         may_hit = self._scheduler.kv_cache_manager.prefix_cache_lookup_enabled(request)
-        described = tokens, keys if may_hit else keys[:0], priority
-        pool = self._pool_hooks.pool.struct
-        _arrive(self._gate, pool, ticket, *described, session, is_due, self._clock())
+        arrival = Arrival(
+            slot=slot,
+            prompt_tokens=tokens,
+            hashes=keys if may_hit else keys[:0],
+            priority=self._priority_of(request),
+            session=session,
+            # Another engine may keep blocks for it. With no connector, that is a client's whim.
+            is_due=bool(request.kv_transfer_params) and not self.may_hold,
+        )
+        _arrive(self._gate, self._pool_hooks.pool.struct, arrival, self._clock())
 
-    def _hear(self, kind: int, request: Any, hit_tokens: int) -> None:
-        if (ticket := self._tickets.get(request)) is None:
+    def _hear(self, kind: int, request: VllmRequest, hit_tokens: int) -> None:
+        if (slot := self._slots.get(request)) is None:
             return
         if kind == ADMIT:
-            del self._in_line[ticket]
-            self._safely(self._tell, _START, ticket, hit_tokens)
+            del self._unstarted[slot]
+            self._safely(self._tell, _START, slot, hit_tokens)
         elif kind == FIRST_TOKEN:
-            self._safely(self._tell, _FIRST_TOKEN, ticket)
+            self._safely(self._tell, _FIRST_TOKEN, slot)
         elif kind == PREEMPT:
             if self._by_priority and self.may_hold:
                 self._preempted.add(request)
         else:
             self._preempted.discard(request)
 
-    def _finish(self, request: Any) -> None:
-        if (ticket := self._tickets.pop(request, None)) is None:
+    def _finish(self, request: VllmRequest) -> None:
+        if (slot := self._slots.pop(request, None)) is None:
             return
-        self._in_line.pop(ticket, None)
+        self._unstarted.pop(slot, None)
         self._preempted.discard(request)
-        self._free_tickets.append(ticket)
-        self._priorities[priority := self._priority_of(request)] -= 1
-        if not self._priorities[priority]:
-            del self._priorities[priority]
+        self._free_slots.append(slot)
         # An embedding is answered with no tokens.
         is_answered = request.status.name not in ("FINISHED_ABORTED", "FINISHED_ERROR")
-        self._tell(_FINISH, ticket, max(request.num_output_tokens, int(is_answered)))
+        self._tell(_FINISH, slot, max(request.num_output_tokens, int(is_answered)))
 
-    def _tell(self, what: int, ticket: int, tokens: int = 0) -> None:
-        _tell(self._gate, self._pool_hooks.pool.struct, what, ticket, tokens, self._clock())
+    def _tell(self, what: int, slot: int, tokens: int = 0) -> None:
+        _tell(self._gate, self._pool_hooks.pool.struct, what, slot, tokens, self._clock())
 
 
-def _is_compiling(request: Any) -> bool:
+def _is_compiling(request: VllmRequest) -> bool:
     return request.status.name == _COMPILING
 
 
 @gil_kernel
-def _arrive(
-    gate: CompiledGate,
-    pool: CompiledPool,
-    ticket: int,
-    tokens: int,
-    keys: Int64s,
-    priority: int,
-    session: int,
-    is_due: bool,
-    now: float,
-) -> None:
-    gate.arrive(pool, ticket, tokens, keys, priority, session, is_due, now)
+def _arrive(gate: CompiledGate, pool: CompiledPool, arrival: Arrival, now: float) -> None:
+    gate.arrive(pool, arrival, now)
 
 
 @gil_kernel
-def _next_in_line(
-    gate: CompiledGate, pool: CompiledPool, running: int, may_hold: bool, now: float
-) -> int:
-    return gate.next_in_line(pool, running, may_hold, now)
+def _decide(gate: CompiledGate, pool: CompiledPool, running: int, now: float) -> Decision:
+    return gate.decide(pool, running, now)
 
 
 @gil_kernel
 def _tell(
-    gate: CompiledGate, pool: CompiledPool, what: int, ticket: int, tokens: int, now: float
+    gate: CompiledGate, pool: CompiledPool, what: int, slot: int, tokens: int, now: float
 ) -> None:
     if what == _FIRST_TOKEN:
-        gate.first_token(ticket, now)
+        gate.first_token(slot, now)
     elif what == _START:
-        gate.start(pool, ticket, tokens, now)
+        gate.start(pool, slot, tokens, now)
     elif what == _FINISH:
-        gate.finish(pool, ticket, tokens, now)
+        gate.finish(pool, slot, tokens, now)
     elif what == _SET_ASIDE:
-        gate.set_aside(ticket)
+        gate.set_aside(slot)
     elif what == _PUT_BACK:
-        gate.put_back(ticket)
+        gate.put_back(slot)

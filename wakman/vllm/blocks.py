@@ -1,13 +1,15 @@
 """Reads vLLM's block hashes, and names what we take for granted about its blocks."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from wakman.arrays import Int64s
 from wakman.errors import WakmanError
 from wakman.jit import gil_kernel
+from wakman.vllm.protocols import (
+    Block,
+)
 
 RESERVED_BLOCKS = 1
 """vLLM never uses its block 0. In a chain, that stands in for the blocks before a window."""
@@ -19,13 +21,14 @@ class OutOfStepError(WakmanError):
     """vLLM changed its pool in a way that our hooks did not see."""
 
 
-def contents_of(blocks: Sequence[Any], groups: Sequence[int]) -> Int64s:
+def contents_of(blocks: Sequence[Block], groups: Sequence[int]) -> Int64s:
     """Describe the cached ones among vLLM's blocks, as `Mirror.adopt` takes them."""
     cached = [block for block in blocks if block.block_hash is not None]
+    hashes = [block.block_hash for block in blocks if block.block_hash is not None]
     contents = np.empty((len(cached), 4), np.int64)
     contents[:, 0] = [block.block_id - RESERVED_BLOCKS for block in cached]
-    contents[:, 1] = keys_of([block.block_hash[:-GROUP_BYTES] for block in cached])
-    contents[:, 2] = [groups[int.from_bytes(block.block_hash[-GROUP_BYTES:])] for block in cached]
+    contents[:, 1] = keys_of([key[:-GROUP_BYTES] for key in hashes])
+    contents[:, 2] = [groups[int.from_bytes(key[-GROUP_BYTES:])] for key in hashes]
     contents[:, 3] = [block.block_hash_num_tokens or 0 for block in cached]
     return contents
 

@@ -7,12 +7,15 @@ from typing import Any
 from wakman.cache.layout import FULL, Layout
 from wakman.vllm.contract import fault_in
 from wakman.vllm.internals import CPU_TIER, tier_policy_of
+from wakman.vllm.protocols import (
+    VllmScheduler,
+)
 
 TIER_POLICY = {
     "eviction_policy": "TierPolicy",
     "cache_policy_module_path": "wakman.vllm.tier_policy",
 }
-"""These options have `OffloadingConnector` load our policy."""
+"""The options that have `OffloadingConnector` load our policy."""
 
 _ORDERED = ("UMBPStoreConnector", "HiSparseConnector")
 _LAZY = ("lazy_offload", "lmcache.mp.lazy_offload")
@@ -52,7 +55,7 @@ def unknown_connector(config: Any, layout: Layout | None) -> str:
     return "" if layout == FULL else f"{name} on a model with several cache groups"
 
 
-def tier_blocks(scheduler: Any) -> int:
+def tier_blocks(scheduler: VllmScheduler) -> int:
     """Return the size of the CPU tier, where any connector is one that we model."""
     return 0 if scheduler.connector is None else int(tier_policy_of(scheduler).cache_capacity)
 

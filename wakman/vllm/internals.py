@@ -1,13 +1,19 @@
 """The one module that knows vLLM's private names, and where its supported releases differ.
 
-`CONTRACT` lists every name of vLLM's that a feature relies on, and `contract.py` checks it. To
-support a new release, run `wakman doctor` on it, and mend here what that reports.
+`CONTRACT` lists every name of vLLM's that a feature relies on, and `contract.py` checks it.
+`protocols.py` gives the public ones their types. To support a new release, run `wakman doctor` on
+it, and mend here what that reports.
 """
 
 import inspect
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import Any
+
+from wakman.vllm.protocols import (
+    VllmRequest,
+    VllmScheduler,
+)
 
 TESTED_RELEASES = ("0.35", "0.36")
 """Only messages name these. No feature depends on a release's number."""
@@ -27,7 +33,7 @@ _ANTHROPIC = "entrypoints.anthropic"
 # either name, and an owner that ends in `?` is checked only in a release that has it.
 CONTRACT: dict[str, dict[str, str]] = {
     EVICTION: {
-        _SCHEDULER: "kv_cache_manager connector vllm_config schedule shutdown",
+        _SCHEDULER: "kv_cache_manager connector policy vllm_config schedule shutdown",
         "v1.core.kv_cache_manager.KVCacheManager": """
             allocate_slots(request,num_new_tokens,num_new_computed_tokens)
             allocate_slots(request,num_new_tokens,num_external_computed_tokens=) free(request)
@@ -64,7 +70,7 @@ CONTRACT: dict[str, dict[str, str]] = {
     ADMISSION: {
         _SCHEDULER: """
             add_request(request) _free_request(request) _next_waiting_queue(take_async_kv)
-            _handle_blocked_waiting_request(request) async_kv_waiting current_step policy
+            _handle_blocked_waiting_request(request) async_kv_waiting current_step
             max_num_scheduled_tokens requests running waiting""",
         "v1.core.sched.request_queue.SchedulingPolicy": "PRIORITY",
         "v1.core.sched.request_queue.RequestQueue": """
@@ -167,12 +173,12 @@ NEXT_WAITING_QUEUE, FREE_REQUEST = "_next_waiting_queue", "_free_request"
 EVICT_CACHED_BLOCK, HANDLE_SHUTDOWN = "_maybe_evict_cached_block", "_handle_shutdown"
 
 
-def check_grammar(scheduler: Any, request: Any) -> None:
+def check_grammar(scheduler: Any, request: VllmRequest) -> None:
     """Have vLLM look at a waiting request's grammar, and fail the request if that is invalid."""
     scheduler._handle_blocked_waiting_request(request)
 
 
-def refuse(core: Any, requests: Iterable[Any], message: str) -> None:
+def refuse(core: Any, requests: Iterable[VllmRequest], message: str) -> None:
     """End waiting requests with an error that vLLM's front end turns into HTTP 503."""
     from vllm.outputs import RequestError
     from vllm.v1.engine import FinishReason
@@ -187,18 +193,18 @@ def refuse(core: Any, requests: Iterable[Any], message: str) -> None:
         core._send_finish_outputs_to_client(names, client, FinishReason.ERROR, error)
 
 
-def call_engines(client: Any, method: str, *arguments: Any) -> list[Awaitable[Any]]:
+def call_engines(client: Any, method: str, *arguments: object) -> list[Awaitable[Any]]:
     """Call a method of each engine behind an `AsyncLLM`. An engine answers between its steps."""
     call, engines = client.engine_core._call_utility_async, client.engine_core.core_engines
     return [call(method, *arguments, engine=engine) for engine in engines]
 
 
-def tier_policy_of(scheduler: Any) -> Any:
+def tier_policy_of(scheduler: VllmScheduler) -> Any:
     """Return the eviction policy of an `OffloadingConnector`'s CPU tier."""
     return scheduler.connector.connector_scheduler.manager._policy
 
 
-def copies_of(scheduler: Any) -> Mapping[int, Any]:
+def copies_of(scheduler: VllmScheduler) -> Mapping[int, object]:
     """Return a live view of the ids of the GPU's blocks that are on their way to a CPU tier."""
     return scheduler.connector.connector_scheduler._block_id_to_pending_jobs
 

@@ -5,6 +5,10 @@ from typing import Any
 from wakman.cache.layout import Group, Layout, numbering, plan_layout
 from wakman.errors import WakmanError
 from wakman.models.plan import Manager
+from wakman.vllm.protocols import (
+    CacheManager,
+    GroupManager,
+)
 
 _KINDS = {
     "FullAttentionManager": "full",
@@ -18,7 +22,7 @@ _LENGTHS = {"chunked": "attention_chunk_size"} | dict.fromkeys(
 )
 
 
-def layout_of(manager: Any) -> tuple[Layout, list[int | None]]:
+def layout_of(manager: CacheManager) -> tuple[Layout, list[int | None]]:
     """Return a `KVCacheManager`'s layout, and our number for each of its groups that it caches."""
     found = list(map(group_of, manager.coordinator.single_type_managers))
     groups = tuple(filter(None, found))
@@ -27,7 +31,7 @@ def layout_of(manager: Any) -> tuple[Layout, list[int | None]]:
     return layout, [next(numbers) if group else None for group in found]
 
 
-def group_of(manager: Any) -> Group | None:
+def group_of(manager: GroupManager) -> Group | None:
     """Describe one group's manager, unless it caches nothing."""
     name, config = type(manager).__name__, manager.manager_config
     if not manager.prefix_cacheable(config):

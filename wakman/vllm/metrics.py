@@ -6,9 +6,9 @@ from typing import Any
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from wakman.control.settings import MODES as WANTED_MODES
+from wakman.control.settings import MODES
+from wakman.vllm.state import State
 
-MODES = ("managing", "observing", "stock", "fallback", "off")
 GUARD_STATES = ("watching", "paused", "holding", "off")
 
 Status = Mapping[str, Any]
@@ -96,8 +96,8 @@ class _Collector:
         for label in ("type", "tenant"):
             for key, help_text in _BY_GROUP.items():
                 yield self._labelled(f"{label}_{key}_total", help_text, label, f"{label}s", key)
-        yield self._states("mode", "mode", MODES)
-        yield self._states("wanted_mode", "settings.mode.value", WANTED_MODES)
+        yield self._states("mode", "mode", [state.value for state in State])
+        yield self._states("wanted_mode", "settings.mode.value", MODES)
         yield self._states("guard", "guard.state", GUARD_STATES)
         yield self._states("policy", "policy", ["stock"], others="policies")
         yield self._states("selector", "selector", [], others="selectors")

@@ -19,6 +19,9 @@ from wakman.cache.table import BlockTable, fetch
 from wakman.jit import gil_kernel, jitable
 from wakman.jit.structs import Struct
 from wakman.vllm.blocks import RESERVED_BLOCKS, OutOfStepError
+from wakman.vllm.protocols import (
+    Block,
+)
 
 
 class _Link(NamedTuple):
@@ -27,7 +30,7 @@ class _Link(NamedTuple):
 
 
 class Mirror:
-    """It holds the GIL through its calls. After an error, the pool must not be used again."""
+    """Calls to a pool that hold the GIL. After an error, the pool must not be used again."""
 
     def __init__(self, pool: Pool) -> None:
         ids = np.empty(pool.table.capacity + RESERVED_BLOCKS, np.int32)
@@ -46,7 +49,7 @@ class Mirror:
         pool.discard(ids[:0])
         self.adopt(np.empty((0, 4), np.int64), ids[:0], [], 0.0)
 
-    def adopt(self, contents: Int64s, refs: Int32s, free: Sequence[Any], now: float) -> None:
+    def adopt(self, contents: Int64s, refs: Int32s, free: Sequence[Block], now: float) -> None:
         """Make an empty pool under LRU the like of vLLM's.
 
         `contents` has a row for each cached block: our number for it, its key and group, and the
@@ -61,23 +64,23 @@ class Mirror:
         """Return the ids from the last call, if that was to `allocate`."""
         return self._ids[:count]
 
-    def claim(self, blocks: Sequence[Any], is_hit: bool, request: Request) -> bool:
+    def claim(self, blocks: Sequence[Block], is_hit: bool, request: Request) -> bool:
         """Return False, with nothing changed, if a block lacks the content that it should have."""
         return _claim(self._link, self._write(blocks), is_hit, *request)
 
     def store(
-        self, blocks: Sequence[Any], keys: Int64s, group: int, first: int, request: Request
+        self, blocks: Sequence[Block], keys: Int64s, group: int, first: int, request: Request
     ) -> None:
         """The blocks are from the index `first` on. `keys` are the request's, and contiguous."""
         _store(self._link, self._write(blocks), keys, group, first, *request)
 
-    def demote(self, blocks: Sequence[Any]) -> None:
+    def demote(self, blocks: Sequence[Block]) -> None:
         _demote(self._link, self._write(blocks))
 
-    def release(self, tail_first: Sequence[Any], request: Request) -> None:
+    def release(self, tail_first: Sequence[Block], request: Request) -> None:
         _release(self._link, self._write(tail_first), *request)
 
-    def _write(self, blocks: Sequence[Any]) -> int:
+    def _write(self, blocks: Sequence[Block]) -> int:
         ids = [block.block_id for block in blocks]
         if len(ids) > len(self._ids):  # The null block may come any number of times.
             ids = [id_ for id_ in ids if id_ >= RESERVED_BLOCKS]

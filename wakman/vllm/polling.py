@@ -11,6 +11,7 @@ from wakman.control.log import describe, logger
 from wakman.vllm import metrics
 from wakman.vllm.entry_points import ENGINE_METHOD
 from wakman.vllm.internals import call_engines
+from wakman.vllm.status import Status
 
 POLL_SECONDS = 1.0
 _FIRST_ANSWER_SECONDS = 5.0
@@ -21,7 +22,7 @@ class StatusPoller:
 
     def __init__(self, client: Any, model_name: str) -> None:
         self._client, self._model_name = client, model_name
-        self._statuses: list[dict[str, Any]] = []
+        self._statuses: list[Status] = []
         self._text: bytes | None = None
         self._scraped, self._tried = asyncio.Event(), asyncio.Event()
 
@@ -31,7 +32,7 @@ class StatusPoller:
         with suppress(TimeoutError):
             await asyncio.wait_for(self._tried.wait(), _FIRST_ANSWER_SECONDS)
 
-    async def ask(self, command: dict[str, Any], hurry: bool = True) -> list[dict[str, Any]]:
+    async def ask(self, command: dict[str, Any], hurry: bool = True) -> list[Status]:
         """Return each engine's answer. With `hurry`, its shadows catch up for the next one."""
         replies = await asyncio.gather(*call_engines(self._client, ENGINE_METHOD, command, hurry))
         if not any("error" in reply for reply in replies):

@@ -1,4 +1,4 @@
-"""The block-pool hooks: they join one of our pools to vLLM's, so that we choose its victims.
+"""The block-pool hooks, which join one of our pools to vLLM's, so that we choose its victims.
 
 vLLM still finds the hits, counts the references and keeps its free list in its own order. The
 hooks mirror each change in a block table, and answer the one question of which free blocks to
@@ -24,6 +24,10 @@ from wakman.vllm.blocks import RESERVED_BLOCKS, OutOfStepError, contents_of, key
 from wakman.vllm.internals import EVICT_CACHED_BLOCK
 from wakman.vllm.mirror import Mirror
 from wakman.vllm.patches import NewArgumentError, Patches, reraise
+from wakman.vllm.protocols import (
+    Block,
+    VllmRequest,
+)
 from wakman.vllm.request_hooks import RequestHooks
 
 _ORDER_HINTS = ("unpin_blocks",)
@@ -44,8 +48,8 @@ class _Reply:
     They are in use, so the table can do without them until one is hit or released.
     """
 
-    request: Any
-    blocks: list[Any]
+    request: VllmRequest
+    blocks: list[Block]
     """vLLM's own list of the request's blocks, which it extends in place."""
     first: int
     end: int
@@ -107,7 +111,7 @@ class PoolHooks:
         self._replies: dict[str, _Reply] = {}
         self._checkpoints: dict[int, Request] = {}
         """The request that saved each state which vLLM cached out of turn, by its block's id."""
-        self._spared: list[tuple[list[Any], Request]] = []
+        self._spared: list[tuple[list[Block], Request]] = []
         self._mirror, blocks = Mirror(self.pool), self._by_id[RESERVED_BLOCKS:]
         contents = contents_of(blocks, self._requests.groups)
         refs = np.array([block.ref_cnt for block in blocks], np.int32)
@@ -120,7 +124,9 @@ class PoolHooks:
         self._requests.deferred.clear()
         self._patches.undo()
 
-    def _safely(self, change: Callable[..., None], /, *arguments: Any, **keywords: Any) -> None:
+    def _safely(
+        self, change: Callable[..., None], /, *arguments: object, **keywords: object
+    ) -> None:
         if self.attached:
             try:
                 change(*arguments, **keywords)
@@ -134,19 +140,19 @@ class PoolHooks:
 
     # What vLLM calls in place of its own methods.
 
-    def _touch(self, blocks: Sequence[Any], *more: Any, **named: Any) -> Any:
+    def _touch(self, blocks: Sequence[Block], *more: object, **named: object) -> Any:
         if more or named:
             return self._pass_on("touch", self._stock_touch, blocks, *more, **named)
         self._stock_touch(blocks)
         if blocks:
             self._safely(self._claimed, blocks)
 
-    def _popleft_n(self, n: int, *more: Any, **named: Any) -> list[Any]:
+    def _popleft_n(self, n: int, *more: object, **named: object) -> list[Block]:
         if more or named:
             return self._pass_on("popleft_n", self._stock_pop, n, *more, **named)
         if self._requests.focus is None:  # No request is being given room, so this is no eviction.
             self._give_up(OrderNeededError("popleft_n"))
-        taken: list[Any] = []
+        taken: list[Block] = []
         try:  # This and the next run for each block of a reply, so they spare themselves calls.
             if self.attached and n == 1:
                 free = self._free_count(1) if self._spared else self._queue.num_free_blocks
@@ -160,7 +166,7 @@ class PoolHooks:
             self._give_up(error)
         return taken if len(taken) == n else taken + self._stock_pop(n - len(taken))
 
-    def _cache_full_blocks(self, request: Any, *arguments: Any, **keywords: Any) -> None:
+    def _cache_full_blocks(self, request: VllmRequest, *arguments: object, **keywords: Any) -> None:
         self._stock_cache(request, *arguments, **keywords)
         reply, end = self._replies.get(request.request_id), keywords.get("num_full_blocks")
         if reply and end and keywords.get("blocks") is reply.blocks:
@@ -168,7 +174,9 @@ class PoolHooks:
         else:
             self._safely(self._stored, request, *arguments, **keywords)
 
-    def _free_blocks(self, ordered_blocks: Iterable[Any], *hints: Any, **named_hints: Any) -> None:
+    def _free_blocks(
+        self, ordered_blocks: Iterable[Block], *hints: object, **named_hints: object
+    ) -> None:
         tail_first = list(ordered_blocks)
         if any(hints) or any(named_hints.values()):
             self._give_up(OrderNeededError("evict_first"))
@@ -176,13 +184,13 @@ class PoolHooks:
         if tail_first:
             self._safely(self._released, tail_first)
 
-    def _evict_blocks(self, block_ids: set[int], *more: Any, **named: Any) -> Any:
+    def _evict_blocks(self, block_ids: set[int], *more: object, **named: object) -> Any:
         if more or named:
             return self._pass_on("evict_blocks", self._stock_evict, block_ids, *more, **named)
         self._stock_evict(block_ids)
         self._safely(self._discarded, block_ids)
 
-    def _deprioritize(self, blocks: Iterable[Any], *more: Any, **named: Any) -> Any:
+    def _deprioritize(self, blocks: Iterable[Block], *more: object, **named: object) -> Any:
         if more or named:
             return self._pass_on("deprioritize_blocks", self._stock_demote, blocks, *more, **named)
         blocks, self._is_demoting = list(blocks), True
@@ -190,19 +198,19 @@ class PoolHooks:
         self._is_demoting = False
         self._safely(self._mirror.demote, blocks)
 
-    def _cache_partial(self, *arguments: Any, **keywords: Any) -> Any:
+    def _cache_partial(self, *arguments: object, **keywords: object) -> object:
         key = self._stock_partial(*arguments, **keywords)
         if key is not None:
             self._safely(self._keyed_anew, *arguments, **keywords)
         return key
 
-    def _drop_content(self, block: Any, *more: Any, **named: Any) -> Any:
+    def _drop_content(self, block: Block, *more: object, **named: object) -> object:
         was_cached = self._stock_drop(block, *more, **named)
         if block.ref_cnt:  # A free one is our own victim, or has come through `evict_blocks`.
             self._safely(self._discarded, [block.block_id])
         return was_cached
 
-    def _reset_prefix_cache(self, *more: Any, **named: Any) -> bool:
+    def _reset_prefix_cache(self, *more: object, **named: object) -> bool:
         if more or named:
             return self._pass_on("reset_prefix_cache", self._stock_reset, *more, **named)
         was_reset = self._stock_reset()
@@ -210,19 +218,23 @@ class PoolHooks:
             self._safely(self._cleared)
         return was_reset
 
-    def _pass_on(self, name: str, stock: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    def _pass_on(
+        self, name: str, stock: Callable[..., Any], /, *arguments: object, **keywords: object
+    ) -> Any:
         self._give_up(NewArgumentError(name))
         return stock(*arguments, **keywords)
 
-    def _stand_aside(self, name: str, stock: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    def _stand_aside(
+        self, name: str, stock: Callable[..., Any], /, *arguments: object, **keywords: object
+    ) -> object:
         if not self._is_demoting:
             self._give_up(OrderNeededError(name))
         return stock(*arguments, **keywords)
 
     # Each change, made again in our table.
 
-    def _claimed(self, blocks: Sequence[Any]) -> None:
-        """It is no hit when a request resumes, or a connector pins blocks to copy them."""
+    def _claimed(self, blocks: Sequence[Block]) -> None:
+        """Take cached blocks, which is no hit for a resumed request or a connector's copy."""
         requests = self._requests
         self.release_copied()
         arguments = (blocks, requests.admitting, requests.view(requests.focus))
@@ -231,7 +243,7 @@ class PoolHooks:
             if not self._mirror.claim(*arguments):
                 raise OutOfStepError("vLLM took a cached block that we hold to be empty")
 
-    def _take(self, count: int, taken: list[Any]) -> None:
+    def _take(self, count: int, taken: list[Block]) -> None:
         self._mirror.allocate(count, self._requests.clock(), self._free_count(count))
         remove = self._queue.remove
         for block in map(self._by_id.__getitem__, self._mirror.allocated(count)):
@@ -240,13 +252,13 @@ class PoolHooks:
 
     def _stored(
         self,
-        request: Any,
-        blocks: list[Any],
+        request: VllmRequest,
+        blocks: list[Block],
         num_cached_blocks: int,
         num_full_blocks: int,
         block_size: int,
         kv_cache_group_id: int,
-        **_: Any,
+        **_: object,
     ) -> None:
         first, end = num_cached_blocks, num_full_blocks
         if first * block_size >= request.num_prompt_tokens and self._gathers_replies:
@@ -266,7 +278,7 @@ class PoolHooks:
                 keys = np.concatenate([keys, keys_of(request.block_hashes[-1:])])
             self._mirror.store(blocks[first:end], keys, group, first, view)
 
-    def _is_news(self, block: Any) -> bool:
+    def _is_news(self, block: Block) -> bool:
         """Tell whether vLLM has cached a block and we have not, as `_keyed_anew` may have."""
         if block.block_hash is None:
             return False
@@ -274,12 +286,12 @@ class PoolHooks:
 
     def _keyed_anew(
         self,
-        request: Any,
-        block: Any,
+        request: VllmRequest,
+        block: Block,
         num_tokens: int,
         kv_cache_group_id: int,
         block_size: int,
-        **_: Any,
+        **_: object,
     ) -> None:
         """vLLM has cached a state out of turn: a checkpoint, or one whose hash came late."""
         if not self._is_news(block):
@@ -296,7 +308,7 @@ class PoolHooks:
                 keys = self._requests.keys(reply.request, reply.end)
                 self._mirror.store(reply.blocks[span], keys, 0, reply.first, view)
 
-    def _released(self, tail_first: list[Any]) -> None:
+    def _released(self, tail_first: list[Block]) -> None:
         requests = self._requests
         self._store_replies(*([requests.focus.request_id] if requests.focus else self._replies))
         deferred = None if requests.focus else requests.deferred.pop(tail_first[0].block_id, None)
@@ -312,7 +324,7 @@ class PoolHooks:
         else:
             self._release_chain(tail_first, requests.view(None))
 
-    def _release_chain(self, tail_first: list[Any], request: Request) -> None:
+    def _release_chain(self, tail_first: list[Block], request: Request) -> None:
         self.release_copied()
         is_lru = isinstance(self.pool.policy, Lru)  # That must keep vLLM's order.
         if self._copying and not is_lru and self._is_copying(tail_first):
@@ -320,7 +332,7 @@ class PoolHooks:
             tail_first = [block for block in tail_first if not block.block_hash]
         self._mirror.release(tail_first, request)
 
-    def _is_copying(self, blocks: Sequence[Any]) -> bool:
+    def _is_copying(self, blocks: Sequence[Block]) -> bool:
         return any(block.block_id in self._copying for block in blocks)
 
     def release_copied(self) -> None:

@@ -1,4 +1,4 @@
-"""The request hooks: they watch requests take and release blocks, and change nothing."""
+"""The request hooks, which watch requests take and release blocks, and change nothing."""
 
 import math
 import time
@@ -17,6 +17,11 @@ from wakman.traffic.recording.tenants import TenantKeyer
 from wakman.vllm.blocks import RESERVED_BLOCKS, keys_of
 from wakman.vllm.layouts import layout_of
 from wakman.vllm.patches import NewArgumentError, Patches, reraise
+from wakman.vllm.protocols import (
+    Block,
+    CacheManager,
+    VllmRequest,
+)
 
 FIRST_TOKEN = PROGRESS + 1
 """Only listeners are told of this kind of event."""
@@ -35,7 +40,7 @@ class RequestHooks:
 
     def __init__(
         self,
-        manager: Any,
+        manager: CacheManager,
         clock: Callable[[], float],
         sink: Callable[[Sample], None],
         between_requests: Callable[[], None] = lambda: None,
@@ -49,7 +54,7 @@ class RequestHooks:
         """Our number for each of vLLM's."""
         anchor = manager.coordinator.single_type_managers[numbers.index(0)]
         self.block_size: int = anchor.block_size
-        self._cached_blocks: dict[str, int] = anchor.num_cached_block
+        self._cached_blocks = anchor.num_cached_block
         self._stride = self.block_size // self.blocks.hash_block_size
         """vLLM hashes the smallest of its blocks, and we need the hashes that end the anchor's."""
         self.clock, self._sink, self._key_tenant = clock, sink, key_tenant
@@ -58,21 +63,21 @@ class RequestHooks:
         self.takes_samples = True
         """A request that starts while this is false is not counted, and gives no sample."""
         self.tier_policy: Any = None
-        """That of vLLM's CPU tier, if it is ours, which counts the tier's resets."""
-        self.focus: Any = None
+        """The policy of vLLM's CPU tier, if it is ours, which counts the tier's resets."""
+        self.focus: VllmRequest | None = None
         """The request that the pool's calls are now about, since they do not say."""
         self.deferred: dict[int, Request] = {}
         """Requests whose blocks vLLM frees a step later, by the id of their last block."""
         self.notes_deferred = False
-        self.listeners: list[Callable[[int, Any, int], None]] = []
+        self.listeners: list[Callable[[int, VllmRequest, int], None]] = []
         """Each hears the kind, the request and its hit tokens in both tiers, when one is admitted,
         preempted, resumed or finished, and at its first token."""
         self._visits: dict[str, Visit] = {}
         self._keys: dict[str, tuple[Int64s, list[bytes]]] = {}
         """Each request's keys and the last hash that they came from, so that none is read twice."""
-        self._holding: set[str] = set()
+        self._with_blocks: set[str] = set()
         self._decoding: set[str] = set()
-        """Those that hold blocks, whose prompt is cached, and whose first token has been noted."""
+        """The requests with blocks, whose prompt is cached, and whose first token is noted."""
         self._attached = True
         keys_of([])  # So that no request waits for the compiler.
 
@@ -91,7 +96,7 @@ class RequestHooks:
     def shape(self) -> Shape:
         return Shape(self.capacity, self.block_size, self.layout)
 
-    def view(self, request: Any) -> Request:
+    def view(self, request: VllmRequest | None) -> Request:
         """Return what a policy may know of one of vLLM's requests, or of None."""
         if request is None:
             return Request(NONE, self.clock(), 0, 0)
@@ -99,7 +104,7 @@ class RequestHooks:
         number = self._next_number if visit is None else visit.number
         return Request(number, self.clock(), request.num_prompt_tokens, request.num_output_tokens)
 
-    def keys(self, request: Any, count: int) -> Int64s:
+    def keys(self, request: VllmRequest, count: int) -> Int64s:
         """Return the keys of a request's first `count` blocks or more, as far as it has hashes."""
         name, hashes, stride = request.request_id, request.block_hashes, self._stride
         keys, last = self._keys.get(name, _UNREAD)
@@ -120,12 +125,12 @@ class RequestHooks:
 
     def _allocate_slots(
         self,
-        request: Any,
+        request: VllmRequest,
         num_new_tokens: int,
-        *more: Any,
+        *more: object,
         num_lookahead_tokens: int | None = None,
-        **named: Any,
-    ) -> Any:
+        **named: object,
+    ) -> object:
         """vLLM calls this for each request in each step. It returns None if there is no room.
 
         A decode's call is spelled out, which Python makes faster than one with stars.
@@ -141,8 +146,10 @@ class RequestHooks:
             named["num_lookahead_tokens"] = num_lookahead_tokens
         return self._allocate_and_note(request, num_new_tokens, *more, **named)
 
-    def _allocate_and_note(self, request: Any, *arguments: Any, **keywords: Any) -> Any:
-        if request.request_id in self._holding:
+    def _allocate_and_note(
+        self, request: VllmRequest, *arguments: object, **keywords: object
+    ) -> object:
+        if request.request_id in self._with_blocks:
             self.focus = request
             blocks = self._stock_allocate(request, *arguments, **keywords)
             self.focus = None
@@ -159,7 +166,7 @@ class RequestHooks:
             self._safely(self._took, request, hits or 0, loads, free_blocks)
         return blocks
 
-    def _free(self, request: Any, *more: Any, **named: Any) -> Any:
+    def _free(self, request: VllmRequest, *more: object, **named: object) -> Any:
         if more or named:
             return self._pass_on("free", self._stock_free, request, *more, **named)
         self._safely(self._between_requests)
@@ -169,7 +176,7 @@ class RequestHooks:
         self.focus = None
         self._safely(self._let_go, request, free_blocks, cached_blocks)
 
-    def _pop_blocks_for_free(self, request: Any, *more: Any, **named: Any) -> Any:
+    def _pop_blocks_for_free(self, request: VllmRequest, *more: object, **named: object) -> object:
         if more or named:
             return self._pass_on("pop_blocks_for_free", self._stock_pop, request, *more, **named)
         cached_blocks = self._cached_blocks.get(request.request_id, 0)
@@ -177,31 +184,35 @@ class RequestHooks:
         self._safely(self._defer, request, blocks, cached_blocks)
         return blocks
 
-    def _reset_prefix_cache(self, *more: Any, **named: Any) -> bool:
+    def _reset_prefix_cache(self, *more: object, **named: object) -> bool:
         if more or named:
             return self._pass_on("reset_prefix_cache", self._stock_reset, *more, **named)
         was_reset = self._stock_reset()
         self.resets += was_reset
         return was_reset
 
-    def _pass_on(self, name: str, stock: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    def _pass_on(
+        self, name: str, stock: Callable[..., Any], /, *arguments: object, **keywords: object
+    ) -> Any:
         if self._attached:
             self._on_fault(NewArgumentError(name))
         return stock(*arguments, **keywords)
 
-    def _safely(self, action: Callable[..., None], *arguments: Any) -> None:
+    def _safely(self, action: Callable[..., None], *arguments: object) -> None:
         if self._attached:
             try:
                 action(*arguments)
             except Exception as error:
                 self._on_fault(error)
 
-    def _defer(self, request: Any, blocks: list[Any], cached_blocks: int) -> None:
+    def _defer(self, request: VllmRequest, blocks: list[Block], cached_blocks: int) -> None:
         if blocks and self.notes_deferred:
             self.deferred[blocks[-1].block_id] = self.view(request)
         self._let_go(request, self.blocks.get_num_free_blocks(), cached_blocks)
 
-    def _took(self, request: Any, hit_tokens: int, loaded_tokens: int, free_blocks: int) -> None:
+    def _took(
+        self, request: VllmRequest, hit_tokens: int, loaded_tokens: int, free_blocks: int
+    ) -> None:
         visit = self._visits.get(request.request_id)
         kind = RESUME if visit else ADMIT
         if visit is None:
@@ -220,14 +231,14 @@ class RequestHooks:
                 self.counts = visit.counts = Counts._make(map(add, self.counts, added))
         visit.taken_tokens = request.num_tokens
         visit.scheduled_tokens -= hit_tokens + loaded_tokens
-        self._holding.add(request.request_id)
+        self._with_blocks.add(request.request_id)
         visit.cached_blocks = self._cached_blocks.get(request.request_id, 0)
         if loaded_tokens:  # vLLM caches them later, but they have evicted others by now.
             visit.cached_blocks = (hit_tokens + loaded_tokens) // self.block_size
         self._report(kind, request, visit, free_blocks, is_event=True)
         self._tell(kind, request, hit_tokens + loaded_tokens)
 
-    def _note_progress(self, request: Any) -> None:
+    def _note_progress(self, request: VllmRequest) -> None:
         visit = self._visits[request.request_id]
         prompt_blocks = visit.taken_tokens // self.block_size
         cached_blocks = min(self._cached_blocks.get(request.request_id, 0), prompt_blocks)
@@ -238,23 +249,23 @@ class RequestHooks:
         if request.num_output_tokens and cached_blocks == prompt_blocks:
             self._decoding.add(request.request_id)
 
-    def _note_first_token(self, request: Any, visit: Visit) -> None:
+    def _note_first_token(self, request: VllmRequest, visit: Visit) -> None:
         """vLLM schedules a step as soon as it has the output of the last, so this is on time."""
         if request.num_output_tokens and math.isnan(visit.first_token):
             visit.first_token = self.clock()
             self._tell(FIRST_TOKEN, request)
 
-    def _tell(self, kind: int, request: Any, hit_tokens: int = 0) -> None:
+    def _tell(self, kind: int, request: VllmRequest, hit_tokens: int = 0) -> None:
         for listener in tuple(self.listeners):  # One that fails leaves the list.
             listener(kind, request, hit_tokens)
 
-    def _let_go(self, request: Any, free_blocks: int, cached_blocks: int) -> None:
+    def _let_go(self, request: VllmRequest, free_blocks: int, cached_blocks: int) -> None:
         visit = self._visits.get(request.request_id)
         if visit is None:
             return
-        held, finished = request.request_id in self._holding, request.is_finished()
+        held, finished = request.request_id in self._with_blocks, request.is_finished()
         self._note_first_token(request, visit)
-        self._holding.discard(request.request_id)
+        self._with_blocks.discard(request.request_id)
         self._decoding.discard(request.request_id)
         # Under async scheduling, vLLM counts tokens as computed that it has yet to sample.
         computed = min(request.num_computed_tokens, request.num_tokens)
@@ -273,7 +284,7 @@ class RequestHooks:
             self._tell(PREEMPT, request)
 
     def _report(
-        self, kind: int, request: Any, visit: Visit, free_blocks: int, is_event: bool
+        self, kind: int, request: VllmRequest, visit: Visit, free_blocks: int, is_event: bool
     ) -> None:
         if visit.shed:
             return

@@ -34,8 +34,10 @@ class _RefusalError(Exception):
 
 
 class Routes:
-    """This middleware runs before vLLM checks its API key. So it does not answer for the route:
-    it adds the route to the app, which lies behind that check."""
+    """The middleware, which runs before vLLM checks its API key.
+
+    So it does not answer for the route, but adds the route to the app, which is behind that check.
+    """
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
@@ -57,7 +59,7 @@ class Routes:
             await self._app(scope, receive, send)
 
     async def _start(self, app: Any) -> None:
-        """This runs once the engines are up, and before the server takes requests."""
+        """Set up, once the engines are up and before the server takes requests."""
         if (client := app.state.engine_client) is None:  # A server may only render prompts.
             return
         self._poller = StatusPoller(client, app.state.vllm_config.model_config.served_model_name)

@@ -11,8 +11,10 @@ from wakman.vllm.connectors import our_tier_policy
 from wakman.vllm.contract import allows, require, warn_if_untested
 from wakman.vllm.entry_points import ENGINE_METHOD, SCHEDULER
 from wakman.vllm.internals import DRAIN, EVICTION
+from wakman.vllm.protocols import VllmScheduler
 from wakman.vllm.shutdown import refuse_held_at_shutdown
-from wakman.vllm.status import base_status
+from wakman.vllm.state import State
+from wakman.vllm.status import Status, base_status, not_managing
 from wakman.vllm.support import find_obstacle
 
 
@@ -46,7 +48,7 @@ class Scheduler:
 
         stock_shutdown = scheduler.shutdown
 
-        def shutdown(*arguments: Any, **keywords: Any) -> Any:
+        def shutdown(*arguments: object, **keywords: object) -> object:
             plugin.close()
             return stock_shutdown(*arguments, **keywords)
 
@@ -60,19 +62,18 @@ class _Unstarted:
     tier = admission_hooks = None
 
     def __init__(self, engine: int, reason: str) -> None:
-        self._status = base_status(engine, "fallback", reason) | {"fallbacks": 1}
+        self._status = base_status(engine, State.FALLBACK, reason)
 
     def control(
         self, command: Mapping[str, Any], reset: Callable[[], bool], hurry: bool = True
-    ) -> dict[str, Any]:
-        error = f"wakman is not managing this server: {self._status['reason']}"
-        return {"code": 409, "error": error} if command else self._status
+    ) -> Status:
+        return not_managing(self._status["reason"]) if command else self._status
 
     def close(self) -> None:
         """There is nothing to undo."""
 
 
-def _start(engine: int, scheduler: Any, config: Any, given: Mapping[str, Any]) -> Any:
+def _start(engine: int, scheduler: VllmScheduler, config: Any, given: Mapping[str, Any]) -> Any:
     from vllm.v1.engine.core import EngineCore
 
     # vLLM looks up a call from the API server by its name on this class.
@@ -101,8 +102,8 @@ def _start(engine: int, scheduler: Any, config: Any, given: Mapping[str, Any]) -
     return plugin
 
 
-def _control(core: Any, command: dict[str, Any], hurry: bool = True) -> dict[str, Any]:
-    """Answer the route. This runs on the scheduler's thread, between steps."""
+def _control(core: Any, command: dict[str, Any], hurry: bool = True) -> Status:
+    """Answer the route, on the scheduler's thread, between steps."""
     plugin = core.scheduler.wakman
 
     def reset() -> bool:

@@ -27,7 +27,7 @@ def refuse_held_at_shutdown() -> None:
 
     stock = getattr(EngineCoreProc, HANDLE_SHUTDOWN)
 
-    def handle_shutdown(core: Any, *more: Any, **named: Any) -> Any:
+    def handle_shutdown(core: Any, *more: object, **named: object) -> object:
         if not core.is_running():
             _refuse_held(core)
         return stock(core, *more, **named)
@@ -54,7 +54,7 @@ def refuse_held_before_leaving(client: Any, is_admitting: Callable[[], bool]) ->
         await asyncio.gather(*call_engines(client, REFUSE_METHOD))
         await asyncio.sleep(_SENDING_SECONDS)  # The refusals came first, and go on to the clients.
 
-    def shutdown(*arguments: Any, **keywords: Any) -> Any:
+    def shutdown(*arguments: object, **keywords: object) -> object:
         """vLLM calls this first from a thread, while the event loop still serves."""
         patches.undo()
         with suppress(Exception):  # The engines may be dead already.

@@ -1,29 +1,19 @@
-"""Parts of the route's answer."""
+"""The answers of the route that any engine can give, even one in which numba does not load."""
 
 from typing import Any
 
-from wakman.control.settings import MANAGE, OBSERVE, OFF
+from wakman.vllm.state import State
 
-STATES = {MANAGE: "managing", OBSERVE: "observing", OFF: "off"}
-"""What a status calls each mode that can be asked for."""
+Status = dict[str, Any]
 
 
-def base_status(engine: int, mode: str, reason: str) -> dict[str, Any]:
+def base_status(engine: int, state: State, reason: str) -> Status:
     """Return what every engine gives, as for one that has been stock from its start."""
-    status = {"engine": engine, "mode": mode, "reason": reason, "policy": "stock"}
-    return status | {"switches": 0, "recent_switches": [], "fallbacks": 0}
+    status = {"engine": engine, "mode": state.value, "reason": reason, "policy": "stock"}
+    fallbacks = int(state is State.FALLBACK)
+    return status | {"switches": 0, "recent_switches": [], "fallbacks": fallbacks}
 
 
-def admission_status(gate: Any, now: float) -> dict[str, Any]:
-    """Return what a gate holds now, and has held so far."""
-    held, stats = gate.compiled.line.entries[gate.held_tickets()], gate.stats()
-    return {
-        "max_hold": gate.compiled.max_hold,
-        "holding": len(held),
-        "holding_tokens": int(held["prompt_tokens"].sum()),
-        "longest_hold_seconds": round(now - min(held["arrived"].tolist(), default=now), 3),
-        "held_requests": int(stats.held),
-        "held_seconds": stats.held_seconds,
-        "overdue_requests": int(stats.overdue),
-        "tallies": stats._asdict(),
-    }
+def not_managing(cause: str) -> Status:
+    """Return the answer to a command that needs an engine which wakman manages."""
+    return {"code": 409, "error": f"wakman is not managing this server: {cause}"}

@@ -6,6 +6,9 @@ from wakman.cache.layout import Layout
 from wakman.errors import WakmanError
 from wakman.vllm.connectors import ordered_connector
 from wakman.vllm.layouts import layout_of
+from wakman.vllm.protocols import (
+    CacheManager,
+)
 
 
 class Obstacle(NamedTuple):
@@ -32,7 +35,7 @@ def config_obstacle(config: Any) -> Obstacle | None:
     return None
 
 
-def layout_obstacle(manager: Any) -> Obstacle | None:
+def layout_obstacle(manager: CacheManager) -> Obstacle | None:
     """Return the obstacle that an engine's `KVCacheManager` shows."""
     coordinator, groups = manager.coordinator, manager.coordinator.single_type_managers
     if not groups:
@@ -56,7 +59,7 @@ def hits_obstacle(layout: Layout, is_partial: bool, interval: int | None) -> Obs
     return None
 
 
-def find_obstacle(config: Any, manager: Any) -> Obstacle | None:
+def find_obstacle(config: Any, manager: CacheManager) -> Obstacle | None:
     """Return the worst obstacle that either shows."""
     obstacle = config_obstacle(config)
     if obstacle is None or obstacle.can_observe:

@@ -1,4 +1,4 @@
-"""The tier hooks: they mirror vLLM's CPU tier in one of ours, and offer it our victims.
+"""The tier hooks, which mirror vLLM's CPU tier in one of ours, and offer it our victims.
 
 Our tier only advises. A chunk that it has dropped waits in a queue until vLLM needs room, and
 whatever that queue cannot supply goes by vLLM's own LRU. So the two need not agree exactly.
@@ -19,6 +19,10 @@ from wakman.policies.lru import Lru
 from wakman.vllm.blocks import GROUP_BYTES, keys_of
 from wakman.vllm.internals import tier_policy_of
 from wakman.vllm.patches import reraise
+from wakman.vllm.protocols import (
+    VllmRequest,
+    VllmScheduler,
+)
 from wakman.vllm.request_hooks import RequestHooks
 
 _GROUP = bytes(GROUP_BYTES)
@@ -26,7 +30,7 @@ _GROUP = bytes(GROUP_BYTES)
 
 @dataclass(slots=True)
 class _HeldPrompt:
-    request: Any
+    request: VllmRequest
     keys: Int64s
     chain: Int32s
     held: int = 0
@@ -40,7 +44,7 @@ class TierHooks:
 
     def __init__(
         self,
-        scheduler: Any,
+        scheduler: VllmScheduler,
         requests: RequestHooks,
         pinned: PolicyFactory | None = None,
         on_fault: Callable[[Exception], None] = reraise,
@@ -85,7 +89,7 @@ class TierHooks:
 
     # What we do then.
 
-    def _safely(self, action: Callable[..., Any], *arguments: Any) -> Any:
+    def _safely(self, action: Callable[..., Any], *arguments: object) -> Any:
         try:
             return action(*arguments)
         except Exception as error:
@@ -126,7 +130,7 @@ class TierHooks:
         self._prompts[name] = _HeldPrompt(request, keys, np.empty(len(keys), np.int32))
         return self._prompts[name]
 
-    def _hear(self, kind: int, request: Any, hit_tokens: int) -> None:
+    def _hear(self, kind: int, request: VllmRequest, hit_tokens: int) -> None:
         """vLLM tells its policy of a request's end a step late, which may be a long time."""
         if kind == FINISH and request.request_id in self._prompts:
             self._safely(self._release, request.request_id)

@@ -16,8 +16,8 @@ class Fcfs(CompiledAdmissionPolicy):
 
 
 class CachedFirst(CompiledAdmissionPolicy):
-    """This is vLLM's `--cache-aware-admission-window`. While running requests hold `usage` of the
-    pool or more, the longest hit on the GPU among the oldest `window` starts."""
+    """The rule of vLLM's `--cache-aware-admission-window`. While running requests hold `usage` of
+    the pool or more, the longest hit on the GPU among the oldest `window` starts."""
 
     def __init__(self, window: int = 32, usage: float = 0.5) -> None:
         require_positive("window", whole_number("window", window))

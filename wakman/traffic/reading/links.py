@@ -1,4 +1,4 @@
-"""Links the requests of a log that tells its conversations to the replies that they wait for."""
+"""The conversations that a log tells: its sessions, and the replies that its requests wait for."""
 
 from bisect import bisect_left
 
@@ -11,6 +11,19 @@ from wakman.traffic.reading.logs import Log
 from wakman.traffic.reading.turns import find_parents
 from wakman.traffic.trace import Trace
 from wakman.traffic.turns import Turns, turns_of
+
+
+def sessions_of(log: Log, order: Int64s) -> Int64s | None:
+    """Return each request's session, if the log states any. `order` has each request's row.
+
+    Each of WEKA's subagents is a session of its own, since it has its own history.
+    """
+    rows, ids = log.optional("agent" if log.agents else "session_id")
+    if not len(rows):
+        return None
+    sessions = np.full(len(log), NONE)
+    sessions[rows] = np.unique(ids, return_inverse=True)[1]
+    return sessions[order]
 
 
 def link_turns(log: Log, trace: Trace, order: Int64s, delays_per_second: Int64s) -> Turns | None:

@@ -16,7 +16,7 @@ from wakman.traffic.reading.chains import Prompts, chain_prompts, chain_with_rep
 from wakman.traffic.reading.entries import NO_TIME, NUMBER
 from wakman.traffic.reading.fields import TIME_UNITS, check_time_unit, epoch_unit
 from wakman.traffic.reading.formats import LOG_FORMATS, NO_HASHES
-from wakman.traffic.reading.links import link_turns
+from wakman.traffic.reading.links import link_turns, sessions_of
 from wakman.traffic.reading.logs import NO_TIMESTAMP, Blocks, Log
 from wakman.traffic.reading.recordings import is_recording
 from wakman.traffic.reading.replicas import REPLICAS, ReplicaTrace, read_replicas, tenants_of
@@ -190,7 +190,8 @@ def _read_log(
             trace = chain_prompts(*chained, options.replies or "intact")
     except WakmanError as error:
         raise WakmanError(f"{path}: {error}") from None
-    trace = replace(trace, turns=link_turns(log, trace, order, clocks.delays_per_second(log, unit)))
+    turns = link_turns(log, trace, order, clocks.delays_per_second(log, unit))
+    trace = replace(trace, turns=turns, sessions=sessions_of(log, order))
     choices = (f"{name}={value} ({why})" for name, (value, why) in told.items())
     findings[:0] = [f"{path}: {trace.outline()}", f"Read with {', '.join(choices)}"]
     if tells_replies:

@@ -55,13 +55,13 @@ class Recording:
     shed: int
     """The server was too busy to record this many requests."""
     cut_short: bool
-    """This tells whether the file ends within a request, which is left out."""
+    """Whether the file ends within a request, which is left out."""
     first_admitted: float
     """The trace's time 0 is this many seconds after the header's `started`."""
     first_token_seconds: Floats
     """Each request's first token came this long after its arrival at the server, or NaN."""
     preemptions: Int64s
-    """This and the next three are all 0 in a recording that does not tell them."""
+    """Like the next three fields, the preemptions are 0 in a recording that does not tell them."""
     priorities: Int64s
     aborted: Bools
     tenants: Int64s
@@ -114,7 +114,7 @@ def read_recording(
     def optional(name: str, default: float) -> np.ndarray:
         return heads[name] if name in schema.fields else np.full(len(heads), default)
 
-    waited = heads["admitted"] - heads["arrived"]
+    waited, priorities = heads["admitted"] - heads["arrived"], optional("priority", 0)
     trace = Trace(
         heads["admitted"] - first_admitted,
         heads["prompt_tokens"],
@@ -123,6 +123,7 @@ def read_recording(
         block_size,
         heads["finished"] - heads["admitted"],
         waited_seconds=waited,
+        priorities=priorities if priorities.any() else None,
     )
     return Recording(
         trace,
@@ -136,7 +137,7 @@ def read_recording(
         first_admitted,
         optional("first_token", np.nan) - heads["arrived"],
         optional("preemptions", 0).astype(np.int64),
-        optional("priority", 0).astype(np.int64),
+        priorities.astype(np.int64),
         optional("aborted", 0).astype(bool),
         optional("tenant", NO_TENANT).astype(np.int64),
         step_limits,

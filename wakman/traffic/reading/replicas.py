@@ -12,20 +12,20 @@ from wakman.arrays import NONE, Floats, Int64s, offsets_of
 from wakman.cache.layout import Layout
 from wakman.cache.ragged import gather
 from wakman.errors import WakmanError
-from wakman.traffic.conversations import with_turns
+from wakman.traffic.conversations import renumbered, with_turns
 from wakman.traffic.reading import limits
 from wakman.traffic.reading.chains import check_blocks
 from wakman.traffic.reading.recordings import Recording, files_by_recording, read_recording
 from wakman.traffic.recording.recorder import StepLimits
 from wakman.traffic.trace import Trace
-from wakman.traffic.turns import Turns
+from wakman.traffic.turns import Turns, shifted
 
 REPLICAS = ("apart", "merged")
 APART = "is replayed on its own pool"
 
 
 class ReplicaTrace(NamedTuple):
-    """This holds the requests that one pool serves. Only a recording gives the optional fields."""
+    """The requests that one pool serves. Only a recording gives the optional fields."""
 
     name: str
     trace: Trace
@@ -34,7 +34,7 @@ class ReplicaTrace(NamedTuple):
     key_id: str | None = None
     """Recordings with an equal key have hashes that can be compared."""
     started: float = 0.0
-    """This is the trace's time 0, in seconds since the epoch."""
+    """The trace's time 0, in seconds since the epoch."""
     step_limits: StepLimits | None = None
     hit_tokens: int | None = None
     """The server itself found this many tokens cached."""
@@ -95,7 +95,10 @@ def tenants_of(replicas: Sequence[ReplicaTrace]) -> Int64s:
 
 
 def merge(replicas: Sequence[ReplicaTrace]) -> tuple[Trace, Int64s]:
-    """Return one trace on the wall clock, and each request's index in the concatenated traces."""
+    """Return one trace on the wall clock, and each request's index in the concatenated traces.
+
+    The traces share no session.
+    """
     if len(replicas) == 1:
         return replicas[0].trace, np.arange(len(replicas[0].trace))
     origin = min(replica.started for replica in replicas)
@@ -113,8 +116,24 @@ def merge(replicas: Sequence[ReplicaTrace]) -> tuple[Trace, Int64s]:
     counts = np.concatenate([np.diff(trace.offsets) for trace in traces])
     hashes = np.concatenate([trace.hashes for trace in traces])
     hashes = gather(hashes, offsets_of(counts)[order], counts[order])[1]
-    block_size = traces[0].block_size
-    return Trace(arrival[order], prompts, outputs, hashes, block_size, holds, turns, waits), order
+    sessions = _labels(traces, "sessions", NONE, order)
+    if sessions is not None:
+        sources = np.repeat(np.arange(len(traces)), list(map(len, traces)))
+        sessions = renumbered(sessions, sources[order])
+    columns = arrival[order], prompts, outputs, hashes, traces[0].block_size, holds, turns, waits
+    priorities = _labels(traces, "priorities", 0, order)
+    return Trace(*columns, sessions=sessions, priorities=priorities), order
+
+
+def _labels(traces: Sequence[Trace], name: str, unstated: int, order: Int64s) -> Int64s | None:
+    """Join a column that some traces may lack, unless all do."""
+    if all(getattr(trace, name) is None for trace in traces):
+        return None
+    columns = (
+        np.full(len(trace), unstated) if (column := getattr(trace, name)) is None else column
+        for trace in traces
+    )
+    return np.concatenate(list(columns))[order]
 
 
 def _durations(traces: Sequence[Trace], name: str, order: Int64s) -> Floats | None:
@@ -130,24 +149,21 @@ def _merged_turns(traces: Sequence[Trace], order: Int64s) -> Turns | None:
     for trace in traces:
         turns = with_turns(trace).turns
         assert turns is not None
-        previous, awaited_by = (
-            np.where(places == NONE, NONE, places + start)
-            for places in (turns.previous, turns.awaited_by)
-        )
-        parts.append((previous, turns.pause, awaited_by))
+        previous, pause, awaited_by = turns
+        parts.append((shifted(previous, start), pause, shifted(awaited_by, start)))
         start += len(trace)
     return Turns._make(map(np.concatenate, zip(*parts, strict=True))).reordered(order)
 
 
 def in_sequence(replicas: Sequence[ReplicaTrace]) -> Trace:
-    """Return one trace in which the replicas follow each other and share no block."""
-    shifted, started = [], 0.0
+    """Return one trace in which the replicas follow each other and share no block or session."""
+    moved, started = [], 0.0
     for index, replica in enumerate(replicas):
         trace = replica.trace
         trace = replace(trace, hashes=trace.hashes ^ index << 40) if index else trace
-        shifted.append(replica._replace(trace=trace, started=started))
+        moved.append(replica._replace(trace=trace, started=started))
         started += trace.arrival[-1] + 1
-    return merge(shifted)[0]
+    return merge(moved)[0]
 
 
 def _replica(name: str, file: Path, recording: Recording) -> ReplicaTrace:
