@@ -120,14 +120,14 @@ class TestSessionsAndPriorities:
             (0, 3, None, FULL, Load()),
             (0, 3, 2.5, FULL, Load(timeout=1.5, retries=1)),
             (9, 2, 9.0, FULL, Load()),
-            (0, 4, None, PLANNED["states"], Load()),
+            (9, 2, 2.5, PLANNED["states"], Load()),  # A victim has a checkpoint in its step.
         ],
         ids=["sessions", "priorities", "timeouts", "both", "states"],
     )
     def test_events_equal_the_simulators(self, vllm, sessions, priorities, max_hold, layout, load):
-        trace, simulator = with_labels(crowded_trace(3), 0, sessions, priorities), make_engine()
+        trace, simulator = with_labels(crowded_trace(3), 3, sessions, priorities), make_engine()
         arms = parse_arms(["lru", "arc", *(ADMITTING if max_hold else ())])
-        tokens = POOL_TOKENS if layout == FULL else 24 * 16
+        tokens = POOL_TOKENS if layout == FULL else 20 * 16
         real, simulated = (
             switch_at_random(engine, trace, tokens, TIMING, 3, arms, 1.0, layout, load, max_hold)
             for engine in (vllm, simulator)
