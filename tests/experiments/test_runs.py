@@ -79,6 +79,7 @@ TRAIN = "train agent=linucb steps=2 arms=paper judge_seeds=[0]"
         (f"{TRAIN} timing=batched", "holds out"),
         (f"{TRAIN} timing=batched hold_out=0", ""),
         (TRAIN, ""),
+        ("compare agents=[lru] arms=[lru,lru+cap] timing=batched", "a log's sessions"),
     ],
 )
 def test_an_earlier_releases_run_resumes_unless_its_rules_have_changed(command, change, capsys):

@@ -129,6 +129,15 @@ def test_a_recording_of_version_1_still_opens():
     np.testing.assert_allclose(recording.trace.waited_seconds, 1)
 
 
+def test_a_replay_follows_priorities_only_if_the_server_did(tmp_path):
+    traces = [
+        read_recording(record(tmp_path / name, 3, scheduling_policy=name)[0].path).trace
+        for name in ("priority", "fcfs")
+    ]
+    assert traces[0].priorities.tolist() == [7, 6, 5]
+    assert traces[1].priorities is read_recording(SAMPLE_2).trace.priorities is None
+
+
 @pytest.mark.parametrize("is_new", [False, True], ids=["the sample", "a new one"])
 def test_a_recording_of_version_2_opens_whole(tmp_path, is_new):
     recording = read_recording(record(tmp_path / "r", 20)[0].path if is_new else SAMPLE_2)
@@ -139,7 +148,6 @@ def test_a_recording_of_version_2_opens_whole(tmp_path, is_new):
     np.testing.assert_allclose(recording.first_token_seconds, np.where(numbers % 5, 1.125, np.nan))
     assert recording.preemptions.tolist() == (numbers % 3).tolist()
     assert recording.priorities.tolist() == (7 - numbers).tolist()
-    assert recording.trace.priorities.tolist() == (7 - numbers).tolist()
     assert recording.aborted.tolist() == (numbers % 5 == 0).tolist()
 
 

@@ -82,12 +82,12 @@ def test_the_suite_brings_its_timing_and_arms_and_a_learners_defaults_give_way(t
     )
 
 
-def test_a_name_that_comes_with_other_fields_is_still_a_label():
-    with pytest.warns(UserWarning, match="just a label"):
-        assert len(generate(Workload("serving", seconds=20, length_scale=0.01), 0)) > 5
+def test_a_suite_takes_no_other_field():
+    with pytest.raises(WakmanError, match=r"leave out workload\.seconds"):
+        Workload("serving", seconds=20)
 
 
-def test_an_extension_keeps_the_names_that_we_took_later(tmp_path):
+def test_an_extension_may_take_the_name_of_a_rival(tmp_path):
     (tmp_path / "mine.py").write_text(
         "from wakman.selection import Auto, register_selector\nregister_selector('oracle')(Auto)\n"
     )

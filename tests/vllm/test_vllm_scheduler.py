@@ -131,6 +131,7 @@ def test_a_sliding_window_model_is_managed_and_recorded(layout, tmp_path):
         assert_all_blocks_are_free(vllm, plugin)
     recording = read_recording(tmp_path / "r")
     assert (recording.layout, recording.cache_tokens) == (layout, 64 * BLOCK)
+    assert recording.header["scheduling_policy"] == "fcfs"
     assert recording.step_limits == (64, 200) and recording.preemptions.any()
     assert 0 < recording.aborted.sum() <= outcomes["aborted"]
     first, waited = recording.first_token_seconds, recording.waited_seconds

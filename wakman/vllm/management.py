@@ -13,9 +13,7 @@ from wakman.vllm.admission_hooks import AdmissionHooks
 from wakman.vllm.connectors import doubt_about, keeps_lru, tier_blocks, unknown_connector
 from wakman.vllm.internals import copies_of, tier_policy_of
 from wakman.vllm.pool_hooks import PoolHooks
-from wakman.vllm.protocols import (
-    VllmScheduler,
-)
+from wakman.vllm.protocols import VllmScheduler
 from wakman.vllm.request_hooks import RequestHooks
 from wakman.vllm.tier_hooks import TierHooks
 

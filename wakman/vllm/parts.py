@@ -76,10 +76,11 @@ def build_worker(
 
 
 def open_recorder(
-    settings: Settings, engine: int, requests: RequestHooks, secret: str, limits: StepLimits
+    settings: Settings, engine: int, management: Management, secret: str, limits: StepLimits
 ) -> Recorder | None:
     if not settings.record:
         return None
+    requests = management.requests
     recorder = Recorder(
         Path(settings.record),
         engine,
@@ -89,6 +90,7 @@ def open_recorder(
         requests.clock(),
         limits,
         math.ceil(settings.record_total_mib * 2**20) if settings.record_total_mib else None,
+        management.scheduling_policy,
     )
     logger.info("wakman is recording to %s.", recorder.path)
     return recorder

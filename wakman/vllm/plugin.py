@@ -103,7 +103,7 @@ class Plugin:
             )
             on_failure.callback(management.detach)
             state = self._first_state(management, live["mode"])
-            recorder = partial(open_recorder, settings, self.engine, requests, secret, limits)
+            recorder = partial(open_recorder, settings, self.engine, management, secret, limits)
             command = self._command(live, state, None)
             worker = build_worker(settings, management, command, recorder, limits)
             on_failure.pop_all()

@@ -73,5 +73,9 @@ def _change(verb: str | None, config: Mapping[str, Any]) -> str:
         return f"how {SPREAD_TIES} breaks its ties"
     if any(group["kind"] == "state" for group in groups):
         return "how the simulator caches states"
-    is_split = verb == "train" and config["trace"] and config["hold_out"] and config["judge_seeds"]
-    return "what training holds out" if is_split and config["timing"]["name"] == "batched" else ""
+    if not config["trace"] or config["timing"]["name"] != "batched":
+        return ""
+    if verb == "train" and config["hold_out"] and config["judge_seeds"]:
+        return "what training holds out"
+    admits = "+" in str([config["arms"], config.get("agents")]) or config["arms"] == "serving"
+    return "what the gate knows of a log's sessions" if admits else ""

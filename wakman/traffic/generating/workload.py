@@ -3,7 +3,6 @@
 import inspect
 import math
 import re
-import warnings
 from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
@@ -195,10 +194,6 @@ def _defaults_by_name(cls: _Class) -> _Class:
         given = signature.bind(self, *arguments, **keywords).arguments
         name = given.get("name", cls.name)
         fields = {"mixes": [name]} if is_mix(str(name)) else BUILT_IN_WORKLOADS.get(name)
-        if fields and "suite" in fields and (len(given) > 2 or name in ADDED_WORKLOADS):
-            fields = {}  # A suite has no fields to change, so the name is the caller's own.
-            if "suite" not in given and name not in ADDED_WORKLOADS:
-                warnings.warn(f"with other fields, {name} is just a label", stacklevel=2)
         init(**deepcopy(fields or {}) | given)
         if fields is None and name not in ADDED_WORKLOADS and given.keys() == {"self", "name"}:
             self._has_only_a_name = True
@@ -215,7 +210,7 @@ class Workload:
     `name` is a built-in workload, a mix such as `70-0-30`, or a registered workload, and the fields
     that are given change that workload. Any other name is a label for the given fields, and is
     refused without them. `dataclasses.replace` keeps every other field, whatever the new name. The
-    names `serving` and `serving-random` stand for their scenarios only if they come alone.
+    suites `serving` and `serving-random` have fixed scenarios, and take no other field.
 
     Raises:
         WakmanError: If a field is out of range, or does not apply to this workload.

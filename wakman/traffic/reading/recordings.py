@@ -123,7 +123,8 @@ def read_recording(
         block_size,
         heads["finished"] - heads["admitted"],
         waited_seconds=waited,
-        priorities=priorities if priorities.any() else None,
+        # Clients may send priorities to a server that ignores them.
+        priorities=priorities if header.get("scheduling_policy") == "priority" else None,
     )
     return Recording(
         trace,

@@ -74,6 +74,7 @@ class Recorder:
         now: float,
         step_limits: StepLimits,
         total_bytes: int | None = None,
+        scheduling_policy: str | None = None,
     ) -> None:
         self._rekey, self._origin, self._total_bytes = Rekeyer(secret), now, total_bytes
         self._max_bytes = min(max_bytes, total_bytes // _PARTS) if total_bytes else max_bytes
@@ -92,6 +93,7 @@ class Recorder:
             **({"needs": [GROUPS]} if isinstance(shape.layout, PlannedLayout) else {}),
             "key_id": self._rekey.key_id,
             **{name: limit for name, limit in step_limits._asdict().items() if limit},
+            **({"scheduling_policy": scheduling_policy} if scheduling_policy else {}),
             **_SCHEMA.described(),
         }
         self._begin()
