@@ -66,10 +66,10 @@ def seen():
     return HoldAll.seen
 
 
-def served(agent, trace, timing=SECOND_A_STEP, tokens=4096, arms="serving", **more):
+def served(agent, trace, timing=SECOND_A_STEP, tokens=4096, arms="serving", on_choice=lambda *_: None, **more):
     engine = SimEngine()
     agent = make_agent(agent, parse_arms(arms)) if isinstance(agent, str) else agent
-    evaluate(agent, engine, trace, spec_of(tokens, timing, **more))
+    evaluate(agent, engine, trace, spec_of(tokens, timing, **more), on_choice)
     return engine
 
 
@@ -367,7 +367,7 @@ def test_a_mistake_is_named(settings, words, tmp_path):
 def test_an_engine_without_a_gate_refuses_to_reorder():
     engine = SimEngine()
     engine.reset(crowded(0), spec_of(640, TIGHT))
-    with pytest.raises(WakmanError, match="max_hold"):
+    with pytest.raises(WakmanError, match="needs a gate"):
         engine.switch(parse_arm("lru+least_work"))
 
 

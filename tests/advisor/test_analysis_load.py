@@ -99,6 +99,13 @@ def test_overload_within_the_error_of_the_costs_is_no_verdict(capsys):
 def test_costs_that_were_never_measured_leave_a_slight_overload_open(capsys):
     write_log(0.68 * np.arange(301), prefixes=40)
     printed, _ = analyzed(capsys, *TIMED)
+    assert printed.startswith("At the limit") and Run("run").record["overloaded"] is None
+
+
+def test_no_advice_is_given_where_only_a_doubtful_overload_would_change_it(capsys):
+    save(Path("costs.json"), costs_json(COSTS, error={"ttft": 1.0}))
+    write_log(0.5 * np.arange(301), prefixes=40)
+    printed, _ = analyzed(capsys, *TIMED)
     record = Run("run").record
     assert printed.startswith("At the limit") and "What to run is open" in printed
     assert record["overloaded"] is record["serve"] is record["recommended"] is None

@@ -77,5 +77,5 @@ def _change(verb: str | None, config: Mapping[str, Any]) -> str:
         return ""
     if verb == "train" and config["hold_out"] and config["judge_seeds"]:
         return "what training holds out"
-    admits = "+" in str([config["arms"], config.get("agents")]) or config["arms"] == "serving"
+    admits = "+" in str([config["arms"], config.get("agents")])
     return "what the gate knows of a log's sessions" if admits else ""
