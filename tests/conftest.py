@@ -10,6 +10,15 @@ _FOLDERS = {
 }
 
 
+def pytest_collection_finish(session):
+    """vLLM picks its platform when it is first imported, which a test with no mark may do."""
+    marks = {mark.name for item in session.items for mark in item.iter_markers()}
+    if "vllm" in marks and "gpu" not in marks and not session.config.option.collectonly:
+        from wakman.rig.in_process import prepare_environment
+
+        prepare_environment(weightless=True)
+
+
 def _folder_in(variable, contents):
     if not (folder := _FOLDERS[variable]):
         pytest.skip(f"{variable} does not name the folder of {contents}")

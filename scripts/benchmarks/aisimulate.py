@@ -11,6 +11,7 @@ import numpy as np
 
 from wakman.arrays import NONE
 from wakman.engines.sim_engine import SimEngine
+from wakman.engines.spec import ReplicaConfig, RunSpec
 from wakman.errors import WakmanError
 from wakman.scripts.benchmarks.overload import TIMING, time_run
 from wakman.scripts.benchmarks.race import Race, in_turn, seconds_of
@@ -30,10 +31,10 @@ def race(trace: Trace, cache_tokens: int, load: Load, rounds: int) -> Race:
     """
     engine = SimEngine()
     time_run(engine, trace, cache_tokens, load)
-    sent = _sent_requests(engine)
+    sent, spec = _sent_requests(engine), RunSpec(ReplicaConfig(cache_tokens, TIMING))
 
     def time_ours() -> float:
-        return seconds_of(engine.reset, sent, cache_tokens, TIMING) + seconds_of(engine.finish)
+        return seconds_of(engine.reset, sent, spec) + seconds_of(engine.finish)
 
     time_ours()
     with TemporaryDirectory() as scratch:

@@ -1,5 +1,6 @@
 """Runs Hydra's sweepers, such as Optuna, and its launchers, such as joblib or Slurm."""
 
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from functools import partial
@@ -55,6 +56,7 @@ def run_sweeper(
             sweeper = Plugins.instance().instantiate_sweeper(
                 hydra_context=_context(), task_function=lambda config: None, config=config
             )
+            logging.getLogger("optuna").setLevel(logging.WARNING)  # The sweep tells its progress.
             # Optuna's plugin keeps its launcher in an inner sweeper.
             getattr(sweeper, "sweeper", sweeper).launcher = cast(Any, _Points(run_points))
             sweeper.sweep(sweep_words(sweep))

@@ -66,7 +66,15 @@ def seen():
     return HoldAll.seen
 
 
-def served(agent, trace, timing=SECOND_A_STEP, tokens=4096, arms="serving", on_choice=lambda *_: None, **more):
+def served(
+    agent,
+    trace,
+    timing=SECOND_A_STEP,
+    tokens=4096,
+    arms="serving",
+    on_choice=lambda *_: None,
+    **more,
+):
     engine = SimEngine()
     agent = make_agent(agent, parse_arms(arms)) if isinstance(agent, str) else agent
     evaluate(agent, engine, trace, spec_of(tokens, timing, **more), on_choice)

@@ -18,7 +18,6 @@ from wakman.control.live import LiveControl
 from wakman.control.prefill_account import PrefillAccount
 from wakman.control.samples import Sample, Visit
 from wakman.control.settings import Settings, given_settings, parse_settings
-from wakman.experiments.comparison import Comparison
 from wakman.rig.in_process import WEIGHTLESS_COSTS
 from wakman.scripts.inputs.vllm_command import read_arguments
 from wakman.scripts.main import main
@@ -99,29 +98,6 @@ def test_an_analysis_stores_and_shows_the_seconds(words, costs, spent, saved, ca
     for text in (printed, Path("run/report.html").read_text()):
         assert f"{sentence}, with the costs {costs}." in text and HEADER in text
     assert f"lru 25.0% {saved} " in printed
-
-
-@pytest.mark.parametrize("words", [[], BATCHED], ids=["paced", "batched"])
-def test_a_run_that_an_older_release_began_is_resumed(words, monkeypatch, capsys):
-    stock = Comparison._run
-
-    def as_of_old(self, job, engine):
-        if job.agent == "arc":
-            raise KeyboardInterrupt
-        outcome = stock(self, job, engine)
-        for column in COLUMNS:
-            del outcome.result[column]
-        return outcome
-
-    with monkeypatch.context() as patch:
-        patch.setattr(Comparison, "_run", as_of_old)
-        assert main([*COMPARE, *words, "out=run"]) == 130
-    assert main([*COMPARE, *words, "out=run"]) == 0
-    old, new = read_csv(Path("run/results.csv"))
-    assert [old[name] for name in ("hit_tokens", *COLUMNS)] == ["10000", "", ""]
-    assert min(seconds_in(new)) > 0
-    printed = capsys.readouterr().out
-    assert "an older release made some of the runs" in printed and "nan" not in printed
 
 
 def test_an_older_run_is_reported_with_no_word_of_the_seconds(capsys):

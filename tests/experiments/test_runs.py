@@ -85,7 +85,7 @@ TRAIN = "train agent=linucb steps=2 arms=paper judge_seeds=[0]"
 def test_an_earlier_releases_run_resumes_unless_its_rules_have_changed(command, change, capsys):
     rows = [{"timestamp_s": n, "input_length": 64, "output_length": 2} for n in range(10)]
     save(Path("log"), lines(row | {"hash_ids": [n]} for n, row in enumerate(rows)))
-    words = [*command.split(), "trace=log", "workers=1", "report=false", "out=run"]
+    words = [*command.split(), "trace=log", "block_size=64", "workers=1", "report=false", "out=run"]
     assert main(words) == 0
     as_begun_by_an_earlier_release("run")
     capsys.readouterr()

@@ -287,5 +287,5 @@ def test_every_key_in_the_help_exists(verb, capsys):
     keys = re.findall(r"^([\w.]+)=", capsys.readouterr().out, re.MULTILINE)
     assert main([verb, "--cfg"]) == 0
     config = OmegaConf.create(capsys.readouterr().out)
-    keys = [key.removesuffix(".N.K") for key in keys if key != "experiment"]
+    keys = [key.removesuffix(".N.K") for key in keys if key not in ("experiment", "KEY")]
     assert keys and all(OmegaConf.select(config, key, default=...) is not ... for key in keys)

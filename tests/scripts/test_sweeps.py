@@ -93,7 +93,7 @@ def test_submitit_runs_a_users_sweep_and_a_crash_loses_no_other_job(capsys):
 
 def test_optuna_searches_for_the_highest_hit_rate_and_the_same_command_resumes(capsys):
     search = ["compare", "-m", *SMALL, "agents=[lru]", "seeds=[0]", "hydra/sweeper=optuna"]
-    search += ["cache.tokens=int(interval(512,8192))", "hydra.sweeper.n_trials=2", "workers=1"]
+    search += ["cache.tokens=int(interval(256,2048))", "hydra.sweeper.n_trials=2", "workers=1"]
     search += ["hydra.sweeper.n_jobs=1", "out=run"]
     assert main(search) == 0
     rates = {row["job"]: float(row["hit_rate"]) for row in read_csv(Path("run/results.csv"))}

@@ -18,6 +18,7 @@ from wakman.files import write_atomically
 
 # A kernel calls only into these files and its own.
 SHARED_SOURCES = (
+    "admission_config.py",
     "arrays.py",
     "jit/*.py",
     "cache/*.py",
