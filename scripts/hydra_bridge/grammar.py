@@ -130,7 +130,7 @@ def _paths(text: str) -> list[str]:
 
 
 def _override(word: str) -> Override:
-    return OverridesParser.create().parse_override(word)
+    return OverridesParser.create().parse_overrides([word])[0]
 
 
 def _with_quoted_arms(key: str, text: str) -> str:

@@ -123,7 +123,7 @@ def test_doctor_the_weightless_server_and_compare_give_one_answer(
         engine.shutdown()
     assert (status["mode"], status["groups"]) == ("observing", verdict["groups"])
 
-    invocation, _ = chosen_traffic(invocation_of("compare", [f"model={saved}"]))
+    invocation, _ = chosen_traffic(invocation_of("compare", [f"model={saved}", "workload=small"]))
     assert invocation.values["cache"]["groups"] == verdict["groups"]
 
 

@@ -81,8 +81,8 @@ def test_it_starts_as_its_file_says_and_names_a_stray_variable(server):
 def test_each_scrape_under_load_agrees_with_itself(server):
     def gaps():
         found = {name: sum(values.values()) for name, values in server.metrics().items()}
-        return tuple(
-            found[f"wakman_{name}_total"] - found[f"wakman_{kind}_{name}_total"]
+        return tuple(  # The first scrape may be from before there was a tenant.
+            found[f"wakman_{name}_total"] - found.get(f"wakman_{kind}_{name}_total", 0)
             for name in ("prompt_tokens", "hit_tokens")
             for kind in ("compared", "type", "tenant")
         )
