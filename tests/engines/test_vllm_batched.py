@@ -168,3 +168,15 @@ def test_with_async_scheduling_the_turns_are_within_three_percent():
             turns.append(service_of(engine, load, Slo()).columns["turns"])
             assert settings == "sim" or type(engine.vllm.scheduler).__name__ == "AsyncScheduler"
     assert turns[0] > 200 and turns[1] == pytest.approx(turns[0], rel=0.03)
+
+
+def test_a_step_that_a_run_leaves_in_flight_does_not_delay_the_next_run():
+    workload = Workload("coding-agents", length_scale=0.02, block_size=16)
+    timing = Timing("batched", costs={"per_token": 4e-3, "step": 0.05}, max_num_batched_tokens=256)
+    trace, first_tokens = generate(workload, 0, timing=timing), []
+    with closing(make_engine(EngineSettings("vllm", options={"async_scheduling": True}))) as engine:
+        for seconds in (3, 10, 10):  # The first run ends during its first prefill.
+            load = Load(users=1, seconds=seconds)
+            evaluate(make_agent("lru", ()), engine, trace, spec_of(16_384, timing, load=load))
+            first_tokens.append(engine.waiting.progress["first_token"].min())
+    assert first_tokens[0] > 3 and first_tokens[1] == first_tokens[2] < 5

@@ -146,7 +146,10 @@ class InProcessVllm:
     def clear(self) -> None:
         """Abort every request, and empty the pool."""
         self.abort(list(self._running))
-        while self.scheduler.connector and self.scheduler.has_requests():  # Its copies must end.
+        # A step in flight would end at a time on the old clock, and a connector's copies must end.
+        while self._core.batch_queue or (
+            self.scheduler.connector and self.scheduler.has_requests()
+        ):
             if copies := getattr(self.executor, "copies", None):
                 copies.hurry()
             self.step()
