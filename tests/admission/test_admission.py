@@ -54,6 +54,12 @@ class Says(AdmissionPolicy):
         return self.answer
 
 
+@register_admission("guesses")
+class Guesses(AdmissionPolicy):
+    def pick(self, waiting, server):
+        return waiting["hit_tokens"].argmax()
+
+
 @register_admission("overreaches")
 class Overreaches(CompiledAdmissionPolicy):
     def pick(self, waiting, server):
@@ -370,6 +376,11 @@ def test_parameters_reach_an_admission_policy_from_every_place():
 def test_a_mistake_is_named(settings, words, tmp_path):
     with pytest.raises(WakmanError, match=words):
         api.compare(out=tmp_path, **SMALL | {"timing": "batched"} | settings)
+
+
+def test_a_policy_that_guesses_at_a_field_is_told_the_fields(tmp_path):
+    with pytest.raises(ValueError, match=r"(?s)hit_tokens.*cached_tokens.*busy_blocks, running"):
+        api.compare(out=tmp_path, **SMALL | {"timing": "batched", "agents": ["lru+guesses"]})
 
 
 def test_an_engine_without_a_gate_refuses_to_reorder():

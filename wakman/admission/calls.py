@@ -66,7 +66,12 @@ class BoundAdmission:
         """Ask a policy in plain Python, which gets a copy so that it cannot reach our memory."""
         records, answer = self._buffers
         copied = ctypes.string_at(records.ctypes.data, count * records.itemsize)
-        index = self.policy.pick(np.frombuffer(copied, WAITING), server)
+        try:
+            index = self.policy.pick(np.frombuffer(copied, WAITING), server)
+        except (AttributeError, ValueError) as error:  # A field's wrong name raises one of these.
+            error.add_note(f"`waiting` has the fields {', '.join(WAITING.names or ())}.")
+            error.add_note(f"`server` has the fields {', '.join(Server._fields)}.")
+            raise
         if isinstance(index, bool) or not (isinstance(index, Integral) and NONE <= index < count):
             name = type(self.policy).__name__
             raise PolicyError(f"{name}.pick must return an index below {count}, or -1: {index!r}")
