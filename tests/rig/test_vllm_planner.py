@@ -11,7 +11,7 @@ from support import invocation_of, preset
 
 from wakman.cache.layout import Group
 from wakman.inputs.traffic import chosen_traffic
-from wakman.models.config import FAMILIES, work_out
+from wakman.models.config import FAMILIES, context_length, work_out
 from wakman.models.plan import plan_from
 from wakman.scripts.main import main
 
@@ -54,19 +54,25 @@ def planned(answer):
     return plan_from(answer)
 
 
+def cache_in(answer):
+    """The part of vLLM's plan that `work_out` gives too."""
+    return planned(answer)._replace(managers=(), max_model_len=0)
+
+
 @pytest.mark.no_engine
 @pytest.mark.parametrize("name", FAMILY_CONFIGS)
 def test_the_arithmetic_equals_vllms_plan(answers, name):
     assert set(FAMILIES) <= set(FAMILY_CONFIGS)
-    assert work_out(FAMILY_CONFIGS[name]) == planned(answers[name])._replace(managers=())
+    assert work_out(FAMILY_CONFIGS[name]) == cache_in(answers[name])
+    assert context_length(FAMILY_CONFIGS[name]) in (0, planned(answers[name]).max_model_len)
 
 
 @pytest.mark.no_engine
 def test_gpus_share_or_copy_a_cache_as_vllm_has_it(answers):
     ours = work_out(FAMILY_CONFIGS["llama"], tensor_parallel=8)
-    assert ours == planned(answers["many gpus"])._replace(managers=())
+    assert ours == cache_in(answers["many gpus"])
     latent = work_out(FAMILY_CONFIGS["deepseek_v3"], tensor_parallel=2)
-    assert latent == planned(answers["latent copies"])._replace(managers=())
+    assert latent == cache_in(answers["latent copies"])
     assert planned(answers["sparse shards"]).cpu_token_bytes == 5136
     whole, halved = planned(answers["llama"]), planned(answers["pipeline"])
     assert (2 * halved.block_bytes, halved.token_bytes) == (whole.block_bytes, whole.token_bytes)
