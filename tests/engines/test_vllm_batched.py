@@ -4,7 +4,14 @@ from contextlib import closing
 
 import numpy as np
 import pytest
-from equal_service import TIMING, assert_same_service, crowded_trace, with_labels
+from equal_service import (
+    TIMING,
+    assert_same_hits,
+    assert_same_service,
+    crowded_trace,
+    is_exact,
+    with_labels,
+)
 from support import ADMITTING, HYBRIDS, PLANNED, POLICIES, spec_of, switch_at_random
 
 from wakman.cache.events import PREEMPT
@@ -128,16 +135,18 @@ class TestSessionsAndPriorities:
         trace, simulator = with_labels(crowded_trace(3), 3, sessions, priorities), make_engine()
         arms = parse_arms(["lru", "arc", *(ADMITTING if max_hold else ())])
         tokens = POOL_TOKENS if layout == FULL else 20 * 16
-        real, simulated = (
+        steps = (
             switch_at_random(engine, trace, tokens, TIMING, 3, arms, 1.0, layout, load, max_hold)
             for engine in (vllm, simulator)
         )
-        preemptions = 0
-        for ours, theirs in zip(simulated, real, strict=True):
-            assert ours.records.tolist() == theirs.records.tolist()
-            preemptions += np.count_nonzero(ours.records["kind"] == PREEMPT)
+        real, simulated = ([events.records.tolist() for events in each] for each in steps)
+        assert any(record[1] == PREEMPT for records in real for record in records)
+        assert vllm.vllm.by_priority == bool(priorities)
+        assert_same_hits(vllm, vllm.hit_tokens, simulator.hit_tokens)
+        if not is_exact(vllm):
+            return
+        assert real == simulated
         assert_same_service(vllm, simulator)
-        assert preemptions and vllm.vllm.by_priority == bool(priorities)
         if max_hold:
             # The two engines' hashes collide at other places in the gate's tables.
             assert vllm.stats()._asdict() == pytest.approx(simulator.stats()._asdict(), rel=0.05)

@@ -5,7 +5,14 @@ from contextlib import closing
 import numpy as np
 import pytest
 from contents import Contents
-from equal_service import TIMING, assert_same_service, crowded_trace
+from equal_service import (
+    TIMING,
+    assert_same_hits,
+    assert_same_service,
+    crowded_trace,
+    has_states,
+    is_exact,
+)
 from plugged import (
     BLOCK,
     assert_all_blocks_are_free,
@@ -39,26 +46,6 @@ from wakman.rig.in_process import InProcessVllm
 from wakman.traffic.reading.recordings import read_recording
 
 pytestmark = pytest.mark.vllm
-
-NEAR = 0.05
-"""The share of the prompts' tokens by which hits may differ, where the simulator is not exact."""
-
-
-def has_states(layout):
-    return any(group.kind == "state" for group in getattr(layout, "groups", ()))
-
-
-def is_exact(engine):
-    """The simulator has the rules for states of a vLLM that detaches its checkpoints."""
-    detaches = hasattr(engine.vllm.cache_manager, "take_mamba_prefill_checkpoints")
-    return detaches or not has_states(engine.config.layout)
-
-
-def assert_same_hits(engine, real, simulated):
-    if is_exact(engine):
-        assert real.tolist() == simulated.tolist()
-    else:
-        assert abs(real.sum() - simulated.sum()) < NEAR * engine.trace.prompt_tokens.sum()
 
 
 def assert_same_events(engines, trace, tokens, timing, layout, arms=None, max_hold=None):

@@ -12,6 +12,8 @@ COSTS = Costs(0.002, 0.004, 4e-4, 1e-6, 1e-5, experts=0.003, expert_share=0.1, l
 
 TIMING = Timing("batched", costs=COSTS, max_num_seqs=6, max_num_batched_tokens=70)
 """Most prompts come in chunks, and each limit binds at times."""
+NEAR = 0.05
+"""The share of the prompts' tokens by which hits may differ, where the simulator is not exact."""
 
 
 def crowded_trace(seed, count=150):
@@ -33,3 +35,20 @@ def assert_same_service(real, simulated):
     ended = simulated.waiting.progress["finished"] < np.inf
     assert real.waiting.progress[ended].tolist() == simulated.waiting.progress[ended].tolist()
     assert np.array_equal(real.waiting.progress["finished"] < np.inf, ended)
+
+
+def has_states(layout):
+    return any(group.kind == "state" for group in getattr(layout, "groups", ()))
+
+
+def is_exact(engine):
+    """The simulator has the rules for states of a vLLM that detaches its checkpoints."""
+    detaches = hasattr(engine.vllm.cache_manager, "take_mamba_prefill_checkpoints")
+    return detaches or not has_states(engine.config.layout)
+
+
+def assert_same_hits(engine, real, simulated):
+    if is_exact(engine):
+        assert real.tolist() == simulated.tolist()
+    else:
+        assert abs(real.sum() - simulated.sum()) < NEAR * engine.trace.prompt_tokens.sum()
