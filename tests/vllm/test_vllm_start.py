@@ -4,7 +4,6 @@ import os
 import shlex
 import subprocess
 import sys
-from importlib.metadata import version
 
 import pytest
 import yaml
@@ -20,6 +19,7 @@ from wakman.scripts.dispatch import VERBS
 from wakman.scripts.main import main
 from wakman.vllm import platforms
 from wakman.vllm.entry_points import add_routes, cpu_platform
+from wakman.vllm.internals import TESTED_RELEASES
 
 pytestmark = [pytest.mark.vllm, pytest.mark.usefixtures("own_environment")]
 
@@ -133,10 +133,10 @@ def test_the_manifest_suits_kubernetes_vllm_and_wakman(tmp_path, monkeypatch):
     assert (live["mode"], live.file.problem, stray_variables()) == ("observe", "", [])
 
 
-def test_the_dockerfile_parses_and_builds_on_the_vllm_that_is_tested():
+def test_the_dockerfile_parses_and_builds_on_the_newest_vllm_that_is_tested():
     with (DEPLOY / "Dockerfile").open("rb") as file:
         image = DockerfileParser(fileobj=file)
-        assert image.baseimage == f"vllm/vllm-openai:v{version('vllm')}"
+        assert image.baseimage.startswith(f"vllm/vllm-openai:v{TESTED_RELEASES[-1]}.")
         assert image.envs["NUMBA_CPU_NAME"] == "x86-64-v3"
         (run,) = [step["value"] for step in image.structure if step["instruction"] == "RUN"]
     assert shlex.split(run)[-2:] == ["wakman", "warm"] and "warm" in VERBS
