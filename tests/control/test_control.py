@@ -1,5 +1,6 @@
 """The controller and its guard, as a comparison, the environment and a server run them."""
 
+import re
 from dataclasses import replace
 
 import newest_first  # noqa: F401
@@ -9,7 +10,7 @@ from newest_first import BAD, PAIRS, POOL
 from support import SERIAL, spec_of, tangled_trace, trace_of
 
 from wakman import WakmanError, api
-from wakman.cache.events import ADMIT
+from wakman.cache.events import ADMIT, EVENT
 from wakman.control.controller import MAX_QUIET_STEPS, OperatorCommand
 from wakman.control.guard import Guard
 from wakman.control.live import LiveControl
@@ -63,6 +64,39 @@ def test_the_guard_tells_a_loss_from_noise(mean, trips):
             guard.note(rng.normal(mean, 500, 4), 4 * 4000)
         guard.judge(second + 2)
     assert (guard.trips > 0) == trips and guard.trips < 5
+
+
+def send(guard, now, gap, prompt_tokens):
+    """Have a request miss what LRU hits. Return whether the guard trips before the next comes."""
+    records = np.zeros(1, EVENT)
+    records["kind"], records["prompt_tokens"] = ADMIT, prompt_tokens
+    guard.next_time(now)
+    guard.follow(records)
+    guard.note(np.array([-prompt_tokens / 2]), prompt_tokens)
+    return not guard.holds(now) and guard.judge(now + gap)
+
+
+@pytest.mark.parametrize(
+    ("gap", "prompt_tokens", "seconds"),
+    [(10, 100_000, 600), (900, 10_000, 180_000)],
+    ids=["overloaded", "quiet"],
+)
+def test_a_hold_lasts_as_long_as_it_says(gap, prompt_tokens, seconds):
+    guard, now = Guard(None, 10**6), 0
+    while not send(guard, now, gap, prompt_tokens):
+        now += gap
+    assert re.search(r"for (\d+) s", guard.reason)[1] == str(seconds)
+    assert guard.holds(now + gap + seconds - 1) and not guard.holds(now + gap + seconds + 1)
+
+
+def test_a_quiet_servers_long_hold_ends_when_a_crowd_comes():
+    guard, now = Guard(None, 10**6), 0
+    while not send(guard, now, 900, 10_000):
+        now += 900
+    assert "or less if traffic picks up" in guard.reason
+    for _ in range(20):
+        send(guard, now + 900, 0, 100_000)
+    assert guard.holds(now + 900 + 599) and not guard.holds(now + 900 + 600)
 
 
 def test_the_guard_holds_a_learned_selector_to_lru_for_five_times_its_patience():

@@ -8,7 +8,7 @@ from wakman.arrays import Floats, Records
 from wakman.cache.events import ADMIT
 from wakman.errors import check_patience
 from wakman.names import GUARD_SECONDS
-from wakman.selection.forgetting import half_lives
+from wakman.selection.forgetting import POOLS, half_lives
 
 _MARGIN = 0.005
 _STANDARD_ERRORS = 2
@@ -19,8 +19,10 @@ _PERIODS_A_PATIENCE = 4
 class Guard:
     """Evidence halves in `patience` seconds, and must stay bad that long. With 0 it never acts.
 
-    With None the patience is the default, and evidence fades with the traffic, as `auto`'s does. A
-    hold then also lasts for some half-lives, since minutes are nothing to a quiet server.
+    With None the patience is the default, and evidence fades with the traffic, as `auto`'s does.
+    Minutes are nothing to a quiet server, so a hold then lasts for at least the time in which the
+    recent traffic would fill the pool a few times. Only such a longer hold can end early, once the
+    pool has filled that often.
 
     It judges at the end of each period that had requests, however those were handed to it.
     """
@@ -29,16 +31,18 @@ class Guard:
         check_patience(patience)
         self.patience = GUARD_SECONDS if patience is None else patience
         self._follows_traffic, self._pool_tokens = patience is None, pool_tokens
-        self._traffic = self._judged_traffic = self._held_traffic = (0, 0)
-        """Requests and missed tokens: so far, at the last judgement, and as the last hold began."""
-        self._held_half_lives = 0.0
+        self._requests = self._missed = 0
+        """The requests and their missed tokens since the last judgement."""
+        self._recent_seconds = self._recent_missed = 0.0
+        self._extended_until, self._to_miss = -math.inf, 0.0
+        """A thin traffic's hold goes on to this time, unless these tokens are missed first."""
         self.trips = 0
         self.reason = ""
         self._held_until, self._due, self._judged = -math.inf, math.inf, 0.0
         self.stand_by()
 
     def holds(self, now: float) -> bool:
-        return now < self._held_until or self._since(self._held_traffic) < self._held_half_lives
+        return now < self._held_until or (now < self._extended_until and self._to_miss > 0)
 
     def stand_by(self) -> None:
         """Forget the evidence so far."""
@@ -65,17 +69,22 @@ class Guard:
     def follow(self, records: Records) -> None:
         """Count the traffic of these events."""
         if self._follows_traffic:
-            admitted, (requests, missed) = records["kind"] == ADMIT, self._traffic
-            missed += int(records["prompt_tokens"] @ admitted - records["hit_tokens"].sum())
-            self._traffic = requests + int(admitted.sum()), missed
+            admitted = records["kind"] == ADMIT
+            missed = int(records["prompt_tokens"] @ admitted - records["hit_tokens"].sum())
+            self._requests += int(admitted.sum())
+            self._missed += missed
+            self._to_miss -= missed
 
     def judge(self, now: float) -> bool:
         """Weigh the evidence, if that is due. Return whether a hold begins."""
         if now < self._due or not self._new.any():
             return False
-        by_clock = (now - self._judged) / self.patience
-        kept = 0.5 ** (self._since(self._judged_traffic) if self._follows_traffic else by_clock)
-        self._judged, self._judged_traffic = now, self._traffic
+        seconds, missed = now - self._judged, max(self._missed, 0)
+        by_traffic = half_lives(self._requests, missed, self._pool_tokens)
+        kept = 0.5 ** (by_traffic if self._follows_traffic else seconds / self.patience)
+        self._judged, self._requests, self._missed = now, 0, 0
+        self._recent_seconds = kept * self._recent_seconds + seconds
+        self._recent_missed = kept * self._recent_missed + missed
         lead, variance, prompt_tokens = self._new.tolist()
         self._new[:] = 0
         self._lead = kept * self._lead + lead
@@ -91,20 +100,19 @@ class Guard:
             return True
         return False
 
-    def _since(self, traffic: tuple[int, int]) -> float:
-        requests, missed = self._traffic[0] - traffic[0], max(self._traffic[1] - traffic[1], 0)
-        return half_lives(requests, missed, self._pool_tokens)
-
     def _hold(self, now: float) -> None:
-        seconds = self.patience * min(_FIRST_HOLD * 2 ** min(self.trips, 8), _LONGEST_HOLD)
-        if self._follows_traffic:
-            self._held_half_lives = seconds / (_FIRST_HOLD * self.patience)
-            self._held_traffic = self._traffic
+        patiences = min(_FIRST_HOLD * 2 ** min(self.trips, 8), _LONGEST_HOLD)
+        seconds = patiences * self.patience
+        self._held_until, length = now + seconds, f"{seconds:.0f} s"
+        # A count of requests would not do here, since an overloaded server finishes few of them.
+        self._to_miss = patiences / _FIRST_HOLD * POOLS * self._pool_tokens
+        to_fill = self._recent_seconds * self._to_miss / max(self._recent_missed, 1)
+        self._extended_until = now + to_fill * self._follows_traffic
+        if self._extended_until > self._held_until:
+            length = f"{to_fill:.0f} s, or less if traffic picks up"
         self.reason = (
-            f"the guard holds it for {'at least ' * self._follows_traffic}{seconds:.0f} s: "
-            "the hit rate stayed "
+            f"the guard holds it for {length}: the hit rate stayed "
             f"{-100 * self._lead / max(self._prompt_tokens, 1):.1f} points behind LRU's"
         )
-        self._held_until = now + seconds
         self.trips += 1
         self.stand_by()
