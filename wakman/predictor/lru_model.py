@@ -19,6 +19,8 @@ class LruModel:
     def __init__(self, slots: int) -> None:
         self.blocks = np.zeros(slots, np.int32)
         """The blocks of all groups that LRU holds for the segment in each slot."""
+        self.renewals = np.zeros(slots, np.int64)
+        """The later serial, if any, with which each slot's blocks count since they were renewed."""
         self.counts = np.array([1, 0, 0], np.int64)
         """The oldest serial that LRU holds, the sum of `blocks`, and the lead."""
 
@@ -30,6 +32,23 @@ class LruModel:
         if serial >= self.counts[_OLDEST]:
             self.blocks[segments.place_of(serial)] += count
             self.counts[_BLOCKS] += count
+
+    @subroutine
+    def renew(self, table: BlockTable, segments: Segments, blocks: Int32s) -> None:
+        """Make blocks of group 0 the most recent, as a CPU tier does when their request ends."""
+        newest, serial, former = segments.newest[0], 0, 0
+        for block in blocks:
+            if segments.is_awaited(table.content[block]):
+                if segments.serial_of(table.content[block]) != serial:
+                    serial = segments.serial_of(table.content[block])
+                    former = self._counted_with(segments, serial)
+                if former >= self.counts[_OLDEST]:
+                    self.renewals[segments.place_of(serial)] = newest
+                    self.add(segments, former, -table.layout.full_groups)
+                    self.add(segments, newest, table.layout.full_groups)
+
+    def _counted_with(self, segments: Segments, serial: int) -> int:
+        return max(serial, self.renewals[segments.place_of(serial)])
 
     def add_windows(self, table: BlockTable, segments: Segments, blocks: Int32s) -> None:
         """Charge windows to the newest segment, since LRU would evict them along with it."""
@@ -56,10 +75,11 @@ class LruModel:
                 cached += is_hit or table.next_copy[blocks[end]] != blocks[end]
                 end += 1
             if serial:
-                self.add(segments, serial, (first - end) * layout.full_groups)
+                place = self._counted_with(segments, serial)
+                self.add(segments, place, (first - end) * layout.full_groups)
                 kind = segments.records[segments.place_of(serial)]["kind"]
                 if kind != GENERATED or table.hits_replies:
-                    self.counts[_LEAD] += cached - (end - first) * (serial >= self.counts[_OLDEST])
+                    self.counts[_LEAD] += cached - (end - first) * (place >= self.counts[_OLDEST])
             first = end
 
     def evict(self, table: BlockTable, segments: Segments) -> None:

@@ -56,7 +56,9 @@ class Predictor(CompiledPolicy):
         group = table.group[blocks[0]]
         if group == 0:
             if request.number == NONE and self.segments.is_awaited(table.content[blocks[0]]):
-                return  # A connector has only held these blocks since their release.
+                # A connector has only held these blocks since their release.
+                self.lru.renew(table, self.segments, blocks)
+                return
             self._follow_turnover(table, request.now)
             self.scores.judge(self.segments, request.now)
             self.counts[RELEASES] += 1
