@@ -19,6 +19,7 @@ from wakman.advisor.calibrate.replay import Deployment
 from wakman.advisor.calibrate.verdict import facts_of, relative_errors
 from wakman.arrays import Floats
 from wakman.cache.layout import FULL
+from wakman.models.roofline import MEASURED, MEASURED_GPU, load_seconds
 from wakman.traffic.costs import PRESETS, costs_json
 from wakman.traffic.timing import Timing
 
@@ -41,7 +42,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
         calibration = BenchmarkSplit(benchmarks, deployment, _HOLD_OUT).calibrate(
             name.startswith(_MIXTURES)
         )
-        text = costs_json(calibration.fit.costs, source=SOURCE, **facts_of(calibration))
+        costs, facts = calibration.fit.costs, facts_of(calibration)
+        if per_loaded := _per_loaded(name):
+            costs = costs._replace(per_loaded=per_loaded)
+            facts["assumed"] = [*facts["assumed"], "per_loaded"]
+        text = costs_json(costs, source=SOURCE, **facts)
         (options.out / f"{name}.json").write_text(text)
         errors = relative_errors(calibration)
         presets.append([f"`{name}`", *_medians([errors])])
@@ -49,6 +54,14 @@ def main(arguments: Sequence[str] | None = None) -> None:
     pooled = [[model, *_medians(errors)] for model, errors in models.items()]
     for title, rows in {"Preset": presets, "Model": pooled}.items():
         print(tabulate(rows, [title, "Rows held out", "Time per token", "TTFT"], "github"), "\n")
+
+
+def _per_loaded(name: str) -> float:
+    """No benchmark has a CPU tier, so this comes from the model's sizes, if we know them."""
+    start, _, degrees = name.rpartition("-tp")
+    if start not in MEASURED:
+        return 0.0
+    return load_seconds(MEASURED[start], MEASURED_GPU, int(degrees.partition("-")[0]))
 
 
 def _medians(errors: list[dict[str, Floats]]) -> list[str]:

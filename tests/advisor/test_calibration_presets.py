@@ -42,6 +42,14 @@ def test_a_preset_has_its_source_and_the_error_that_the_manual_gives(name):
     assert re.search(rf"`{name}` \| \d+ \| {re.escape(errors)} \|", manual)
 
 
+@pytest.mark.parametrize("name", preset_names()[1:])
+def test_a_presets_load_takes_a_tokens_bytes_over_the_links_speed(name):
+    kibibytes = {"llama": 320, "qwen3": 256, "minimax": 248, "gpt": 36}[name.partition("-")[0]]
+    gpus = int(re.search(r"-tp(\d)", name)[1])
+    assert load_costs(name).per_loaded == pytest.approx(1024 * kibibytes / gpus / 64e9)
+    assert "per_loaded" in json.loads((PRESETS / f"{name}.json").read_text())["about"]["assumed"]
+
+
 @pytest.mark.parametrize(
     ("name", "words"),
     [("rtx4090", "cache.tokens=41408"), ("rtxpro6000", "timing.max_num_seqs=128")],
@@ -72,4 +80,4 @@ def test_the_presets_predict_the_h100s_settings_that_were_held_out(gpu_runs):
 def test_a_preset_is_what_the_verb_gives(gpu_runs):
     name = "llama-3.1-70b-h100-sxm-fp8-tp4"
     costs = load_costs(api.calibrate(gpu_runs / "h100.csv", setup=name, experts=False))
-    assert costs == pytest.approx(load_costs(name), rel=0.05)
+    assert costs == pytest.approx(load_costs(name)._replace(per_loaded=0), rel=0.05)

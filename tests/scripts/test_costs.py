@@ -149,6 +149,12 @@ def test_a_roofline_is_near_a_run_that_it_was_not_made_from():
     assert [round(roofline_error(is_mixture), 2) for is_mixture in (False, True)] == [0.19, 0.66]
 
 
+@pytest.mark.parametrize(("gpus", "heads"), [(1, 8), (8, 1), (16, 1)])
+def test_a_rooflines_load_counts_a_replicated_head_on_each_gpu(gpus, heads):
+    costs = roofline(architecture_of(LLAMA_8B), GPUS["a100-80gb"], gpus, value_bytes=1)
+    assert costs.per_loaded == pytest.approx(32 * 2 * 128 * heads / 32e9)
+
+
 def test_a_recording_whose_times_tell_no_costs_gives_none(capsys):
     invocation = invoked("plan", f"trace={SAMPLES / 'recording-v1.rec'}")
     assert settle_costs(*chosen_trace(invocation)) is None

@@ -20,7 +20,7 @@ from wakman.models.config import find_config
 from wakman.models.gpus import gpu_named
 from wakman.models.roofline import preset_for, roofline, roofline_error
 from wakman.traffic import Workload
-from wakman.traffic.costs import NAME, Costs, load_costs
+from wakman.traffic.costs import NAME, Costs, load_costs, preset_names
 from wakman.traffic.reading.reader import LoadedTraffic
 from wakman.traffic.reading.recordings import files_by_recording, read_recording
 from wakman.traffic.reading.sources import find_files
@@ -55,6 +55,11 @@ class SettledCosts(NamedTuple):
     def margin(self) -> float:
         """A verdict must allow for steps that are slower or faster by this share."""
         return _UNMEASURED_ERROR if self.error is None else max(self.error, _MIN_ERROR)
+
+    @property
+    def assumes_loads(self) -> bool:
+        """Whether `per_loaded` rests on a link's published speed, which a server may not reach."""
+        return self.origin == "roofline" or self.source in preset_names()[1:]
 
 
 def settle_costs(

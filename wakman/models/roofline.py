@@ -30,7 +30,7 @@ MEASURED = {
     ),
 }
 """The models of the presets, by the start of their names."""
-_MEASURED_GPU = GPUS["h100-sxm"]
+MEASURED_GPU = GPUS["h100-sxm"]
 
 # A GPU reaches these shares of its peak, which were chosen to fit the presets.
 _DENSE_SHARE, _MIXTURE_SHARE, _ATTENTION_SHARE, _CACHE_SHARE = 0.5, 0.17, 0.6, 0.7
@@ -42,7 +42,7 @@ _CHECKED_STEPS = ((1, 2000), (16, 2000), (64, 2000), (512, 0), (4096, 0))
 def preset_for(model: Architecture, gpu: Gpu, gpus: int) -> str | None:
     """Return the preset that was measured on a model of just these sizes, on these GPUs."""
     names = (name for name, each, count in _presets() if (each, count) == (model, gpus))
-    return next(names, None) if gpu == _MEASURED_GPU else None
+    return next(names, None) if gpu == MEASURED_GPU else None
 
 
 def roofline(model: Architecture, gpu: Gpu, gpus: int, value_bytes: int = 2) -> Costs:
@@ -55,16 +55,26 @@ def roofline(model: Architecture, gpu: Gpu, gpus: int, value_bytes: int = 2) -> 
     active = model.dense_weights + model.expert_share * model.expert_weights
     # A layer has two all-reduces, and each sends a token's 16-bit state around the ring twice.
     sent = 8 * model.layers * model.hidden * (gpus - 1) / gpus
-    cached = value_bytes * model.head_values * max(model.kv_heads / gpus, 1)
     return Costs(
         step=_LAUNCH_SECONDS * model.layers,
         weights=_LAYER_SECONDS * model.layers + model.dense_bytes / gpus / reading,
         per_token=2 * active / computing + sent / (1e9 * gpu.link_rate),
         per_pair=4 * model.attention_width / (_ATTENTION_SHARE * peak),
-        per_context=cached / (_CACHE_SHARE * reading),
+        per_context=_cached_bytes(model, gpus, value_bytes) / (_CACHE_SHARE * reading),
+        per_loaded=load_seconds(model, gpu, gpus, value_bytes),
         experts=model.expert_bytes / gpus / reading,
         expert_share=model.expert_share,
     )
+
+
+def load_seconds(model: Architecture, gpu: Gpu, gpus: int, value_bytes: int = 2) -> float:
+    """Estimate `per_loaded`. Each GPU copies its own part of a token, over its own link."""
+    return _cached_bytes(model, gpus, value_bytes) / (1e9 * gpu.host_rate)
+
+
+def _cached_bytes(model: Architecture, gpus: int, value_bytes: int) -> float:
+    """Return a token's bytes on one GPU. With more GPUs than KV heads, each has a whole head."""
+    return value_bytes * model.head_values * max(model.kv_heads / gpus, 1)
 
 
 def roofline_error(is_mixture: bool) -> float:
@@ -72,7 +82,7 @@ def roofline_error(is_mixture: bool) -> float:
     ratios = []
     for name, model, gpus in _presets():
         if bool(model.expert_weights) == is_mixture:
-            both = roofline(model, _MEASURED_GPU, gpus), load_costs(name)
+            both = roofline(model, MEASURED_GPU, gpus), load_costs(name)
             for step in _CHECKED_STEPS:
                 shorter, longer = sorted(_seconds(costs, *step) for costs in both)
                 ratios.append(longer / shorter)

@@ -73,10 +73,11 @@ def run(invocation: Invocation[Planning]) -> Path:
         notes.append("The figures are for replies that return intact; or give replies=rewritten.")
 
     with run_folder(invocation, ["report.html", "plan.csv", _COSTS, _FITTED, _DOUBTS]) as folder:
-        timing = settings.timing
-        if (any(tiers) or tier) and not costs.costs.per_loaded:
-            timing = _with_loads(timing, costs, folder, notes)
+        timing, has_tier = settings.timing, any(tiers) or tier
+        if has_tier and (costs.assumes_loads or not costs.costs.per_loaded):
             doubts.append(Doubt(name=LOADS))
+        if has_tier and not costs.costs.per_loaded:
+            timing = _with_loads(timing, costs, folder, notes)
         elif costs.origin == "recording":  # The line that checks the advice needs them in a file.
             folder.write(_FITTED, costs_json(costs.costs))
             timing = replace(timing, costs=str(folder.path / _FITTED))
