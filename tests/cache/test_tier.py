@@ -24,6 +24,7 @@ from wakman.experiments.service import service_of
 from wakman.policies import Arm
 from wakman.policies.registry import parse_arms
 from wakman.scripts.main import main
+from wakman.selection import Auto, monitor
 from wakman.traffic import Workload, generate
 
 BATCHED = Timing("batched", costs=Costs(0.01, 0, 0.001, 0, 0, per_loaded=0.1))
@@ -112,10 +113,44 @@ def test_past_the_cliff_the_tiers_own_policy_pays():
     assert turns("lru", Arm("return_time")) > 1.2 * turns("lru")
 
 
-def test_the_guard_counts_what_is_lost_in_the_tier():
-    """The pool is too small for any hit, so only the tier can tell the policies apart."""
+def drifting_prompts():
+    """A pool of five blocks gets no hit, so only a tier can tell the policies apart."""
     prompts = [f"{n // 40}-{n % 4}-" for n in range(1200)]
-    trace = trace_of(*([name + str(block) for block in range(4)] for name in prompts))
+    return trace_of(*([name + str(block) for block in range(4)] for name in prompts))
+
+
+@pytest.mark.parametrize(("policy", "leaves"), [(None, True), (Arm("lfu"), False)])
+def test_auto_leaves_an_arm_that_loses_in_a_tier_which_it_governs(policy, leaves):
+    spec = spec_of(4 * 5, SERIAL, tier=CpuTier(4 * 20, policy), guard_seconds=0)
+    assert evaluate(Auto(["lfu", "lru"]), SimEngine(), drifting_prompts(), spec) == leaves
+
+
+@pytest.mark.parametrize("arm", ["lru", "s3fifo", "return_time"])
+def test_a_shadow_has_the_hits_of_both_tiers_on_the_cliff(arm, monkeypatch):
+    monkeypatch.setattr(monitor, "half_lives", lambda *_: 0.0)
+    timing = Timing("batched", costs={"per_token": 4e-3, "step": 0.05}, max_num_batched_tokens=256)
+    trace = generate(Workload("coding-agents", length_scale=0.02, block_size=16), 0, timing=timing)
+    load, tier, seen = Load(users=55, seconds=3000), CpuTier(3 * 16_384), []
+    spec = spec_of(16_384, timing, load=load, tier=tier, guard_seconds=0)
+    evaluate(Auto([arm]), engine := SimEngine(), trace, spec, lambda *told: seen.append(told[2]))
+    evidence = seen[-1].evidence("traffic")
+    real = (engine.hit_tokens + engine.cpu_hit_tokens).sum() / evidence.prompt_tokens
+    assert evidence.hits[0] / evidence.prompt_tokens == pytest.approx(real, abs=0.03)
+    assert engine.cpu_hit_tokens.sum() > 0.2 * evidence.prompt_tokens
+
+
+def test_the_predictors_model_of_lru_knows_that_a_tier_renews_a_prompt_at_its_end():
+    """Were it to overrate LRU, `return_time` would lose its trust and stay with LRU for good."""
+    trace = trace_of("abcd", "klmn", "wxyz", "abcd", gap=1)
+    trace.output_tokens[0] = 2
+    trace.arrival[2:] += 20
+    engine = run("return_time", trace, 4 * 10, CpuTier(4 * 8), Timing("paced", 0.1, 2.0))
+    (predictor,) = engine.replicas[0].tier.pool.listeners
+    assert engine.hit_tokens[3] + engine.cpu_hit_tokens[3] == 16 and predictor.lru.lead() == 0
+
+
+def test_the_guard_counts_what_is_lost_in_the_tier():
+    trace = drifting_prompts()
     lost = run("lfu", trace, 4 * 5, CpuTier(4 * 20))
     guarded = run("auto", trace, 4 * 5, CpuTier(4 * 20), arms=["lfu"], guard_seconds=20)
     assert not lost.hit_tokens.any()

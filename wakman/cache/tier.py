@@ -37,6 +37,18 @@ class CpuTier(NamedTuple):
     policy: PolicyFactory | None = None
 
 
+class TierShape(NamedTuple):
+    """A CPU tier as a controller knows it. With no blocks, there is no tier."""
+
+    blocks: int = 0
+    """The tier's blocks, of all cache groups together."""
+    is_governed: bool = False
+    """Whether the tier evicts by the policy that governs the pool."""
+
+
+NO_TIER = TierShape()
+
+
 class CompiledTier:
     """A tier as compiled code sees it."""
 

@@ -14,6 +14,7 @@ from wakman.arrays import Floats, Int64s
 from wakman.cache.events import Events, disguised
 from wakman.cache.pool import PolicyFactory
 from wakman.cache.size import Shape
+from wakman.cache.tier import NO_TIER, TierShape
 from wakman.control.breakdown import Breakdown
 from wakman.control.guard import Guard
 from wakman.control.hold_guard import HoldGuard
@@ -91,7 +92,7 @@ class Controller:
 
     With a `breakdown`, as in a server, it also counts in `savings` what every arm would gain.
     With `every_step`, no lull is skipped. `ample_blocks` of each group would hold all the traffic.
-    `cpu_blocks` are those of the CPU tier, and None behind a connector of another kind.
+    `tier` is the CPU tier, and None behind a connector of another kind.
     """
 
     decision: Decision
@@ -107,16 +108,17 @@ class Controller:
         every_step: bool = False,
         ample_blocks: int | None = None,
         model: EngineModel | None = None,
-        cpu_blocks: int | None = 0,
+        tier: TierShape | None = NO_TIER,
     ) -> None:
         self.now, self.switches = 0.0, 0
         self.guard = Guard(guard_seconds, shape.cache_tokens)
         self.hold_guard = HoldGuard(self.guard.patience)
         self._stats: AdmissionStats | None = None
         is_compared = breakdown or self.guard.patience
-        self.savings = Savings(shape, breakdown, cpu_blocks) if is_compared else None
+        self.savings = Savings(shape, breakdown, tier and tier.blocks) if is_compared else None
         self._shape, self._accounts, self._every_step = shape, bool(breakdown), every_step
         self._ample_blocks, self._model = ample_blocks, model
+        self._tier_blocks = tier.blocks if tier and tier.is_governed else 0
         self._command, self.monitor = command, self._new_monitor(command.selector)
         self._governing: Arm | None = None
         self._steps = self._quiet_steps = 0
@@ -199,10 +201,17 @@ class Controller:
         if self.savings:
             self.savings.shadow.clear(self.now)
 
+    def clear_tier_shadows(self) -> None:
+        """Follow a reset of the live CPU tier."""
+        for shadow in self.monitor.tier_shadows:
+            shadow.clear(self.now)
+        if self.savings:
+            self.savings.clear_tier(self.now)
+
     def _new_monitor(self, selector: Selector) -> Monitor:
         sizes = (self._shape.cache_tokens, self._shape.block_size, selector.shadow_tokens)
         known = self._shape.layout, self._ample_blocks, self._model
-        return Monitor(selector.arms, *sizes, self.now, *known)
+        return Monitor(selector.arms, *sizes, self.now, *known, self._tier_blocks)
 
     def _index(self, arm: Arm | None) -> int | None:
         arms, last = self.monitor.arms, self.monitor.arm

@@ -14,6 +14,7 @@ from wakman.arrays import Floats, Int64s
 from wakman.cache.events import PROGRESS, Events
 from wakman.cache.pool import PolicyFactory
 from wakman.cache.size import Shape
+from wakman.cache.tier import NO_TIER, TierShape
 from wakman.control.breakdown import Breakdown
 from wakman.control.controller import Controller, OperatorCommand
 from wakman.control.overload import Overload
@@ -38,12 +39,12 @@ class LiveControl:
         prefill: PrefillAccount | None = None,
         stats: ReadStats = lambda: None,
         model: EngineModel | None = None,
-        cpu_blocks: int | None = 0,
+        tier: TierShape | None = NO_TIER,
     ) -> None:
         self._stats, self._overload = stats, Overload()
         self._breakdown = Breakdown(shape, max_tenants)
         self.controller = Controller(
-            shape, command, guard_seconds, self._breakdown, model=model, cpu_blocks=cpu_blocks
+            shape, command, guard_seconds, self._breakdown, model=model, tier=tier
         )
         assert self.controller.savings is not None
         self._savings = self.controller.savings
@@ -71,7 +72,7 @@ class LiveControl:
             if resets[0] != self._resets[0]:
                 self.controller.clear_shadows()
             if resets[1] != self._resets[1]:
-                self._savings.clear_tier(self.controller.now)
+                self.controller.clear_tier_shadows()
             self._resets = resets
             if moves := [each for each in group if each.is_event or each.record[1] == PROGRESS]:
                 batch = _Batch(moves, origin, self._unsure_until, self._stats)

@@ -13,10 +13,10 @@ from wakman.cache.size import Shape
 from wakman.control.breakdown import Breakdown
 from wakman.control.prefill_account import PrefillAccount
 from wakman.control.samples import Notes
-from wakman.control.tier_shadow import TierShadow
 from wakman.policies.lru import Lru
 from wakman.selection.feed import Feeder
 from wakman.selection.shadow import Shadows
+from wakman.selection.tier_shadow import TierShadow
 
 
 class Savings:

@@ -23,6 +23,7 @@ from wakman.cache.size import (
     shape_of,
     tokens_to_serve,
 )
+from wakman.cache.tier import TierShape
 from wakman.engines.clients import Clients, ClosedLoop, OpenLoop
 from wakman.engines.spec import RunSpec
 from wakman.errors import WakmanError, whole_number
@@ -142,6 +143,10 @@ class Engine(ABC):
             return 0
         tokens = whole_number("cache.cpu_tokens", self.config.tier.tokens)
         return pool_blocks(tokens, self.shape.block_size, "cache.cpu_tokens")
+
+    @property
+    def tier_shape(self) -> TierShape:
+        return TierShape(self.cpu_blocks, not (self.config.tier and self.config.tier.policy))
 
     @property
     def cpu_hit_tokens(self) -> Int64s:

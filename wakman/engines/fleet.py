@@ -33,7 +33,7 @@ class FleetControl:
                 every_step=every_step,
                 ample_blocks=engine.ample_blocks,
                 model=engine.model,
-                cpu_blocks=engine.cpu_blocks,
+                tier=engine.tier_shape,
             )
             for selector in selectors
         ]

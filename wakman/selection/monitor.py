@@ -2,6 +2,8 @@
 
 For each arm's eviction policy the monitor runs a *shadow*: a simulated pool that follows the same
 requests. Features and shadow hits are summed in windows that fade exponentially.
+
+Where the arm also governs a CPU tier, each policy has a shadow of that tier too.
 """
 
 import math
@@ -24,6 +26,7 @@ from wakman.selection.feed import Feeder
 from wakman.selection.forgetting import half_lives
 from wakman.selection.pressure import LOAD_FEATURES, Pressure
 from wakman.selection.shadow import LOOKUP, Shadows
+from wakman.selection.tier_shadow import TierShadow
 from wakman.traffic.timing import Timing
 
 STEP_SECONDS = 30.0
@@ -40,7 +43,7 @@ class Evidence(NamedTuple):
     prompt_tokens: float
     """The prompt tokens of those requests."""
     hits: Floats
-    """The hit tokens in each arm's shadow."""
+    """The hit tokens in each arm's shadow, of the pool and a CPU tier together."""
     products: Floats
     """The products of those hits, request by request, for each pair of arms."""
 
@@ -97,6 +100,7 @@ class Monitor:
         layout: Layout = FULL,
         ample_blocks: int | None = None,
         model: EngineModel | None = None,
+        tier_blocks: int = 0,
     ) -> None:
         self.arms, self.model = tuple(arms), model
         self.capacity, self.block_size = pool_blocks(cache_tokens, block_size), block_size
@@ -113,10 +117,16 @@ class Monitor:
         self.shadows = Shadows(
             *(Pool(blocks, block_size * stride, arm, layout=layout) for arm in shadowed)
         )
+        in_tier = min(tier_blocks, most) if ample_blocks else tier_blocks
+        self.tier_shadows = [
+            TierShadow(in_tier, block_size, arm, stride) for arm in shadowed if in_tier
+        ]
         self._no_lookups = np.empty((len(shadowed), 0), LOOKUP)
         self._shadow_of = np.array([shadowed.index(arm.eviction) for arm in arms])
         self._step = np.zeros(TOTALS + len(arms))
         self._sums = np.zeros((len(_WINDOWS), len(self._step)))
+        self._step_both, self._sums_both = np.zeros_like(self._step), np.zeros_like(self._sums)
+        """The hits in both tiers. Features and rewards keep to those in the pool."""
         self._step_products = np.zeros(len(arms) ** 2)
         self._products = np.zeros((len(_WINDOWS), len(arms) ** 2))
         self.feature_names = features.feature_names(arms)
@@ -134,7 +144,14 @@ class Monitor:
         if len(events.records):
             lookups = self.shadows.follow(self._feeder.feed(events))
             features.add_up(events.records, lookups[0], group_count(self.layout), self._step)
-            features.add_hits(lookups, self._shadow_of, self._step, self._step_products)
+            products = self._step_products
+            if self.tier_shadows:
+                both = lookups.copy()
+                for shadow, hits in zip(self.tier_shadows, both["hit_tokens"], strict=True):
+                    hits[:] += shadow.follow(events, hits)
+                features.add_hits(both, self._shadow_of, self._step_both, products)
+                products = np.zeros_like(products)  # Only the evidence has a use for products.
+            features.add_hits(lookups, self._shadow_of, self._step, products)
         for index, ((name, _), feature) in enumerate(self._added.items()):
             sums = feature(events.records.copy(), self.capacity * self.block_size)
             if np.shape(sums) != (2,) or not np.isfinite(sums).all():
@@ -169,11 +186,11 @@ class Monitor:
             self.arm, self._arm_since = arm, self.now
 
     def leader(self) -> int:
-        """Return the arm whose shadow has the most hits in the slow window."""
+        """Return the arm whose shadow of the pool has the most hits in the slow window."""
         return int(self._sums[_WINDOWS["slow"], TOTALS:].argmax())
 
     def evidence(self, window: str) -> Evidence:
-        """Return the shadows' hits in one window.
+        """Return the shadows' hits in one window, in the pool and any CPU tier together.
 
         Args:
             window: `fast` or `slow`, in which evidence halves every 120 or 600 seconds, or
@@ -185,9 +202,9 @@ class Monitor:
         if window not in _WINDOWS:
             raise unknown("window", window, _WINDOWS)
         index = _WINDOWS[window]
-        sums = self._sums[index].copy()
+        hits = (self._sums_both if self.tier_shadows else self._sums)[index, TOTALS:].copy()
         products = self._products[index].copy().reshape(len(self.arms), -1)
-        return Evidence(sums[_PROMPT_TOKENS], sums[TOTALS:], products)
+        return Evidence(self._sums[index, _PROMPT_TOKENS], hits, products)
 
     def totals(self) -> Totals:
         """Return the sums of the fast window, as of the last step's end."""
@@ -225,6 +242,8 @@ class Monitor:
     def _fold(self, seconds: float, halvings: float) -> None:
         features.fold(self._step, self._sums, seconds, halvings, 1)
         features.fold(self._step_products, self._products, seconds, halvings, 2)
+        if self.tier_shadows:
+            features.fold(self._step_both, self._sums_both, seconds, halvings, 1)
         self.pressure.fold(seconds)
         if self._added:
             features.fold(self._step_added, self._added_sums, seconds, halvings, 1)

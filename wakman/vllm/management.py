@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from wakman.admission.stats import AdmissionStats
 from wakman.admission_config import AdmissionConfig
-from wakman.cache.tier import Tier
+from wakman.cache.tier import NO_TIER, Tier, TierShape
 from wakman.control.log import logger, wall_time
 from wakman.control.registry import Registry
 from wakman.policies.registry import LRU, Arm, evictions_of, names_admission
@@ -38,8 +38,8 @@ class Management:
         self._scheduler, self.requests, self.registry = scheduler, requests, registry
         self._admission, self._on_fault, self._clock = admission, on_fault, requests.clock
         self._obstacle, self._connector = obstacle, ""
-        self.cpu_blocks: int | None = 0
-        """The size of the CPU tier, which is None behind a connector that we cannot model."""
+        self.tier_shape: TierShape | None = NO_TIER
+        """The CPU tier, which is None behind a connector that we cannot model."""
         self.scheduling_policy = scheduler.policy.name.lower() if scheduler else None
         if scheduler:
             self._find_tier(scheduler)
@@ -150,9 +150,11 @@ class Management:
         self._connector = unknown_connector(scheduler.vllm_config, self.requests.layout)
         if self._connector:
             logger.warning("wakman %s.", doubt_about(self._connector))
-        self.cpu_blocks = None if self._connector else tier_blocks(scheduler)
-        if self.cpu_blocks and hasattr(tier_policy := tier_policy_of(scheduler), "hooks"):
-            self.requests.tier_policy = tier_policy
+            self.tier_shape = None
+        elif blocks := tier_blocks(scheduler):
+            is_ours = hasattr(tier_policy := tier_policy_of(scheduler), "hooks")
+            self.requests.tier_policy = tier_policy if is_ours else None
+            self.tier_shape = TierShape(blocks, is_ours and not keeps_lru(scheduler.vllm_config))
 
     def _evict_by(self, policy: Arm, warm: bool = True) -> None:
         assert self.pool_hooks is not None

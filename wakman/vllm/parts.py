@@ -61,7 +61,7 @@ def build_worker(
         prefill,
         management.stats,
         model,
-        management.cpu_blocks,
+        management.tier_shape,
     )
     if management.pool_hooks:
         management.hand_over(control.controller.decision.arm)

@@ -1,4 +1,8 @@
-"""What stock would load from its CPU tier, behind the shadow of its pool."""
+"""The shadow of a CPU tier: what a policy would load from there, behind its shadow of the pool.
+
+A larger shadow of the pool would not do. In overload the next request's blocks are the tier's
+oldest, and they survive only because requests that start together look up before any stores.
+"""
 
 from dataclasses import dataclass
 
@@ -7,6 +11,7 @@ import numpy as np
 from wakman.arrays import Int32s, Int64s
 from wakman.cache.events import ADMIT, FINISH, Events
 from wakman.cache.policy import Request
+from wakman.cache.pool import PolicyFactory
 from wakman.cache.tier import Tier
 from wakman.policies.lru import Lru
 
@@ -22,8 +27,13 @@ class _Prompt:
 
 
 class TierShadow:
-    def __init__(self, capacity: int, block_size: int) -> None:
-        self._tier, self._block_size = Tier(capacity, block_size, Lru, Lru), block_size
+    """A tier of `capacity` live blocks, of which `stride` make one block of the shadow."""
+
+    def __init__(
+        self, capacity: int, block_size: int, policy: PolicyFactory = Lru, stride: int = 1
+    ) -> None:
+        self._stride, self._block_size = stride, block_size * stride
+        self._tier = Tier(capacity // stride, self._block_size, Lru, policy)
         self.tokens = capacity * block_size
         self._prompts: dict[int, _Prompt] = {}
         self._unstored: list[Request] = []
@@ -33,13 +43,13 @@ class TierShadow:
     def follow(self, events: Events, hit_tokens: Int64s) -> Int64s:
         """Return the tokens that each event loads, given those that it hit in the shadow pool."""
         loaded, size = np.zeros(len(events.records), np.int64), self._block_size
-        fields = events.records[["kind", "request", "time", "prompt_tokens"]].tolist()
-        for index, (kind, number, time, prompt) in enumerate(fields):
-            request = Request(number, time, prompt, 0)
+        fields = events.records[["kind", "request", "time", "prompt_tokens", "generated_tokens"]]
+        for index, (kind, number, time, prompt, reply) in enumerate(fields.tolist()):
+            request = Request(number, time, prompt, reply)
             if kind == ADMIT:
                 chain = events.hashes[events.offsets[index] : events.offsets[index + 1]]
-                hits = int(hit_tokens[index]) // size
-                loaded[index] = size * self._admit(request, chain[: prompt // size].copy(), hits)
+                hashes = chain[self._stride - 1 :: self._stride][: prompt // size].copy()
+                loaded[index] = size * self._admit(request, hashes, int(hit_tokens[index]) // size)
             elif kind == FINISH:
                 self._release(request)
         return loaded
