@@ -104,6 +104,7 @@ class ModelSettings(TraceSettings):
             "max-model-len": self.max_model_len,
             "max-num-seqs": timing.batched and timing.max_num_seqs,
             "max-num-batched-tokens": timing.batched and timing.max_num_batched_tokens,
+            "long-prefill-token-threshold": timing.long_prefill_token_threshold,
         }
         return [word for key, value in values.items() if value for word in (f"--{key}", str(value))]
 

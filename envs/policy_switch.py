@@ -35,7 +35,7 @@ from wakman.traffic.timing import Timing
 
 HIT_REWARDS, SERVICE_REWARDS = ("hit_rate", "lead", "lead_on_best"), ("goodput", "throughput")
 REWARDS = (*HIT_REWARDS, *SERVICE_REWARDS)
-WAIT_CHARGE = 1 / AdmissionConfig.max_hold
+WAIT_CHARGE = 1 / 300
 _OPTIONS = ("traffic", "cache_tokens", "scenario")
 
 

@@ -3,7 +3,9 @@
 from dataclasses import dataclass, fields
 from typing import Any
 
-from wakman.errors import require_positive
+from wakman.errors import WakmanError, require_positive
+
+AUTO = "auto"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -11,17 +13,32 @@ class AdmissionConfig:
     """The settings of admission, which reach the gate whole.
 
     Each field is also a key of the command line, a keyword of the environment, and a `WAKMAN_`
-    variable of a server. Compiled code reads the fields, so each is a number or a boolean.
+    variable of a server.
     """
 
-    max_hold: float = 300.0
-    """No policy may hold a request, or let later ones pass it, for more seconds than this."""
+    max_hold: Any = AUTO
+    """No policy may hold a request, or let later ones pass it, for more seconds than this. With
+    `auto`, each request has its own bound: about twice its wait under stock vLLM, or 5 s."""
 
     def __post_init__(self) -> None:
-        require_positive("max_hold", self.max_hold, or_zero=True)
-        for each in fields(AdmissionConfig):
-            if each.type is float:  # For an int in its place, the gate would be compiled again.
-                object.__setattr__(self, each.name, float(getattr(self, each.name)))
+        object.__setattr__(self, "max_hold", max_hold_of(self.max_hold))
+
+
+def max_hold_of(value: object) -> float | str:
+    """Return `auto` or a number of seconds, either of which may be given as text."""
+    if str(value).strip().lower() == AUTO:
+        return AUTO
+    try:
+        seconds = float(str(value))
+    except ValueError:
+        raise WakmanError(f"max_hold must be auto or a number of seconds, not {value!r}") from None
+    require_positive("max_hold", seconds, or_zero=True)
+    return seconds
+
+
+def hold_in_words(max_hold: float | str) -> str:
+    """Return the words that end "a request may be held for"."""
+    return "about twice its wait under stock vLLM" if max_hold == AUTO else f"up to {max_hold:g} s"
 
 
 def admission_of(settings: Any) -> AdmissionConfig:

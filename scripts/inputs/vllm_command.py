@@ -199,7 +199,8 @@ def _step_limits() -> dict[str, str]:
     """Return the limits of `timing=batched`. vLLM's own depend on the device."""
     from wakman.traffic.timing import STEP_LIMITS, Timing
 
-    return {f"--{name.replace('_', '-')}": str(getattr(Timing, name)) for name in STEP_LIMITS}
+    limits = {name: getattr(Timing, name) for name in STEP_LIMITS}
+    return {f"--{name.replace('_', '-')}": str(limit) for name, limit in limits.items() if limit}
 
 
 def _gives(options: Sequence[str], flag: str) -> bool:

@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from wakman import __version__
+from wakman.admission_config import hold_in_words
 from wakman.cache.layout import Group
 from wakman.control.live_settings import LiveSettings
 from wakman.control.prefill_account import PrefillAccount
@@ -38,7 +39,6 @@ from wakman.errors import FailedCheckError, UnplannedError, WakmanError
 from wakman.files import expand_home
 from wakman.models.plan import Plan
 from wakman.names import GUARD_SECONDS
-from wakman.policies.registry import names_admission
 from wakman.rig.ask import plan_served
 from wakman.rig.serve_options import engine_config, parse_serve_options
 from wakman.scripts.inputs.vllm_command import Launch, copy_cache, load_vllm, read_arguments
@@ -175,8 +175,8 @@ def _describe(settings: Settings, registry: Registry, say: Say) -> str:
     seconds = GUARD_SECONDS if settings.guard_seconds is None else settings.guard_seconds
     pace = ", and forgets at the traffic's pace" * (settings.guard_seconds is None)
     say("guard", f"returns to LRU after {seconds:g} s behind it{pace}" if seconds else "off")
-    holds = f"may be reordered, and each held for up to {settings.max_hold:g} s"
-    is_gated = names_admission(registry.policies.values()) and live["mode"] == MANAGE
+    holds = f"may be reordered and paced, and each held for {hold_in_words(live['max_hold'])}"
+    is_gated = live["admission"] and live["mode"] == MANAGE
     say("requests", holds if is_gated else "start in vLLM's own order")
     prefill = PrefillAccount(settings.costs)
     cause = prefill.problem or "WAKMAN_COSTS is not set"

@@ -178,7 +178,7 @@ def test_no_room_is_kept_for_requests_that_never_return(seen):
 
 def test_the_estimate_of_a_hit_follows_evictions(seen):
     trace = trace_of("a" * 32, "b", "a" * 33, gap=2.0).with_outputs(np.array([1, 140, 1]))
-    served("lru+hold_all", trace, tokens=48 * 4)
+    served("lru+hold_all", trace, tokens=48 * 4, max_hold=300)
     estimates = [waiting["cached_tokens"][0] for waiting, _ in seen if len(waiting["due"])][2:]
     assert estimates[0] == 128 and estimates == sorted(estimates, reverse=True)
     assert 128 - 4 * 21 - 12 <= estimates[-1] <= 128 - 4 * 20
@@ -191,10 +191,8 @@ def test_the_estimate_of_a_hit_follows_evictions(seen):
 def test_the_order_of_each_policy(policy, order):
     trace = trace_of("abcdef", "uvwxyz", "abcdefgh", "q", gap=0.1, output_tokens=3)
     trace = unlinked(trace)
-    assert (
-        np.argsort(times(served(f"lru+{policy}", trace, ONE_SEAT), "admitted"))[1:].tolist()
-        == order
-    )
+    engine = served(f"lru+{policy}", trace, ONE_SEAT, max_hold=300)
+    assert np.argsort(times(engine, "admitted"))[1:].tolist() == order
 
 
 def test_cached_first_takes_the_longest_hit_in_its_window_once_the_pool_is_busy():
@@ -202,7 +200,7 @@ def test_cached_first_takes_the_longest_hit_in_its_window_once_the_pool_is_busy(
     trace = unlinked(trace).with_outputs(np.array([30, 3, 1, 1, 1]))
     timing = replace(SECOND_A_STEP, max_num_seqs=2)
     for window, order in ((32, [4, 3, 1, 2]), (3, [3, 4, 1, 2])):
-        engine = served(f"lru+cached_first(usage=0,window={window})", trace, timing)
+        engine = served(f"lru+cached_first(usage=0,window={window})", trace, timing, max_hold=300)
         assert np.argsort(times(engine, "admitted"))[1:].tolist() == order
 
 
@@ -237,7 +235,7 @@ def test_holding_cures_the_collapse_and_starves_no_user(agent):
         (3, 1, "return_time"),
         (24, 1, "return_time+reserve(seconds=150)"),
         (24, 2, "return_time+reserve(seconds=70)"),
-        (40, 8, "return_time+reserve(seconds=10)"),
+        (40, 16, "return_time+reserve(seconds=10)"),
         (80, 100, "return_time+least_work"),
     ],
 )
@@ -267,13 +265,14 @@ def test_the_guard_lets_go_while_holds_are_needless_and_changes_admission_alone(
         Auto(["arc+hold_all"]),
         steady(),
         tokens=2048,
+        max_hold=300,
         on_choice=lambda *seen: chosen.append(seen[:2]),
     )
     released = [now for now, arm in chosen if arm.name == "arc"]
     assert {arm.name for _, arm in chosen} == {"arc", "arc+hold_all"} and released[0] <= 150
     waits = engine.waiting.progress["admitted"] - engine.waiting.progress["sent"]
     assert waits[100:300].max() < 1 and waits.max() > 20
-    unguarded = served(Auto(["arc+hold_all"]), steady(), tokens=2048, guard_seconds=0)
+    unguarded = served(Auto(["arc+hold_all"]), steady(), tokens=2048, max_hold=300, guard_seconds=0)
     assert unguarded.stats().overdue > 500
 
 

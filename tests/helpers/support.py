@@ -35,7 +35,8 @@ ADMITTING = [
     f"lru+{name}"
     for name in ("fcfs", "cached_first", "least_work", "cap(limit=2)", "newest(patience=0.1)")
 ]
-ADMITTING += ["arc+aimd(period=1)", "return_time+reserve(seconds=2)"]
+ADMITTING += ["arc+aimd(period=1)", "return_time+reserve(seconds=2,slo=0.1)"]
+ADMITTING += ["lru+thunder_agent(seconds=1)"]
 PAPER = parse_arms("paper")
 SERIAL, PACED = Timing("serial"), Timing("paced")
 

@@ -26,6 +26,7 @@ GAUGE_SECONDS = 60.0
 """The horizon of the sum that selectors and the guard see, whichever policy governs."""
 
 _TURNS = 4  # The means are taken over this many.
+_USUAL_TURNS = 8
 _RECOUNT_SECONDS = 1.0
 
 TURN = np.dtype(
@@ -33,18 +34,23 @@ TURN = np.dtype(
         ("turn", np.int64),
         ("prompt_tokens", np.int64),
         ("known", np.int64),  # The blocks that its conversation, or else the pool, had before it.
+        ("reusable", np.int64),  # The blocks that it would hit if nothing had been evicted.
+        ("share", np.float64),  # The part of the last turn's own blocks that it has again.
+        ("worth", np.float64),  # The same, as it is expected of the next turn.
         ("prefix", np.int64),  # The blocks that the first turn hit, which others share.
         ("prefix_key", np.int64),  # The hash of the last of those.
         ("head_key", np.int64),  # That of the block after it.
         ("last_key", np.int64),  # That of its last block, or NO_KEY.
         ("mark", np.int64),
         ("session", np.int64),
+        ("waited", np.float64),  # The last time to first token in its conversation.
         ("gap", np.float64),
         ("mean_gap", np.float64),
         ("mean_output", np.float64),
         ("blocks", np.int64),  # Its own, once its reply has ended.
         ("chance", np.float64),  # Those of its return within each horizon, as last added up.
         ("gauge_chance", np.float64),
+        ("is_recent", np.int64),  # Whether it was last added to `recent_blocks`.
     ]
 )
 """A request as a part of its conversation. Gaps and outputs are logarithms."""
@@ -64,28 +70,32 @@ class Conversations:
         self.stamps, self.stamp = np.zeros(capacity, np.int64), 0
         """By block: the last count to include the shared prefix that it ends."""
         self.returning = self.returning_blocks = self.seconds = 0.0
-        self.gauge_blocks, self.counted_at = 0.0, -math.inf
+        self.gauge_blocks, self.recent_blocks, self.counted_at = 0.0, 0, -math.inf
+        self.usual_share = 1.0
+        """The mean `share` of second turns, which stands in until a conversation has its own."""
 
     @subroutine
-    def arrive(self, turn: Any, hashes: Int64s, hits: int, block_size: int, now: float) -> float:
+    def arrive(self, turn: Any, hashes: Int64s, hits: int, table: BlockTable, now: float) -> float:
         """Fill in a turn that has its prompt's length and session. `hits` are cached blocks.
 
         Return the seconds of the pause that it ends, or 0.
         """
-        serial, found = self._find(turn, hashes)
+        (serial, found), block_size = self._find(turn, hashes), table.block_size
         pause = self.forecasts.end(serial, now) if serial else 0.0
-        turn["turn"], turn["known"], turn["prefix"] = 0, hits, hits
+        turn["turn"], turn["known"], turn["prefix"], turn["waited"] = 0, hits, hits, 0.0
         turn["gap"] = turn["mean_gap"] = turn["mean_output"] = MISSING
+        turn["reusable"], turn["share"], turn["worth"] = hits, self.usual_share, self.usual_share
         if serial:
             before = self.last_turns[self.forecasts.row_of(serial)]
             self._add(before, -1)
             turn["turn"], turn["mean_output"] = before["turn"] + 1, before["mean_output"]
-            turn["gap"] = octaves_of(pause)
+            turn["gap"], turn["waited"] = octaves_of(pause), before["waited"]
             turns = min(turn["turn"], _TURNS)
             turn["mean_gap"] = running_mean(before["mean_gap"], turn["gap"], turns)
             if found != NONE:
                 turn["known"] = before["prompt_tokens"] // block_size
-                turn["prefix"] = min(before["prefix"], found)
+            turn["prefix"] = min(before["prefix"], hits if found == NONE else found)
+            self._note_reuse(turn, before, hashes, hits, found != NONE, table)
         last, prefix = len(hashes) - 1, turn["prefix"]
         marked = max(hits, found + 1, last - int(rewritten_blocks(len(hashes), block_size)))
         marked = marked if marked <= last else found
@@ -93,6 +103,27 @@ class Conversations:
         turn["prefix_key"] = hashes[prefix - 1] if prefix else NO_KEY
         turn["head_key"] = hashes[prefix] if prefix <= last else NO_KEY
         return pause
+
+    def _note_reuse(
+        self, turn: Any, before: Any, hashes: Int64s, hits: int, is_marked: bool, table: BlockTable
+    ) -> None:
+        """Work out how much of the turn `before` it a turn has again."""
+        prefix, blocks = before["prefix"], before["prompt_tokens"] // table.block_size
+        share = 1.0
+        if not is_marked:
+            share = min(max(hits - prefix, 0) / max(blocks - prefix, 1), 1.0)
+            has_head = prefix < len(hashes) and hashes[prefix] == before["head_key"]
+            if has_head and not self._is_cached(table, before["mark"]):  # Eviction cut the hit.
+                share = max(share, before["share"])
+        reusable = int(prefix + share * (blocks - prefix)) if share else hits
+        turn["reusable"] = min(max(reusable, hits), len(hashes))
+        # One rewritten history, as after a compaction, says little of the next turn.
+        turn["share"], turn["worth"] = share, max(share, before["share"])
+        if turn["turn"] == 1:
+            self.usual_share += (share - self.usual_share) / _USUAL_TURNS
+
+    def _is_cached(self, table: BlockTable, key: int) -> bool:
+        return cached_block(table, key, 0) != NONE or cached_block(self.tier, key, 0) != NONE
 
     @subroutine
     def finish(self, turn: Any, pool: CompiledPool, generated_tokens: int, now: float) -> None:
@@ -123,14 +154,14 @@ class Conversations:
     def _recount(self, pool: CompiledPool, now: float) -> None:
         table, earlier = pool.table, self.pausing[: self.pausing_count]
         self.returning = self.returning_blocks = self.gauge_blocks = 0.0
-        self.counted_at, self.stamp, self.pausing_count = now, self.stamp + 1, 0
+        self.counted_at, self.stamp = now, self.stamp + 1
+        self.pausing_count = self.recent_blocks = 0
         for serial in earlier:
             if not self.forecasts.is_awaited(serial):
                 continue
             turn = self.last_turns[self.forecasts.row_of(serial)]
-            head = turn["head_key"]
-            if cached_block(table, head, 0) == NONE and cached_block(self.tier, head, 0) == NONE:
-                turn["chance"] = turn["gauge_chance"] = 0
+            if not self._is_cached(table, turn["head_key"]):
+                turn["chance"] = turn["gauge_chance"] = turn["is_recent"] = 0
                 continue
             self._count(serial, now)
             last = cached_block(table, turn["prefix_key"], 0) if turn["prefix"] else NONE
@@ -144,13 +175,15 @@ class Conversations:
         turn = self.last_turns[self.forecasts.row_of(serial)]
         turn["chance"] = self.forecasts.chance(serial, now, self.seconds)
         turn["gauge_chance"] = self.forecasts.chance(serial, now, GAUGE_SECONDS)
+        turn["is_recent"] = now - self.forecasts.began[self.forecasts.row_of(serial)] < self.seconds
         self._add(turn, 1)
         self.pausing[self.pausing_count] = serial
         self.pausing_count += 1
 
     def _add(self, turn: Any, sign: int) -> None:
         self.returning += sign * turn["chance"]
-        self.returning_blocks += sign * turn["chance"] * turn["blocks"]
+        self.returning_blocks += sign * turn["chance"] * turn["worth"] * turn["blocks"]
+        self.recent_blocks += sign * turn["is_recent"] * turn["blocks"]
         self.gauge_blocks += sign * turn["gauge_chance"] * turn["blocks"]
 
     def _file(self, table: Int64s, key: int, serial: int) -> None:

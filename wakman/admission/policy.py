@@ -1,6 +1,6 @@
 """The interface of an admission policy."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,6 +18,9 @@ WAITING = np.dtype(
         ("turn", np.int64),  # How many turns of its conversation came before it.
         ("priority", np.int64),  # Lower is more urgent.
         ("slot", np.int64),  # The number by which the gate knows it, until it ends.
+        ("reusable_tokens", np.int64),  # What it would hit if nothing had been evicted.
+        ("stock_wait", np.float64),  # An estimate of its time to first token under stock vLLM.
+        ("pause", np.float64),  # The seconds since its conversation's last reply, at its arrival.
     ]
 )
 """What is known of a request that has yet to start."""
@@ -32,7 +35,7 @@ class Server(NamedTuple):
     """The blocks that conversations can keep: the CPU tier's if that is larger, or else the
     pool's, less those that a model's windows take for a step of prefill."""
     busy_blocks: int
-    """The blocks that running requests hold."""
+    """The blocks that running requests hold, and those that paced prefills have yet to take."""
     running: int
     """How many requests are running."""
     returning: float
@@ -43,6 +46,25 @@ class Server(NamedTuple):
     """The prompts' tokens, summed over all the requests that have started."""
     hit_tokens: int
     """The part of that sum which was cached."""
+    free_blocks: int = 0
+    """The blocks of the GPU's pool that are not busy."""
+    recent_blocks: int = 0
+    """The blocks of the conversations that have paused for less than the policy's `seconds`."""
+    reuse: float = 0.0
+    """The share of the recent requests' own blocks that their conversations had sent before."""
+    prefilling: int = 0
+    """How many requests have started, and have no token yet."""
+    paced: int = 0
+    """How many of those are in a prefill that `chunk` has cut short."""
+    step_tokens: int = 0
+    """The most tokens that one step computes."""
+    step_seconds: float = 0.0
+    """The time of a step that only decodes. The gate fits this and the next two to the steps that
+    the engine has timed, so all are 0 at first."""
+    per_token: float = 0.0
+    """The seconds that a prompt's token takes, without its attention."""
+    per_pair: float = 0.0
+    """The seconds that it takes for each token before it."""
 
 
 class AdmissionPolicy:
@@ -71,6 +93,24 @@ class AdmissionPolicy:
         """
         raise PolicyError("an admission policy must define pick()")
 
+    def chunk(self, request: Any, waiting: Records, server: Server) -> int:
+        """Pace a prefill, so that other requests can decode and start beside it. This is optional.
+
+        The gate calls `chunk` in each step of a prefill, and for a request that is about to start.
+        It does not call while a request is overdue, or while none decodes. Engines differ in how
+        often they call, so `chunk` should change nothing in the policy.
+
+        Args:
+            request: A `WAITING` record, whose `cached_tokens` are all that is computed so far.
+            waiting: As for `pick`, but perhaps empty. A request that is about to start is in it.
+            server: The state of the engine.
+
+        Returns:
+            The most tokens of the prompt that this step may compute, or 0 for no limit. A model
+            with states computes at least a block.
+        """
+        return 0
+
 
 class CompiledAdmissionPolicy(AdmissionPolicy):
-    """An admission policy whose `pick` numba compiles, by the rules of `CompiledPolicy`."""
+    """An admission policy whose methods numba compiles, by the rules of `CompiledPolicy`."""

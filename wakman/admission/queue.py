@@ -25,8 +25,9 @@ class WaitingQueue:
         self.tier = tier
         self.records, self.count, self.cursor = np.zeros(slots, WAITING), 0, 0
         self.entries = np.zeros(slots, WAITING)
-        self.numbers, self.entered = np.zeros(slots, np.int64), np.zeros(slots)
-        """By slot: its record, its place in the order of arrival, and the time of that."""
+        self.numbers, self.bounds = np.zeros(slots, np.int64), np.zeros(slots)
+        """By slot: its record, its place in the order of arrival, and its bound under
+        `max_hold=auto`, which is 0 if it is due from the start."""
         self.probe_blocks = np.zeros((slots, _PROBES + 1), np.int32)
         self.probe_keys = np.zeros((slots, _PROBES + 1), np.int64)
         self.depths = np.zeros(slots, np.int8)
@@ -34,10 +35,10 @@ class WaitingQueue:
         self.arrivals = 0
 
     @subroutine
-    def describe(self, slot: int, hashes: Int64s, hits: int, now: float) -> None:
+    def describe(self, slot: int, hashes: Int64s, hits: int) -> None:
         """Take the probes of a new request. `hashes` are those that it could hit."""
         self.arrivals += 1
-        self.numbers[slot], self.entered[slot] = self.arrivals, now
+        self.numbers[slot] = self.arrivals
         self.depths[slot] = depth = (hits * _PROBES + len(hashes) - 1) // max(len(hashes), 1)
         for probe in range(1, _PROBES + 1):
             blocks = hits if probe == depth else len(hashes) * probe // _PROBES
@@ -55,9 +56,7 @@ class WaitingQueue:
 
     @subroutine
     def leave(self, slot: int) -> None:
-        place = 0
-        while self.records[place]["slot"] != slot:
-            place += 1
+        place = self.place_of(slot)
         self.entries[slot] = self.records[place]
         self.count -= 1
         for later in range(place, self.count):
@@ -66,17 +65,25 @@ class WaitingQueue:
     def most_urgent(self) -> int:
         """Return how many requests have the first one's priority."""
         count = self.count
-        while self.records[count - 1]["priority"] != self.records[0]["priority"]:
+        while count and self.records[count - 1]["priority"] != self.records[0]["priority"]:
             count -= 1
         return count
 
-    def first_due(self, count: int) -> int:
-        """Return the place of the one among these first few that is overdue soonest."""
+    def first_due(self, count: int, now: float) -> int:
+        """Return the place of the oldest of these few that is overdue, or else of the next due."""
         first = 0
         for place in range(count):
+            if self.records[place]["due"] <= now:
+                return place
             if self.records[place]["due"] < self.records[first]["due"]:
                 first = place
         return first
+
+    def place_of(self, slot: int) -> int:
+        place = 0
+        while self.records[place]["slot"] != slot:
+            place += 1
+        return place
 
     def refresh_some(self, pool: CompiledPool) -> None:
         for _ in range(min(self.count, _REFRESHED)):

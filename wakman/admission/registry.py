@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, TypeVar
 
-from wakman.admission.policies.caps import Aimd, Cap
+from wakman.admission.policies.caps import Aimd, Cap, ThunderAgent
 from wakman.admission.policies.orders import CachedFirst, Fcfs, LeastWork
 from wakman.admission.policies.reserve import Reserve
 from wakman.admission.policy import AdmissionPolicy
@@ -23,6 +23,7 @@ ADMISSIONS: dict[str, type[AdmissionPolicy]] = {
     "reserve": Reserve,
     "cap": Cap,
     "aimd": Aimd,
+    "thunder_agent": ThunderAgent,
 }
 _BUILT_IN = tuple(ADMISSIONS)
 

@@ -5,6 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 LATE_SECONDS = 5.0
+OLDEST_WAIT_SECONDS = 300.0
+"""Under `max_hold=auto`, `oldest_share` is a share of this, as selectors have learned it."""
 
 
 class AdmissionStats(NamedTuple):

@@ -3,6 +3,7 @@
 import shlex
 from collections.abc import Sequence
 
+from wakman.admission_config import AUTO
 from wakman.advisor.terms import ADMISSION, STOCK
 from wakman.display.plain_text import printable
 from wakman.vllm.entry_points import SCHEDULER
@@ -13,7 +14,7 @@ def serve_line(
     options: Sequence[str],
     way: str = STOCK,
     selector: str = "auto",
-    max_hold: float | None = None,
+    max_hold: float | str = AUTO,
 ) -> str:
     """Return the command. `options` are vLLM's own."""
     words = ["vllm", "serve", printable(model), *options]
@@ -22,5 +23,5 @@ def serve_line(
     variables = [f"WAKMAN_SELECTOR={selector}"] * (selector != "auto")
     if way == ADMISSION:
         variables.append("WAKMAN_ARMS=serving")
-        variables += [] if max_hold is None else [f"WAKMAN_MAX_HOLD={max_hold:g}"]
+        variables += [] if max_hold == AUTO else [f"WAKMAN_MAX_HOLD={max_hold:g}"]
     return " ".join([*variables, shlex.join([*words, "--scheduler-cls", SCHEDULER])])

@@ -23,6 +23,7 @@ from wakman.control.savings import Savings
 from wakman.errors import WakmanError
 from wakman.jit.user_code import is_library
 from wakman.policies.registry import LRU, Arm, evictions_of, listens
+from wakman.selection.admission_rule import AdmissionRule
 from wakman.selection.base import Selector, checked_choice
 from wakman.selection.features import Totals
 from wakman.selection.monitor import EngineModel, Monitor
@@ -74,6 +75,10 @@ class OperatorCommand(NamedTuple):
     pinned: Arm | None = None
     governing: Arm | None = None
     """The policy from which the selector takes over."""
+    admits: bool = True
+    """False to leave out the admission policy of any arm."""
+    rule: AdmissionRule | None = None
+    """This picks an admission policy to go with the arms of a selector that names none."""
 
 
 class Decision(NamedTuple):
@@ -160,14 +165,19 @@ class Controller:
 
     def choose(self) -> None:
         """Decide for the next step."""
-        selector, pinned, _ = self._command
+        selector, pinned, _, self.monitor.may_admit, rule = self._command
         choice = checked_choice(selector, self.monitor)  # Even if overruled: it may keep a window.
         if not (seconds := selector.step_seconds) > 0:
             raise WakmanError(f"a selector's step_seconds must be above 0, not {seconds}")
+        arm, reason = selector.arms[choice], selector.reason
         if pinned:
             self._decide(pinned, "")
-        else:
-            self._decide_guarded(selector.arms[choice], selector.reason, selector.warm)
+            return
+        if rule:
+            current = self._governing.admission if self._governing else None
+            admission, load = rule.best(self.monitor.pressure, current)
+            arm, reason = arm.admitting_by(admission), reason if admission == current else load
+        self._decide_guarded(arm, reason, selector.warm)
 
     def apply(self, source: Source) -> None:
         """Make the switch that the decision calls for, if any."""
@@ -215,6 +225,7 @@ class Controller:
 
     def _index(self, arm: Arm | None) -> int | None:
         arms, last = self.monitor.arms, self.monitor.arm
+        arm = arm.eviction if arm and self._command.rule else arm
         if last is not None and arms[last] is arm:  # Arms are slow to compare.
             return last
         return arms.index(arm) if arm in arms else None
@@ -229,6 +240,7 @@ class Controller:
         self.choose()
 
     def _decide(self, arm: Arm, reason: str, warm: bool = True) -> None:
+        arm = arm if self._command.admits else arm.eviction
         self.decision = Decision(self._command, arm, reason, warm)
 
     def _decide_guarded(self, arm: Arm, reason: str, warm: bool = True) -> None:

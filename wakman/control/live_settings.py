@@ -1,16 +1,18 @@
 """The settings that can change while a server runs, and where each of its settings came from."""
 
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from typing import Any, NamedTuple
 
+from wakman.admission_config import AdmissionConfig, max_hold_of
 from wakman.control.log import logger, wall_time
 from wakman.control.registry import Registry
 from wakman.control.settings import MANAGE, OBSERVE, Settings, mode_named
 from wakman.control.settings_file import SettingsFile
 from wakman.errors import WakmanError, unknown
 
-LIVE_KEYS = ("mode", "selector", "policy")
+LIVE_KEYS = ("mode", "selector", "policy", "admission", "max_hold")
+_SWITCH = {"true": True, "on": True, "false": False, "off": False}
 
 
 class Change(NamedTuple):
@@ -26,11 +28,16 @@ class LiveSettings:
     def __init__(self, settings: Settings, registry: Registry, sources: Mapping[str, str]) -> None:
         self._registry, now = registry, wall_time()
         values = asdict(settings) | {"mode": mode_named(settings.mode), "policy": None}
+        values["admission"] = registry.admits
+        sources = {
+            "admission": sources.get("arms") or sources.get("selector", "default"),
+            **sources,
+        }
         self._entries = {
             name: Change(value, sources.get(name, "default"), now) for name, value in values.items()
         }
         self._at_start = dict(self._entries)
-        self._from_file: dict[str, str] = {}
+        self._from_file: dict[str, Any] = {}
         self.file = None
         if settings.settings_file:
             self.file = SettingsFile(settings.settings_file, self.checked)
@@ -44,9 +51,18 @@ class LiveSettings:
     def __getitem__(self, name: str) -> Any:
         return self._entries[name].value
 
-    def checked(self, name: str, value: str) -> str:
+    def admission_config(self) -> AdmissionConfig:
+        return AdmissionConfig(**{each.name: self[each.name] for each in fields(AdmissionConfig)})
+
+    def checked(self, name: str, value: Any) -> Any:
         if name == "mode":
             return mode_named(value)
+        if name == "max_hold":
+            return max_hold_of(value)
+        if name == "admission":
+            if (word := str(value).lower()) not in _SWITCH:
+                raise WakmanError(f"admission must be true or false, not {value!r}")
+            return _SWITCH[word]
         if name not in LIVE_KEYS:
             if name in self._entries:
                 raise WakmanError(f"{name} takes a restart, so give it as a variable")
@@ -56,7 +72,7 @@ class LiveSettings:
             raise unknown(f"{name} on this server", value, choices)
         return value
 
-    def change(self, name: str, value: str, source: str) -> None:
+    def change(self, name: str, value: Any, source: str) -> None:
         self._set(name, Change(value, source, ""))
 
     def follow_file(self) -> bool:

@@ -69,7 +69,7 @@ def advice_on(load: dict[str, Any], way_to_admit: str) -> str:
         f"{load['recomputed_prefill_share']:.0%} of the prefill is of tokens that had been cached"
     )
     if not way_to_admit:
-        remedy = "Raise WAKMAN_MAX_HOLD, or add capacity"
+        remedy = "Raise max_hold, or add capacity"
         return f"{found}. Admission is on. {remedy if load['thrashing'] else 'Add capacity'}"
     if not load["thrashing"]:
         return f"{found}. Admission has little of that to spare, so add capacity"

@@ -8,7 +8,8 @@ from contextlib import suppress
 from wakman.control.settings import Settings
 from wakman.errors import WakmanError
 from wakman.extensions import load_extensions
-from wakman.policies.registry import LRU, Arm, names_admission
+from wakman.policies.registry import LRU, Arm, names_admission, parse_arms
+from wakman.selection.admission_rule import AdmissionRule
 from wakman.selection.base import Fixed, Selector, needs_gate
 from wakman.selection.registry import SELECTORS, make_arms, make_selector
 
@@ -22,7 +23,11 @@ class Registry:
         for arm in list(self.policies.values()):  # The guards overrule one half of an arm.
             for half in (arm.eviction, arm.under_lru) if arm.admission else ():
                 self.policies.setdefault(half.name, half)
-        self.has_gate = names_admission(self.policies.values()) or needs_gate(first)
+        self.admits = names_admission(self.policies.values())
+        """Whether admission is on at the start."""
+        self.has_gate = self.admits or needs_gate(first)
+        self.rule = AdmissionRule([*dict.fromkeys(arm.admission for arm in parse_arms("serving"))])
+        """The rule that admits once an operator turns admission on, where no arm names it."""
         self.selectors: dict[str, Selector] = {settings.selector: first}
         for name in SELECTORS:
             with suppress(WakmanError):  # A learner is shipped for some sets of arms only.

@@ -121,6 +121,8 @@ def parse_settings(given: Mapping[str, Any]) -> Settings:
 
 def _convert(name: str, value: Any, kind: Any) -> Any:
     """Convert a variable's text, or a value of the config, to the type of its setting."""
+    if hasattr(AdmissionConfig, name):  # Those check themselves.
+        return value
     if kind in (float, float | None):
         try:
             return float(str(value))

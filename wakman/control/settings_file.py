@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import yaml
 
@@ -14,12 +15,12 @@ from wakman.traffic.reading.sources import open_text
 _POLL_SECONDS = 1.0
 _MAX_CHARACTERS = 65_536
 
-Check = Callable[[str, str], str]
+Check = Callable[[str, str], Any]
 """A function that returns a setting's value in its usual spelling, or raises `WakmanError`."""
 
 
-def read_settings_file(path: Path, check: Check) -> dict[str, str]:
-    """Read YAML or JSON. Every value stays text, since YAML would take `off` for false."""
+def read_settings_file(path: Path, check: Check) -> dict[str, Any]:
+    """Read YAML or JSON. `check` gets each value as text, since YAML takes `off` for false."""
     if not path.is_file():
         raise WakmanError(f"there is no file at {path}")
     with open_text(path) as file:
@@ -33,11 +34,11 @@ def read_settings_file(path: Path, check: Check) -> dict[str, str]:
         raise WakmanError(f"{path} is no YAML or JSON: {one_line(error)}") from None
     if not isinstance(root, yaml.MappingNode):  # An editor may have emptied it for a moment.
         raise WakmanError(f"{path} needs lines such as `mode: observe`")
-    values: dict[str, str] = {}
+    values: dict[str, Any] = {}
     for key, value in root.value:
         try:
             if not (isinstance(key.value, str) and isinstance(value.value, str)):
-                raise WakmanError("a setting takes one name")
+                raise WakmanError("a setting takes one value")
             if key.value in values:
                 raise WakmanError(f"{key.value} is given twice")
             values[key.value] = check(key.value, value.value)
@@ -51,7 +52,7 @@ class SettingsFile:
 
     def __init__(self, path: str, check: Check) -> None:
         self.path, self._check = Path(expand_home(path)), check
-        self.values: dict[str, str] | None = None
+        self.values: dict[str, Any] | None = None
         """Those of the last good reading. They are replaced whole, and only when they differ."""
         self.problem = ""
         self._reading, self._stopped = threading.Lock(), threading.Event()

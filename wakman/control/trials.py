@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from wakman.admission.calls import SERVER_OF_ONES, BoundAdmission
+from wakman.admission.calls import SERVER_OF_ONES, BoundAdmission, stock_admission
 from wakman.admission.policy import WAITING, CompiledAdmissionPolicy
 from wakman.cache.events import ADMIT, FINISH
 from wakman.cache.size import Shape
@@ -23,11 +23,13 @@ def try_admission(arm: Arm) -> None:
     """Ask a spare instance of its admission policy about a made-up request."""
     if arm.admission is None:
         return
-    waiting, answer = np.ones(1, WAITING), np.zeros(1, np.int64)
+    waiting, caller = np.ones(1, WAITING), stock_admission()
+    caller.asked[:], server = waiting, SERVER_OF_ONES._replace(capacity=64)
     try:
         policy = arm.admission()
         if not isinstance(policy, CompiledAdmissionPolicy):  # That is checked as it is compiled.
-            BoundAdmission(policy, waiting, answer)(1, SERVER_OF_ONES._replace(capacity=64))
+            for method in BoundAdmission(policy, waiting, caller).methods:
+                method(1, server)
     except Exception as error:
         raise WakmanError(f"{arm.name} failed in a trial run: {describe_fault(error)}") from None
 

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from wakman.admission.stats import AdmissionStats
+from wakman.admission_config import AUTO
 from wakman.arrays import NONE, Floats
 from wakman.cache.events import ADMIT, EVENT, FINISH, Events
 from wakman.cache.layout import Layout, group_count, is_alike, make_layout
@@ -91,11 +92,13 @@ class ServerEngine(Engine):
             raise WakmanError("that server admits as stock does; start it with WAKMAN_ARMS=serving")
         return admission
 
-    def _check_admission(self, max_hold: float) -> None:
+    def _check_admission(self, max_hold: float | str) -> None:
         admission = self._admission()
         self._first_stats = AdmissionStats(**admission["tallies"])
-        if not math.isclose(theirs := admission["max_hold"] * self._time_scale, max_hold):
-            raise WakmanError(f"in the trace's time the server's max_hold is {theirs:g}; give that")
+        theirs = admission["max_hold"]
+        theirs = theirs if theirs == AUTO else f"{theirs * self._time_scale:g}"
+        if theirs != (max_hold if max_hold == AUTO else f"{max_hold:g}"):
+            raise WakmanError(f"in the trace's time the server's max_hold is {theirs}; give that")
 
     def _drain(self) -> None:
         """See off the requests that are left. An overloaded server would take minutes over them."""

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from joblib import Parallel, delayed
 
+from wakman.admission_config import AUTO
 from wakman.display.rows import Row
 from wakman.display.timeline import timeline_rows
 from wakman.engines.base import Engine
@@ -137,7 +138,8 @@ class Comparison:
         # The newer columns come last, so that the released ones keep their places.
         row = result.row() | times | prefill._asdict()
         if engine.waiting:
-            row |= patience_of(engine, counted) | {"max_hold": replica.admission.max_hold}
+            max_hold = None if replica.admission.max_hold == AUTO else replica.admission.max_hold
+            row |= patience_of(engine, counted) | {"max_hold": max_hold}
         if replica.tier:
             row |= {"cpu_hit_tokens": int(loaded.sum()), "cpu_tokens": replica.tier.tokens}
         if spec.fleet.replicas > 1:

@@ -25,7 +25,7 @@ from wakman.traffic.reading.reader import LoadedTraffic, ReadOptions, read_traff
 from wakman.traffic.reading.replicas import APART, ReplicaTrace, rerouted
 from wakman.traffic.recording.recorder import StepLimits
 from wakman.traffic.serving import check_suite_run
-from wakman.traffic.timing import Timing
+from wakman.traffic.timing import STEP_LIMITS, Timing
 
 _WORKLOAD_OPTIONS = ("block_size", "replies")
 _OF_A_SUITE = (
@@ -36,7 +36,8 @@ _OF_A_SUITE = (
 _OF_THE_TASK = (
     "arms",
     *(field.name for field in fields(AdmissionConfig)),
-    *("slo.ttft", "cache", "load.timeout", "timing.max_num_seqs", "timing.max_num_batched_tokens"),
+    *("slo.ttft", "cache", "load.timeout"),
+    *(f"timing.{name}" for name in STEP_LIMITS),
     "fleet.replicas",
 )
 _OPEN_CLOCKS = {

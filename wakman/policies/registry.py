@@ -116,6 +116,10 @@ class Arm:
         """The same arm, without its admission policy."""
         return Arm(self.policy, self.parameters) if self.admission else self
 
+    def admitting_by(self, admission: Admission | None) -> "Arm":
+        """Return the same arm, with this for its admission policy."""
+        return Arm(self.policy, self.parameters, admission) if admission else self.eviction
+
     def __call__(self, table: BlockTable) -> Policy:
         return POLICIES[self.policy](table, **self.parameters)
 

@@ -88,6 +88,7 @@ class Monitor:
         layout: The pool's cache groups.
         feature_names: The names of the values in `observation()`.
         pressure: The load on the engine, which is measured only where it has an admission gate.
+        may_admit: False while an operator has turned admission off, so that only eviction counts.
     """
 
     def __init__(
@@ -106,7 +107,7 @@ class Monitor:
         self.capacity, self.block_size = pool_blocks(cache_tokens, block_size), block_size
         self.layout = layout
         self.arm: int | None = None
-        self.pressure = Pressure()
+        self.pressure, self.may_admit = Pressure(), True
         stride = shadow_stride(self.capacity, block_size, shadow_tokens)
         # A shadow far larger than the traffic would evict nothing either, and only take memory.
         most = 4 * (ample_blocks or self.capacity) * group_count(layout)

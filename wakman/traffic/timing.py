@@ -12,7 +12,7 @@ from wakman.traffic.costs import load_costs
 from wakman.traffic.trace import Trace
 
 TIMINGS = ("paced", "serial", "batched")
-STEP_LIMITS = ("max_num_seqs", "max_num_batched_tokens")
+STEP_LIMITS = ("max_num_seqs", "max_num_batched_tokens", "long_prefill_token_threshold")
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,8 @@ class Timing:
     """In batched timing, the most requests that run at once."""
     max_num_batched_tokens: int = STEP_TOKENS
     """In batched timing, the most tokens that one step computes."""
+    long_prefill_token_threshold: int = 0
+    """In batched timing, the most of those for one request, unless it is alone. 0 sets no limit."""
 
     def __post_init__(self) -> None:
         if self.name not in TIMINGS:
@@ -47,7 +49,9 @@ class Timing:
             if not self.batched and getattr(self, name) != getattr(Timing, name):
                 raise WakmanError(f"timing.{name} needs timing=batched")
         load_costs(self.costs)
-        seqs, tokens = (whole_number(f"timing.{key}", getattr(self, key)) for key in STEP_LIMITS)
+        limits = (whole_number(f"timing.{key}", getattr(self, key)) for key in STEP_LIMITS)
+        seqs, tokens, threshold = limits
+        require_positive("timing.long_prefill_token_threshold", threshold, or_zero=True)
         if not 0 < seqs <= tokens < 2**31:
             raise WakmanError(
                 "timing.max_num_seqs must be from 1 to timing.max_num_batched_tokens, and that "

@@ -36,6 +36,7 @@ from wakman.vllm.protocols import (
     VllmScheduler,
 )
 from wakman.vllm.request_hooks import FIRST_TOKEN, RequestHooks
+from wakman.vllm.step_hooks import StepHooks, compile_step_kernels
 
 _SLOTS = 32_768  # A request beyond these starts when it is at the head of vLLM's queue.
 _MAX_SKIPS = 32  # Each costs a decision, so the rest of such a step goes in order of arrival.
@@ -78,11 +79,13 @@ class AdmissionHooks:
         """Any other connector may have a prompt that looks cold here, so there we only reorder."""
         pool = pool_hooks.pool.compiled
         self.gate = Gate(pool, _SLOTS, config, step_tokens, tier, self.may_hold)
-        self._gate: Any = Struct(self.gate.compiled)
+        self._gate = self.gate.struct
         self._free_slots = list(range(_SLOTS))[::-1]
         self._slots: dict[VllmRequest, int] = {}
         self._unstarted: dict[int, VllmRequest] = {}
         """The requests that have yet to start, by slot."""
+        self._prefilling: dict[VllmRequest, int] = {}
+        """The slots of those that have started, and have no token yet."""
         self._preempted: set[VllmRequest] = set()
         self._compiling: list[VllmRequest] = []
         """The waiting requests whose grammar vLLM has yet to look at."""
@@ -98,6 +101,15 @@ class AdmissionHooks:
         self._stock_add = self._patches.wrap(scheduler, "add_request", self._add_request)
         self._stock_free = self._patches.wrap(scheduler, FREE_REQUEST, self._free_request)
         self._stock_next = self._patches.wrap(scheduler, NEXT_WAITING_QUEUE, self._next_queue)
+        self._steps = StepHooks(
+            scheduler,
+            self.gate,
+            pool_hooks,
+            self._slots,
+            self._clock,
+            self._safely,
+            self._note_first_tokens,
+        )
         self._backlog = BacklogHooks(scheduler, self._held_back) if allows(BACKLOG) else None
 
     def detach(self) -> None:
@@ -108,7 +120,8 @@ class AdmissionHooks:
         self._patches.undo()
         if self._backlog:
             self._backlog.detach()
-        for kept in (self._slots, self._unstarted, self._preempted, self._skipped):
+        self._steps.detach()
+        for kept in self._slots, self._unstarted, self._prefilling, self._preempted, self._skipped:
             kept.clear()
 
     def may_be_held(self) -> list[VllmRequest]:
@@ -128,6 +141,7 @@ class AdmissionHooks:
         _arrive(gate, pool.struct, arrival, 0.0)
         _decide(gate, pool.struct, 0, 0.0)
         _tell(gate, pool.struct, _NOTHING, 0, 0, 0.0)
+        compile_step_kernels(gate, pool.struct)
 
     def _safely(self, action: Callable[..., object], *arguments: object) -> object:
         """Return the action's result, or None once we are detached."""
@@ -169,6 +183,7 @@ class AdmissionHooks:
         self, waiting: RequestQueue, takes_loads: bool
     ) -> RequestQueue | _Offer | tuple[()]:
         scheduler = self._scheduler
+        self._steps.settle()
         if scheduler.current_step != self._step:
             self._begin_step()
         # A step stays stock even if a switch comes within it, since we have not seen its skips.
@@ -263,19 +278,27 @@ class AdmissionHooks:
             return
         if kind == ADMIT:
             del self._unstarted[slot]
+            self._prefilling[request] = slot
             self._safely(self._tell, _START, slot, hit_tokens)
         elif kind == FIRST_TOKEN:
-            self._safely(self._tell, _FIRST_TOKEN, slot)
+            if self._prefilling.pop(request, None) is not None:
+                self._safely(self._tell, _FIRST_TOKEN, slot)
         elif kind == PREEMPT:
             if self._by_priority and self.may_hold:
                 self._preempted.add(request)
         else:
             self._preempted.discard(request)
 
+    def _note_first_tokens(self) -> None:
+        """The request hooks tell of a first token within the next step, too late for its pace."""
+        for request in [each for each in self._prefilling if each.num_output_tokens]:
+            self._tell(_FIRST_TOKEN, self._prefilling.pop(request))
+
     def _finish(self, request: VllmRequest) -> None:
         if (slot := self._slots.pop(request, None)) is None:
             return
         self._unstarted.pop(slot, None)
+        self._prefilling.pop(request, None)
         self._preempted.discard(request)
         self._free_slots.append(slot)
         # An embedding is answered with no tokens.

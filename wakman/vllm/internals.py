@@ -71,13 +71,22 @@ CONTRACT: dict[str, dict[str, str]] = {
         _SCHEDULER: """
             add_request(request) _free_request(request) _next_waiting_queue(take_async_kv)
             _handle_blocked_waiting_request(request) async_kv_waiting current_step
-            max_num_scheduled_tokens requests running waiting""",
+            max_num_scheduled_tokens requests running waiting
+            update_from_output(scheduler_output,model_runner_output)
+            _mamba_block_aligned_split(request,num_new_tokens,num_new_local_computed_tokens,num_external_computed_tokens)
+            need_mamba_block_aligned_split num_prefill_lookahead scheduler_config""",
+        "config.SchedulerConfig": "enable_chunked_prefill",
+        "v1.core.sched.output.SchedulerOutput": """
+            num_scheduled_tokens total_num_scheduled_tokens scheduled_spec_decode_tokens
+            scheduled_cached_reqs scheduled_new_reqs""",
+        "v1.core.sched.output.CachedRequestData": "req_ids num_computed_tokens",
+        "v1.core.sched.output.NewRequestData": "req_id num_computed_tokens",
         "v1.core.sched.request_queue.SchedulingPolicy": "PRIORITY",
         "v1.core.sched.request_queue.RequestQueue": """
             peek_request() pop_request() remove_request(request)""",
         "v1.core.kv_cache_manager.KVCacheManager": "prefix_cache_lookup_enabled(request)",
-        "v1.request.Request": "kv_transfer_params session_id",
-        "v1.request.RequestStatus": "PREEMPTED WAITING_FOR_STRUCTURED_OUTPUT_GRAMMAR",
+        "v1.request.Request": "has_encoder_inputs kv_transfer_params session_id",
+        "v1.request.RequestStatus": "PREEMPTED RUNNING WAITING_FOR_STRUCTURED_OUTPUT_GRAMMAR",
     },
     CPU_TIER: {
         f"{_OFFLOADING}_connector.OffloadingConnector": "connector_scheduler",
@@ -171,6 +180,14 @@ CONTRACT: dict[str, dict[str, str]] = {
 # The private methods that the hooks wrap.
 NEXT_WAITING_QUEUE, FREE_REQUEST = "_next_waiting_queue", "_free_request"
 EVICT_CACHED_BLOCK, HANDLE_SHUTDOWN = "_maybe_evict_cached_block", "_handle_shutdown"
+SPLIT_CHUNK = "_mamba_block_aligned_split"
+
+
+def least_chunk(scheduler: Any) -> int:
+    """Return the shortest chunk that vLLM never cuts to nothing, which would stall its queue."""
+    alignment = getattr(scheduler, "prefill_chunk_alignment", 1)  # It came with 0.36.
+    block = scheduler.cache_config.block_size * scheduler.need_mamba_block_aligned_split
+    return max(block, 2 * scheduler.num_prefill_lookahead, 2 * alignment)
 
 
 def check_grammar(scheduler: Any, request: VllmRequest) -> None:

@@ -4,11 +4,12 @@ from collections import deque
 from collections.abc import Callable
 
 from wakman.admission.stats import AdmissionStats
-from wakman.admission_config import AdmissionConfig
+from wakman.admission_config import AdmissionConfig, hold_in_words
 from wakman.cache.tier import NO_TIER, Tier, TierShape
-from wakman.control.log import logger, wall_time
+from wakman.control.log import describe, logger, wall_time
 from wakman.control.registry import Registry
-from wakman.policies.registry import LRU, Arm, evictions_of, names_admission
+from wakman.errors import WakmanError
+from wakman.policies.registry import LRU, Arm, evictions_of
 from wakman.vllm.admission_hooks import AdmissionHooks
 from wakman.vllm.connectors import doubt_about, keeps_lru, tier_blocks, unknown_connector
 from wakman.vllm.internals import copies_of, tier_policy_of
@@ -49,6 +50,7 @@ class Management:
         self.tier_hooks: TierHooks | None = None
         self.admission_hooks: AdmissionHooks | None = None
         self.arm = LRU
+        self.admits, self.admission_obstacle = registry.admits, ""
         self._stats: AdmissionStats | None = None
 
     @property
@@ -66,27 +68,50 @@ class Management:
         self._evict_by(LRU, warm=False)
         for arm in [*evictions_of(arms.values()), LRU]:  # Each keeps its memory.
             self._evict_by(arm)
-        if self.registry.has_gate:
-            assert scheduler is not None
-            self.admission_hooks = hooks = AdmissionHooks(
-                scheduler, requests, self.pool_hooks, self._admission, self._on_fault, self.tier
-            )
-            for arm in [*arms.values(), LRU]:
-                hooks.gate.switch(arm.admission)
-            if self._stats:  # Their readers take them for sums since the start.
-                hooks.gate.compiled.stats[...] = self._stats
+        if self._needs_gate():
+            self._attach_gate()
+
+    def prepare_admission(self) -> None:
+        """Compile the gate while attached, so that turning admission on later stalls nothing."""
+        if not self.admission_hooks:
+            try:
+                self._attach_gate()
+            except Exception as error:
+                self.admission_obstacle = describe(error)
+            self._detach_gate()
+            self._stats = None
+
+    def set_admission(self, admits: bool, config: AdmissionConfig) -> None:
+        """Turn admission on or off, and change its settings. Off, its hooks are gone."""
+        if admits and self.admission_obstacle:
+            logger.warning("wakman leaves admission off, because %s.", self.admission_obstacle)
+            admits = False
+        if (admits, config) == (self.admits, self._admission):
+            return
+        self.admits, self._admission = admits, config
+        if not admits:
+            self.switch(self.arm.eviction, "admission is off", warm=True)
+        if not self._needs_gate():
+            self._detach_gate()
+        elif self.admission_hooks:
+            self.admission_hooks.gate.configure(config)
+        elif self.pool_hooks:
+            self._attach_gate()
+        if self.pool_hooks:
+            self._announce_admission()
 
     def detach(self) -> None:
         """Let every held request go, and leave eviction to vLLM."""
-        self._stats = self.stats() or self._stats
-        for part in (self.admission_hooks, self.tier_hooks, self.pool_hooks):
+        self._detach_gate()
+        for part in (self.tier_hooks, self.pool_hooks):
             if part:
                 part.detach()
-        self.pool_hooks = self.admission_hooks = self.tier_hooks = None
+        self.pool_hooks = self.tier_hooks = None
         self.arm = LRU
 
     def switch(self, arm: Arm, reason: str, warm: bool) -> None:
         """Hand over to another arm, and tell of that. While detached, do nothing."""
+        arm = arm if self.admits else arm.eviction
         if not self.pool_hooks or arm == self.arm:
             return
         before = self.arm.name
@@ -122,15 +147,8 @@ class Management:
             how = "keeps LRU, as asked" if keeps_lru(self._scheduler.vllm_config) else ""
             blocks, how = self.tier.pool.table.capacity, how or "evicts as the pool does"
             logger.info("wakman follows a CPU tier of %d blocks, which %s.", blocks, how)
-        if not self.admission_hooks:
-            return
-        if not names_admission(self.registry.policies.values()):
-            logger.info("wakman follows the queue for the selector, and reorders no request.")
-        elif self.admission_hooks.may_hold:
-            max_hold = self._admission.max_hold
-            logger.info("wakman may reorder requests, and hold one for up to %g s.", max_hold)
-        else:
-            logger.warning("wakman may reorder requests, but holds none behind this KV connector.")
+        if self.admission_hooks:
+            self._announce_admission()
 
     def way_to_admit(self) -> str:
         """Tell an operator how to turn admission on, unless it is on. The worker calls this."""
@@ -138,8 +156,10 @@ class Management:
             return f"But wakman cannot manage this server, because {reason}"
         if self._connector:
             return f"But wakman holds no request behind {self._connector}"
-        if not names_admission(self.registry.policies.values()):
-            return "To turn it on, restart with WAKMAN_ARMS=serving"
+        if self.admission_obstacle:
+            return f"But wakman cannot admit on this server, because {self.admission_obstacle}"
+        if not self.admits:
+            return "To turn it on, set admission to true, or start with WAKMAN_ARMS=serving"
         if not self.admission_hooks:
             return "To turn it on, set the mode to manage"
         if self.arm.admission:
@@ -161,3 +181,37 @@ class Management:
         self.pool_hooks.switch(policy, self._clock(), warm)
         if self.tier:
             self.tier.switch(policy, self._clock(), warm)
+
+    def _needs_gate(self) -> bool:
+        """A selector may need a gate only for the features of the load."""
+        return self.admits or (self.registry.has_gate and not self.registry.admits)
+
+    def _attach_gate(self) -> None:
+        if self._scheduler is None:
+            raise WakmanError("admission needs vLLM's scheduler")
+        assert self.pool_hooks is not None
+        hooks = self._scheduler, self.requests, self.pool_hooks
+        self.admission_hooks = AdmissionHooks(*hooks, self._admission, self._on_fault, self.tier)
+        gate, arms = self.admission_hooks.gate, self.registry.policies.values()
+        for policy in [*(arm.admission for arm in arms), *self.registry.rule.choices, None]:
+            gate.switch(policy)
+        gate.configure(self._admission)
+        if self._stats:  # Their readers take them for sums since the start.
+            gate.compiled.stats[...] = self._stats
+
+    def _detach_gate(self) -> None:
+        self._stats = self.stats() or self._stats
+        if self.admission_hooks:
+            self.admission_hooks.detach()
+        self.admission_hooks = None
+
+    def _announce_admission(self) -> None:
+        if not self.admission_hooks:
+            logger.info("wakman leaves admission stock.")
+        elif not self.admits:
+            logger.info("wakman follows the queue for the selector, and reorders no request.")
+        elif self.admission_hooks.may_hold:
+            bound = hold_in_words(self._admission.max_hold)
+            logger.info("wakman may reorder and pace requests, and hold one for %s.", bound)
+        else:
+            logger.warning("wakman may reorder requests, but holds none behind this KV connector.")

@@ -41,9 +41,14 @@ _PLAIN = (
     ("thrashing", "load.thrashing", "1 while requests queue and much is computed a second time"),
     ("recomputed_share", "load.recomputed_share", "Of recent prompt tokens, those that were lost"),
     ("admission_wait_seconds", "load.wait_seconds", "Recent mean time from arrival to start"),
+    ("admission_on", "settings.admission.value", "1 while admission is turned on"),
     ("holding_requests", "admission.holding", "Waiting requests that were held back or passed"),
     ("longest_hold_seconds", "admission.longest_hold_seconds", "The longest wait among those"),
-    ("max_hold_seconds", "admission.max_hold", "The wait after which nothing passes a request"),
+    (
+        "max_hold_seconds",
+        "admission.bound_seconds",
+        "The wait after which nothing passes a request",
+    ),
     ("held_requests_total", "admission.held_requests", "Started requests that had been held"),
     ("held_seconds_total", "admission.held_seconds", "The sum of their waits"),
     ("overdue_requests_total", "admission.overdue_requests", "Those that waited all of max_hold"),
@@ -115,8 +120,9 @@ class _Collector:
     def _states(self, name: str, place: str, states: Sequence[str], others: str = "") -> Metric:
         family = self._family(name, f"1 for the current {name}, and 0 for the others", name)
         for status in self._statuses:
-            for state in [*states, *status.get(others, ())]:
-                family.add_metric(self._labels(status, state), state == _find(status, place))
+            current = _find(status, place)
+            for state in filter(None, dict.fromkeys([*states, *status.get(others, ()), current])):
+                family.add_metric(self._labels(status, state), state == current)
         return family
 
     def _family(self, name: str, help_text: str, *labels: str) -> Any:

@@ -102,9 +102,9 @@ class Plugin:
                 scheduler, requests, registry, admission, self.fall_back, lambda: self.reason
             )
             on_failure.callback(management.detach)
-            state = self._first_state(management, live["mode"])
+            state = self._first_state(management, live)
             recorder = partial(open_recorder, settings, self.engine, management, secret, limits)
-            command = self._command(live, state, None)
+            command = self._command(live, state, management, None)
             worker = build_worker(settings, management, command, recorder, limits)
             on_failure.pop_all()
         self._parts = Parts(requests, management, worker)
@@ -172,13 +172,15 @@ class Plugin:
 
     # The changes of state, which come between the scheduler's steps.
 
-    def _first_state(self, management: Management, wanted: str) -> State:
+    def _first_state(self, management: Management, live: LiveSettings) -> State:
         """Attach once in any mode, so that no later change waits for the compiler."""
+        wanted = live["mode"]
         if not self.reason:
             try:
                 for arm in self._registry.policies.values():
                     try_admission(arm)
                 management.attach()
+                management.prepare_admission()
             except Exception as error:
                 if wanted == MANAGE:
                     raise
@@ -187,6 +189,7 @@ class Plugin:
             logger.warning("wakman leaves admission stock, since it does not manage the pool.")
         if (state := self._possible(wanted)) is not State.MANAGING:
             management.detach()
+        management.set_admission(live["admission"], live.admission_config())
         return state
 
     def _possible(self, mode: str) -> State:
@@ -210,14 +213,21 @@ class Plugin:
         if (state := self._possible(live["mode"])) is not self.mode:
             self._enter(parts, state)
             logger.info("wakman is now %s.", state)
-        if (command := self._command(live, state, parts.management.arm)).pinned:
-            parts.management.switch(command.pinned, "pinned", warm)
+        management = parts.management
+        management.set_admission(live["admission"], live.admission_config())
+        if (command := self._command(live, state, management, management.arm)).pinned:
+            management.switch(command.pinned, "pinned", warm)
         parts.worker.command = command
         parts.worker.hurry()
 
-    def _command(self, live: LiveSettings, state: State, governing: Arm | None) -> OperatorCommand:
-        pinned = self._registry.policies.get(live["policy"]) if state is State.MANAGING else LRU
-        return OperatorCommand(self._registry.selectors[live["selector"]], pinned, governing)
+    def _command(
+        self, live: LiveSettings, state: State, management: Management, governing: Arm | None
+    ) -> OperatorCommand:
+        registry, admits = self._registry, management.admits
+        pinned = registry.policies.get(live["policy"]) if state is State.MANAGING else LRU
+        rule = registry.rule if admits and not registry.admits else None
+        selector = registry.selectors[live["selector"]]
+        return OperatorCommand(selector, pinned, governing, admits, rule)
 
     # Where changes come from: the settings file, the route and the worker.
 
@@ -235,15 +245,18 @@ class Plugin:
             self._follow_settings(parts, live)
 
     def _obey(self, command: Mapping[str, Any], reset: Callable[[], bool]) -> Status | None:
-        key = next(key for key in LIVE_KEYS if key in command)
-        parts, live = self._parts, self._settings
-        allowed = STATES.values() if key == "mode" else [State.MANAGING]
+        keys = [key for key in LIVE_KEYS if key in command]
+        key, parts, live = keys[0], self._parts, self._settings
+        allowed = [State.MANAGING] if key in ("selector", "policy") else STATES.values()
         if not (parts and live and self.mode in allowed):
             return self._refusal()
         try:
-            value = live.checked(key, command[key])
+            values = {name: live.checked(name, command[name]) for name in keys}
         except WakmanError as error:
             return {"code": 400, "error": str(error)}
+        value, obstacle = values[key], parts.management.admission_obstacle or self.reason
+        if values.get("admission") and obstacle:
+            return {"code": 409, "error": f"wakman cannot admit here, because {obstacle}"}
         if key == "mode" and self._possible(value) is not STATES[value]:
             return self._refusal()
         if command.get("reset") and not (reset() and parts.management.start_anew()):
@@ -252,7 +265,8 @@ class Plugin:
             logger.info("wakman handed control to %s, as asked.", value)
         elif key == "policy" and value == parts.management.arm.name:
             logger.info("wakman pinned %s, as asked.", value)
-        live.change(key, value, "route")
+        for name, value in values.items():
+            live.change(name, value, "route")
         self._follow_settings(parts, live, command.get("warm", True))
         return None
 

@@ -20,6 +20,7 @@ class VllmRequest(Protocol):
     lora_request: Any
     kv_transfer_params: Mapping[str, object] | None
     prefix_cache_hit_limit: int | None
+    has_encoder_inputs: bool
     block_hashes: list[bytes]
     num_prompt_tokens: int
     num_output_tokens: int

@@ -1,6 +1,7 @@
 """What the plugin's parts add to the route's status. docs/monitoring.md lists the keys."""
 
 from wakman.admission.gate import Gate
+from wakman.admission_config import AUTO
 from wakman.cache.layout import groups_in
 from wakman.vllm.parts import Parts
 from wakman.vllm.state import State
@@ -36,8 +37,12 @@ def report_on(parts: Parts, state: State, selector: str) -> Status:
 def _report_on_gate(gate: Gate, now: float) -> Status:
     """Return what a gate holds now, and has held so far."""
     held, stats = gate.compiled.queue.entries[gate.held_slots()], gate.stats()
+    bound = gate.config.max_hold
+    if bound == AUTO:
+        bound = round(max(gate.compiled.queue.bounds[held["slot"]].tolist(), default=0.0), 3)
     return {
-        "max_hold": gate.compiled.config.max_hold,
+        "max_hold": gate.config.max_hold,
+        "bound_seconds": bound,
         "holding": len(held),
         "holding_tokens": int(held["prompt_tokens"].sum()),
         "longest_hold_seconds": round(now - min(held["arrived"].tolist(), default=now), 3),

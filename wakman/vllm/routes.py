@@ -25,7 +25,10 @@ TOKEN_HEADER = "X-Wakman-Token"
 
 _MAX_BODY_BYTES = 4096
 _CONTROL_SECONDS = 60.0
-_BODIES = 'the body must be {"mode": NAME}, {"policy": NAME} or {"selector": NAME}'
+_BODIES = (
+    'the body must be {"mode": NAME}, {"policy": NAME} or {"selector": NAME}, '
+    'or else have "admission": true or false, "max_hold": SECONDS or "auto", or both'
+)
 
 
 class _RefusalError(Exception):
@@ -123,6 +126,10 @@ async def _read_command(request: Request) -> dict[str, Any]:
         command = None
     if not isinstance(command, dict):
         raise _RefusalError(400, _BODIES)
+    if command and command.keys() <= {"admission", "max_hold"}:
+        if not all(isinstance(value, str | int | float) for value in command.values()):
+            raise _RefusalError(400, _BODIES)
+        return {key: json.dumps(value).strip('"') for key, value in command.items()}
     key = next((key for key in ("mode", "policy") if key in command), "selector")
     name, flags = command.get(key), ("warm", "reset") if key == "policy" else ()
     if not isinstance(name, str) or not name.isprintable() or set(command) - {key, *flags}:

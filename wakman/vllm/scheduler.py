@@ -8,7 +8,7 @@ from wakman.control.log import logger
 from wakman.control.settings import given_settings, parse_settings, sources_of, stray_variables
 from wakman.errors import WakmanError, one_line
 from wakman.vllm.connectors import our_tier_policy
-from wakman.vllm.contract import allows, require, warn_if_untested
+from wakman.vllm.contract import allows, fault_in, require, warn_if_untested
 from wakman.vllm.entry_points import ENGINE_METHOD, SCHEDULER
 from wakman.vllm.internals import DRAIN, EVICTION
 from wakman.vllm.protocols import VllmScheduler
@@ -86,7 +86,7 @@ def _start(engine: int, scheduler: VllmScheduler, config: Any, given: Mapping[st
     registry = Registry(settings)
     require(EVICTION)
     warn_if_untested()
-    if registry.has_gate and allows(DRAIN):
+    if allows(DRAIN) if registry.has_gate else not fault_in(DRAIN):
         refuse_held_at_shutdown()
     obstacle = find_obstacle(config, scheduler.kv_cache_manager)
     if obstacle:

@@ -33,7 +33,7 @@ class Aimd(CompiledAdmissionPolicy):
 
     def __init__(
         self,
-        increase: float = 1.0,
+        increase: float = 2.0,
         decrease: float = 0.5,
         low: float = 0.2,
         high: float = 0.5,
@@ -67,6 +67,29 @@ class Aimd(CompiledAdmissionPolicy):
             self.moved = server.now
             self.prompt_tokens, self.hit_tokens = server.prompt_tokens, server.hit_tokens
         return _within(self.limit, waiting, server)
+
+
+class ThunderAgent(CompiledAdmissionPolicy):
+    """The rule of ThunderAgent (arXiv 2602.13692), as gateways have ported it.
+
+    A session keeps its place while it runs, and for `seconds` after a reply, and its turns then
+    start at once. Of the others the smallest starts, if all would fit in `usage` of the pool.
+    """
+
+    def __init__(self, usage: float = 1.0, seconds: float = 30.0) -> None:
+        require_positive("usage", usage)
+        require_positive("seconds", seconds, or_zero=True)
+        self.usage, self.seconds = float(usage), float(seconds)
+
+    def pick(self, waiting: Records, server: Server) -> int:
+        smallest = 0
+        for index in range(len(waiting)):
+            if waiting[index]["turn"] and waiting[index]["pause"] < self.seconds:
+                return index
+            if waiting[index]["blocks"] < waiting[smallest]["blocks"]:
+                smallest = index
+        needed = server.busy_blocks + server.recent_blocks + waiting[smallest]["blocks"]
+        return smallest if needed <= self.usage * server.capacity else NONE
 
 
 @jitable

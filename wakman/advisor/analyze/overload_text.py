@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from wakman.admission_config import AdmissionConfig
+from wakman.admission_config import AUTO, hold_in_words
 from wakman.advisor.analyze.overload_findings import COSTS, LoadCheck, Stretch
 from wakman.advisor.terms import ADMISSION, CLOCK, NAMES, REPLIES, STOCK, UNKNOWNS
 from wakman.display.plain_text import printable
@@ -105,8 +105,8 @@ class OverloadText:
             return f"wakman cannot admit for this model either. {_PLAN}."
         if not served and self.advises_admission:
             return (
-                "Try admission, by the line below. It holds some requests back, for up to "
-                f"{duration(AdmissionConfig.max_hold)}, so that the others keep their blocks. "
+                "Try admission, by the line below. It holds some requests back, each for "
+                f"{hold_in_words(AUTO)}, so that the others keep their blocks. "
                 f"For a simulated figure, {self.ways_to_costs}. {_PLAN}."
             )
         if not served:

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from wakman.admission_config import hold_in_words
 from wakman.advisor.plan.capacity import Capacities, Doubt, Setup, Sizing, beats
 from wakman.advisor.plan.terms import Terms, replicas_of
 from wakman.advisor.terms import ADMISSION, NAMES, STOCK
@@ -119,7 +120,7 @@ class Answer:
         return (
             f" The slowest turns pay for that. A hundredth of them wait {duration(ours.ttft_p99)} "
             f"or more, against {duration(stock.ttft_p99)} under stock, and a request may be held "
-            f"for {duration(self.terms.max_hold)}."
+            f"for {hold_in_words(self.terms.max_hold)}."
         )
 
     def _open(self, setup: Setup, doubt: Doubt) -> str:

@@ -24,7 +24,7 @@ class Terms:
 
     slo_ttft: float
     percentile: int
-    max_hold: float
+    max_hold: float | str
     load: float
     """This is today's: a number of users, or else a `load.scale`."""
     by_users: bool

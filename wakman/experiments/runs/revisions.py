@@ -73,9 +73,9 @@ def _change(verb: str | None, config: Mapping[str, Any]) -> str:
         return f"how {SPREAD_TIES} breaks its ties"
     if any(group["kind"] == "state" for group in groups):
         return "how the simulator caches states"
-    if not config["trace"] or config["timing"]["name"] != "batched":
+    if config["timing"]["name"] != "batched":
         return ""
-    if verb == "train" and config["hold_out"] and config["judge_seeds"]:
+    if verb == "train" and config["trace"] and config["hold_out"] and config["judge_seeds"]:
         return "what training holds out"
     admits = "+" in str([config["arms"], config.get("agents")])
-    return "what the gate knows of a log's sessions" if admits else ""
+    return "how admission holds and paces requests" if admits else ""

@@ -1,0 +1,80 @@
+"""Searches for a server on which `auto` with admission does worse than stock vLLM.
+
+Run it as `python -m wakman.scripts.research.studies.harm FIRST COUNT` for other seeds than those
+reported.
+"""
+
+import sys
+from typing import NamedTuple
+
+import numpy as np
+from joblib import Parallel, delayed
+from tabulate import tabulate
+
+from wakman.cache.tier import CpuTier
+from wakman.display.rows import Row
+from wakman.engines.sim_engine import SimEngine
+from wakman.engines.spec import ReplicaConfig, RunSpec
+from wakman.experiments.evaluation import Agent, evaluate, make_agent
+from wakman.experiments.service import service_of
+from wakman.policies.registry import parse_arms
+from wakman.traffic.serving.random_servers import RandomServer, draw_server
+
+JOBS = range(300)
+"""The seeds that are reported. Seeds from 10,000 on were used in tuning."""
+LEAST_WORK, LEAST_GOOD_TURNS = 0.98, 0.97
+"""No harm means at least these shares of stock's, and a `tail` of 1 at most."""
+
+
+class Outcome(NamedTuple):
+    turns_a_second: float
+    good_turns: int
+    p99_by_kind: dict[str, float]
+
+
+def serve(server: RandomServer, agent: Agent) -> Outcome:
+    tier = CpuTier(server.cpu_tokens) if server.cpu_tokens else None
+    replica = ReplicaConfig(server.cache_tokens, server.timing, server.layout, tier)
+    engine, spec = SimEngine(), RunSpec(replica, server.load)
+    evaluate(agent, engine, server.trace, spec)
+    columns = service_of(engine, spec.load, spec.slo).columns
+    assert engine.waiting
+    progress, end = engine.waiting.progress, columns["seconds"]
+    sent = progress["sent"] <= end
+    ttfts = np.minimum(progress["first_token"][sent], end) - progress["sent"][sent]
+    kinds = server.kinds[sent]
+    p99s = {str(kind): float(np.percentile(ttfts[kinds == kind], 99)) for kind in np.unique(kinds)}
+    return Outcome(columns["turns"] / end, columns["good_turns"], p99s)
+
+
+def compared(ours: Outcome, stock: Outcome) -> Row:
+    """Return our shares of stock's figures. `tail` is the worst kind's p99, over its allowance."""
+    tails = [
+        ours.p99_by_kind[kind] / max(3 * p99, p99 + 10) for kind, p99 in stock.p99_by_kind.items()
+    ]
+    return {
+        "stock_good_turns": stock.good_turns,
+        "work": ours.turns_a_second / stock.turns_a_second,
+        "good_turns": max(ours.good_turns, 1) / max(stock.good_turns, 1),
+        "tail": max(tails),
+    }
+
+
+def is_harmed(row: Row) -> bool:
+    return row["work"] < LEAST_WORK or row["good_turns"] < LEAST_GOOD_TURNS or row["tail"] > 1
+
+
+def run(seed: int) -> Row:
+    server, arms = draw_server(seed), parse_arms("serving")
+    ours, stock = (serve(server, make_agent(name, arms)) for name in ("auto", "lru"))
+    sizes = {"cache_tokens": server.cache_tokens, "cpu_tokens": server.cpu_tokens}
+    return {"seed": seed, **server.description, **sizes, **compared(ours, stock)}
+
+
+def main(first: str, count: str) -> None:
+    rows = Parallel(-1)(map(delayed(run), range(int(first), int(first) + int(count))))
+    print(tabulate(filter(is_harmed, rows), "keys", floatfmt=".3f") or "No server is harmed.")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
