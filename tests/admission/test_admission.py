@@ -5,7 +5,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from hold_all import HoldAll
-from stepping import SECOND_A_STEP, SMALL, strangers, times
+from small_collapse import AGENTS, POOL_TOKENS, SLOW, USERS
+from stepping import SECOND_A_STEP, SMALL, served, strangers, times
 from support import (
     ADMITTING,
     HYBRIDS,
@@ -23,13 +24,11 @@ from wakman.cache.layout import FULL, Group, plan_layout
 from wakman.control.settings import parse_settings
 from wakman.engines.sim_engine import SimEngine
 from wakman.envs import Costs, Load, PolicySwitchEnv, Timing
-from wakman.experiments.evaluation import evaluate, make_agent
 from wakman.experiments.service import patience_of, service_of
-from wakman.policies.registry import parse_arm, parse_arms
+from wakman.policies.registry import parse_arm
 from wakman.selection import Auto, load_selector, save_selector
 from wakman.selection.registry import make_arms
-from wakman.traffic import Workload, generate
-from wakman.traffic.costs import REFERENCE
+from wakman.traffic import generate
 from wakman.traffic.load import Slo
 from wakman.traffic.turns import turns_of
 
@@ -37,12 +36,6 @@ TIGHT = Timing(
     "batched", costs=Costs(0.01, 0, 4e-4, 0, 0), max_num_seqs=6, max_num_batched_tokens=70
 )
 ONE_SEAT = replace(SECOND_A_STEP, max_num_seqs=1)
-
-
-@register_admission("watcher")
-class Watcher(HoldAll):
-    def pick(self, waiting, server):
-        return super().pick(waiting, server) + 1
 
 
 @register_admission("says")
@@ -70,21 +63,6 @@ class Overreaches(CompiledAdmissionPolicy):
 def seen():
     HoldAll.seen.clear()
     return HoldAll.seen
-
-
-def served(
-    agent,
-    trace,
-    timing=SECOND_A_STEP,
-    tokens=4096,
-    arms="serving",
-    on_choice=lambda *_: None,
-    **more,
-):
-    engine = SimEngine()
-    agent = make_agent(agent, parse_arms(arms)) if isinstance(agent, str) else agent
-    evaluate(agent, engine, trace, spec_of(tokens, timing, **more), on_choice)
-    return engine
 
 
 def unlinked(trace):
@@ -115,7 +93,7 @@ def test_nothing_passes_an_overdue_request_and_none_is_lost(arm, seed):
     passes = (sent[:, None] < sent) & (admitted[:, None] > admitted)  # A column passes a row.
     longest_step = TIGHT.costs.floor(70)  # A request reaches the gate between two steps.
     assert np.all((admitted - sent[:, None])[passes] < max_hold + longest_step)
-    assert passes.any() == (arm not in ("lru+fcfs", "lru+hold_all"))
+    assert passes.any() == (arm not in ("lru+fcfs", "lru+hold_all", "lru+drip"))
 
 
 def test_only_the_least_urgent_priority_in_the_engine_is_held():
@@ -206,23 +184,21 @@ def test_cached_first_takes_the_longest_hit_in_its_window_once_the_pool_is_busy(
 
 # The collapse, at a fiftieth of its size.
 
-AGENTS = Workload("coding-agents", length_scale=0.02, block_size=16)
-USERS = Load(users=24, seconds=3600, warm_up_seconds=900)
-SLOW = REFERENCE._replace(
-    step=0.1, weights=0.7, per_token=4e-3, per_pair=3.75e-6, per_context=8.5e-5
-)
-
 
 def overloaded(agent, load=USERS, speed=1.0, **more):
     timing = Timing(
         "batched", costs=SLOW.scaled(1 / speed), max_num_seqs=64, max_num_batched_tokens=160
     )
-    engine = served(agent, generate(AGENTS, 0, timing=timing), timing, 18_000, load=load, **more)
+    engine = served(
+        agent, generate(AGENTS, 0, timing=timing), timing, POOL_TOKENS, load=load, **more
+    )
     counted, columns = service_of(engine, load, Slo())
     return columns | patience_of(engine, counted)
 
 
-@pytest.mark.parametrize("agent", ["auto", "lru+reserve", "lru+cap", "lru+aimd"])
+@pytest.mark.parametrize(
+    "agent", ["auto", "lru+reserve", "lru+cap", "lru+aimd", "lru+thunder_agent"]
+)
 def test_holding_cures_the_collapse_and_starves_no_user(agent):
     stock, ours = overloaded("lru"), overloaded(agent)
     assert ours["turns"] > 1.8 * stock["turns"] and ours["fewest_turns"] >= stock["fewest_turns"]
@@ -364,6 +340,8 @@ def test_parameters_reach_an_admission_policy_from_every_place():
         ({"agents": ["lru+aimd(low=0.9,high=0.1)"]}, "low must be at most high"),
         ({"arms": "serving", "parameters": {"reserve": {"seconds": 5}}}, "gives its own seconds"),
         ({"agents": ["lru+says(answer=false)"]}, "Says.pick must return an index"),
+        ({"max_hold": "long"}, "max_hold must be auto or a number of seconds"),
+        ({"agents": ["lru+reserve(share=2)"]}, "share must be between 0 and 1"),
         ({"max_hold": -1}, "max_hold must be 0 or more"),
         ({"load": {"timeout": 0}}, "load.timeout must be above 0"),
         ({"load": {"retries": 5}}, "load.retries needs load.timeout"),

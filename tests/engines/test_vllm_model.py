@@ -97,6 +97,11 @@ class TestEngine:
             assert answers(engine, lambda: command(plugin, policy=next(turns)))[0] == stock
             assert command(plugin)["admission"]["held_requests"] > 0
 
+        with plugged(engine, selector="lru+drip(tokens=7)") as plugin:
+            gate, paced = plugin.admission_hooks.gate.compiled, []
+            assert answers(engine, lambda: paced.append(gate.paced.count()))[0] == stock
+            assert any(paced)
+
         # The control: if a victim kept its hash, a later hit would read another prompt's KV.
         def keep_the_hash(block):
             block.reset_hash()

@@ -13,3 +13,9 @@ class HoldAll(AdmissionPolicy):
     def pick(self, waiting, server):
         self.seen.append((waiting, server))
         return -1
+
+
+@register_admission("watcher")
+class Watcher(HoldAll):
+    def pick(self, waiting, server):
+        return super().pick(waiting, server) + 1

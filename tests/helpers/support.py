@@ -5,6 +5,7 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
+import drip  # noqa: F401
 import numpy as np
 
 from wakman.admission_config import AdmissionConfig
@@ -36,7 +37,7 @@ ADMITTING = [
     for name in ("fcfs", "cached_first", "least_work", "cap(limit=2)", "newest(patience=0.1)")
 ]
 ADMITTING += ["arc+aimd(period=1)", "return_time+reserve(seconds=2,slo=0.1)"]
-ADMITTING += ["lru+thunder_agent(seconds=1)"]
+ADMITTING += ["lru+thunder_agent(seconds=1)", "lru+drip"]
 PAPER = parse_arms("paper")
 SERIAL, PACED = Timing("serial"), Timing("paced")
 

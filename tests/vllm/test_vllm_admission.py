@@ -89,7 +89,7 @@ class TestInOrderOfArrival:
             clock.now = 40
             assert run_for(vllm) == [name]
             assert command(plugin)["admission"] | {"tallies": 0} == {
-                "tallies": 0,
+                **{"tallies": 0, "bound_seconds": 40},
                 **{"max_hold": 40, "holding": 0, "holding_tokens": 0, "longest_hold_seconds": 0},
                 **{"held_requests": 1, "held_seconds": 40, "overdue_requests": 1},
             }
@@ -175,9 +175,9 @@ class TestInOrderOfArrival:
     @pytest.mark.parametrize(
         ("settings", "remedy"),
         [
-            ({"mode": "observe"}, "restart with WAKMAN_ARMS=serving"),
+            ({"mode": "observe"}, "set admission to true, or start with WAKMAN_ARMS=serving"),
             ({"mode": "observe", "arms": "serving"}, "set the mode to manage"),
-            ({"selector": "lru+fcfs"}, "Admission is on. Raise WAKMAN_MAX_HOLD, or add capacity"),
+            ({"selector": "lru+fcfs"}, "Admission is on. Raise max_hold, or add capacity"),
         ],
     )
     def test_overload_is_named_with_what_admission_would_do(self, vllm, settings, remedy):
