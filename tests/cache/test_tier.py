@@ -6,6 +6,7 @@ from support import (
     ADMITTING,
     HYBRIDS,
     PACED,
+    PLANNED,
     POLICIES,
     SERIAL,
     read_csv,
@@ -16,6 +17,7 @@ from support import (
 )
 
 from wakman.cache.integrity import check_integrity
+from wakman.cache.layout import FULL, Group, plan_layout, tier_obstacle
 from wakman.engines.sim_engine import SimEngine
 from wakman.envs import Costs, CpuTier, Load, PolicySwitchEnv, Slo, Timing
 from wakman.errors import WakmanError
@@ -66,8 +68,11 @@ def test_a_load_takes_its_time_and_holds_up_no_other_request():
     assert engine.first_token_seconds[2:] == pytest.approx([12 * 0.1 + 0.011, 0.015], abs=0.006)
 
 
-@pytest.mark.parametrize("seed", range(12))
-def test_under_random_switches_every_request_ends_and_no_block_stays_held(seed):
+LAYOUTS = [*HYBRIDS, *(layout for layout in PLANNED.values() if not tier_obstacle(layout))]
+
+
+@pytest.mark.parametrize(("seed", "layout"), list(enumerate([FULL] * 12 + LAYOUTS * 3)))
+def test_under_random_switches_every_request_ends_and_no_block_stays_held(seed, layout):
     rng, engine, now = np.random.default_rng(seed), SimEngine(), 0.0
     costs = Costs(0.002, 0.004, 4e-4, 1e-6, 1e-5, per_loaded=rng.choice([0, 1e-4, 1e-2]))
     timing = Timing("batched", costs=costs, max_num_seqs=seed % 6 + 1, max_num_batched_tokens=70)
@@ -76,11 +81,12 @@ def test_under_random_switches_every_request_ends_and_no_block_stays_held(seed):
         [*POLICIES, *ADMITTING],
     )
     load, tier = Load(timeout=1.5) if seed % 2 else Load(), CpuTier(16 * rng.integers(24, 200))
-    engine.reset(trace, spec_of(48 * 16, timing, load=load, max_hold=2.5, tier=tier))
+    engine.reset(trace, spec_of(48 * 16, timing, layout, load=load, max_hold=2.5, tier=tier))
     while not engine.done:
         engine.switch(parse_arms(arms)[rng.integers(len(arms))], warm=rng.random() < 0.8)
         engine.advance(now := now + 1)
-    assert np.isfinite(engine.waiting.progress["finished"]).all() and engine.cpu_hit_tokens.any()
+    assert np.isfinite(engine.waiting.progress["finished"]).all()
+    assert engine.cpu_hit_tokens.any() or layout != FULL
     assert np.all(engine.hit_tokens + engine.cpu_hit_tokens <= trace.prompt_tokens)
     for table in (engine.pool.table, engine.replicas[0].tier.pool.table):
         check_integrity(table)
@@ -111,6 +117,14 @@ def test_past_the_cliff_the_tiers_own_policy_pays():
 
     assert turns("auto") > 1.1 * turns("auto", Arm("lru"))
     assert turns("lru", Arm("return_time")) > 1.2 * turns("lru")
+
+
+def test_return_time_keeps_the_whole_window_that_a_tier_wants_of_chunked_attention():
+    layout = plan_layout([*[Group("chunked", 16, 128)] * 3, Group("full", 16)])
+    trace = generate(Workload("coding-agents", length_scale=0.02, block_size=16), 0)
+    engine = run("return_time", trace, 4096, CpuTier(6144), layout=layout)
+    cached = engine.hit_tokens.sum() + engine.cpu_hit_tokens.sum()
+    assert cached > 0.93 * trace.prompt_tokens.sum()  # LRU has 0.82.
 
 
 def drifting_prompts():
@@ -188,7 +202,6 @@ def test_compare_reports_the_tiers_hits_and_counts_them_as_saved_prefill(tmp_pat
         ("cache.cpu_gib=1 cache.cpu_tokens=5", "not both"),
         ("cache.cpu_policy=lru", "needs a tier"),
         ("cache.cpu_tokens=999999 cache.cpu_policy=auto", "cache.cpu_policy"),
-        ("cache.cpu_tokens=999999 cache=paper", "one group"),
         ("cache.cpu_tokens=999999 agents=[belady]", "no CPU tier"),
     ],
 )
@@ -199,7 +212,8 @@ def test_a_tier_that_cannot_be_is_refused_with_the_cause(words, cause, tmp_path,
 
 
 def test_the_environment_refuses_a_tier_that_it_cannot_model():
-    with pytest.raises(WakmanError, match="one group"):
-        PolicySwitchEnv(layout=HYBRIDS[1], tier=CpuTier(10**6))
+    for name, cause in {"states alone": "no full attention", "a larger window": "smaller"}.items():
+        with pytest.raises(WakmanError, match=cause):
+            PolicySwitchEnv(layout=PLANNED[name], tier=CpuTier(10**6))
     with pytest.raises(WakmanError, match="tier must be a CpuTier"):
         PolicySwitchEnv(tier=10**6)

@@ -212,7 +212,7 @@ class TestPlugin:
     def test_after_a_fault_in_the_tier_both_tiers_go_on_as_stock(self, vllm, monkeypatch):
         with logged() as lines, plugged(vllm, selector="arc") as plugin:
             serve(vllm, *(prompt(name, 10) for name in range(20)))
-            monkeypatch.setattr(plugin.tier, "offer", None)
+            monkeypatch.setattr(plugin.tier, "take", None)
             serve(vllm, *(prompt(name, 10) for name in range(20, 40)))
             assert command(plugin)["mode"] == "fallback" and "fell back" in lines[0]
             assert tier_policy_of(vllm.scheduler).hooks is None

@@ -150,6 +150,13 @@ class Groups:
             count += rules.blocks_to_admit(spec, hit, tokens, step_tokens)
         return count
 
+    def blocks_to_load(self, hit: int, loaded: int) -> int:
+        count = 0
+        for spec in self.specs:
+            first = max(hit // spec["size"], rules.skipped_blocks(spec, loaded))
+            count += blocks_for(spec, loaded) - first
+        return count
+
     @subroutine
     def most_blocks(self, hit: int, tokens: int, step_tokens: int) -> int:
         """Return the most blocks that a request holds at once, beside those of its hit."""

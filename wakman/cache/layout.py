@@ -173,6 +173,17 @@ def is_alike(layout: Layout, other: Layout, block_size: int) -> bool:
     return sorted(groups_in(layout, block_size)) == sorted(groups_in(other, block_size))
 
 
+def tier_obstacle(layout: Layout) -> str:
+    """Describe a cache for which we have no model of a CPU tier, or return an empty string."""
+    groups = layout.groups if isinstance(layout, PlannedLayout) else groups_in(layout, 1)
+    sizes = {group.block_size for group in groups if group.kind == "full"}
+    if not sizes:
+        return "a cache with no full attention"
+    if min(sizes) < max(group.block_size for group in groups):
+        return "a cache in which full attention has smaller blocks than another group"
+    return ""
+
+
 def numbering(groups: tuple[Group, ...]) -> list[int]:
     """Return the groups' indices in our order: full attention first, and then larger blocks first.
 

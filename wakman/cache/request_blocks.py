@@ -48,6 +48,13 @@ def begin(groups: Groups, own: RequestBlocks, hit: int, junction: int) -> None:
     own["tip"] = own["checkpoint"] = own["pinned"] = 0
 
 
+@jitable
+def plan_load(groups: Groups, own: RequestBlocks, loaded: int, junction: int) -> None:
+    """Note what a CPU tier adds to a hit, before `claim`. A load passes over windows and states."""
+    own["slid"], own["slides_at"] = loaded, groups.next_slide(loaded)
+    own["junction"] = max(own["junction"], junction)
+
+
 @subroutine
 def fits(pool: CompiledPool, chains: Int32s, own: RequestBlocks, blocks: int) -> bool:
     """Tell whether this many blocks would still be free once a hit is claimed."""
@@ -139,7 +146,7 @@ def _grow_each(
     groups = pool.groups
     for group in groups.order:
         spec, chain = groups.specs[group], chains[groups.chain(own, group)]
-        first = first_new_block(spec, own["tokens"], tokens)
+        first = max(first_new_block(spec, own["tokens"], tokens), _first_held(pool, own, group))
         for index in range(blocks_for(spec, own["tokens"]), first):
             chain[index] = NONE
         pool.allocate(chain[first : blocks_for(spec, tokens)], request.now)

@@ -56,9 +56,11 @@ def tokens_to_serve(tokens: int, block_size: int, layout: Layout, step_tokens: i
     return max(Shape(blocks, size, layout).cache_tokens, size)
 
 
-def shape_of(cache_tokens: int, block_size: int, layout: Layout) -> Shape:
+def shape_of(
+    cache_tokens: int, block_size: int, layout: Layout, key: str = "cache.tokens"
+) -> Shape:
     """Return the pool that has these tokens for each group."""
-    blocks, groups = pool_blocks(cache_tokens, block_size), group_count(layout)
+    blocks, groups = pool_blocks(cache_tokens, block_size, key), group_count(layout)
     if isinstance(layout, PlannedLayout):  # Planned groups take unequal numbers of blocks.
         return Shape(int(cache_tokens * groups // block_size), block_size, layout)
     return Shape(blocks * groups, block_size, layout)

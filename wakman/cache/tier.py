@@ -7,16 +7,25 @@ the request does not offer its hit on the GPU, so its chain in the tier may have
 vLLM may evict the blocks of a running request, which matters once a reply outlasts the tier's
 turnover. So a request releases its prompt as soon as all of it is offered. When the request ends,
 the blocks that are left become the most recent.
+
+All cache groups share the tier's blocks. Of windows and states, a request offers just those that
+the pool retains. Its chain has every group's blocks, ordered as vLLM's LRU orders them: by their
+last token, and then by vLLM's number for the group.
 """
 
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from wakman.arrays import NONE, Int32s, Int64s
+from wakman.cache import specs as rules
+from wakman.cache.groups import Groups
+from wakman.cache.layout import FULL, Layout, PlannedLayout
 from wakman.cache.policy import Policy, Request
 from wakman.cache.pool import CompiledPool, PolicyFactory, Pool
-from wakman.cache.table import cached_block
+from wakman.cache.specs import CHUNKED, FULL_KIND, STATE, blocks_for
+from wakman.cache.table import cached_at, cached_block, tag_of
 from wakman.jit import gil_kernel, subroutine
 from wakman.jit.structs import Struct
 
@@ -28,7 +37,7 @@ class CpuTier(NamedTuple):
     """A replica's second cache tier, in CPU memory, as vLLM's `OffloadingConnector` keeps it.
 
     Attributes:
-        tokens: The size of the tier, which must hold the longest prompt.
+        tokens: The size of the tier, for each cache group. It must hold the longest prompt.
         policy: The tier's own eviction policy, as an `Arm`. With None, the tier evicts by whichever
             policy governs the GPU's pool.
     """
@@ -49,82 +58,261 @@ class TierShape(NamedTuple):
 NO_TIER = TierShape()
 
 
-class CompiledTier:
-    """A tier as compiled code sees it."""
+@dataclass(slots=True)
+class TierPrompt:
+    """A request's prompt in a tier, for callers in Python."""
 
-    def __init__(self, pool: CompiledPool, exists: bool) -> None:
+    hashes: Int64s
+    chain: Int32s
+    held: int = 0
+    start: int = 0
+    """The tokens that the request found in the two tiers."""
+    junction: int = 0
+
+
+class CompiledTier:
+    """A tier as compiled code sees it.
+
+    A request's `chain` has `lanes` slots for each of the prompt's `hashes`, and starts as all NONE.
+    `held` counts the positions that it has offered.
+    """
+
+    def __init__(self, pool: CompiledPool, layout: Layout, exists: bool) -> None:
         self.pool, self.exists, self.is_stock = pool, exists, np.ones(1, np.bool_)
         self.blocks, self.stored = np.empty((2, pool.table.capacity), np.int32)
-        """Working space, and the positions that the last offer stored."""
+        """Working space. After `take`, these start with the new blocks and their indices."""
+        self.groups = Groups(layout, pool.table.block_size)
+        specs, order = self.groups.specs, self.groups.order
+        groups = np.repeat(np.arange(len(specs)), specs["parts"])
+        parts = np.arange(len(groups)) - specs["lane"][groups]
+        lanes = np.lexsort((np.argsort(order)[groups], (parts + 1) * specs["size"][groups]))
+        self.places = np.argsort(lanes)
+        """Where each lane's block stands among those of its position."""
+        following = specs["parts"][groups] - 1 - parts
+        self.tags = np.array([*map(tag_of, groups, following)], np.int64)[lanes]
+        self.needs = -(-(specs["reach"] + (specs["kind"] != STATE)) // specs["size"])
+        """The blocks that must end a load. Unlike the pool, the tier wants a whole window."""
+        self.lookups = order[np.argsort(-self.needs[order], kind="stable")]
 
-    def reach(self, hashes: Int64s, end: int) -> int:
-        """Return the end of the run of cached blocks that starts at the position `end`."""
-        while end < len(hashes) and cached_block(self.pool.table, hashes[end], 0) != NONE:
-            end += 1
-        return end
+    @subroutine
+    def reach(self, hashes: Int64s, hit: int, tokens: int) -> tuple[int, int]:
+        """Return where a load after a hit in the pool would end, and its junction.
+
+        The junction is where the full groups alone would have ended the load, or 0 if no further.
+        """
+        groups, table = self.groups, self.pool.table
+        most = min(tokens - groups.has_windows(), len(hashes) * groups.unit)
+        if groups.state != NONE:
+            most = most // groups.unit * groups.unit
+        if most - hit < groups.unit:
+            return hit, 0
+        for group in range(groups.full):
+            end = hit // groups.unit
+            while end * groups.unit < most and cached_block(table, hashes[end], group) != NONE:
+                end += 1
+            most = min(most, end * groups.unit)
+        junction, before = most, NONE
+        while hit < most != before:  # If a group shortens the load, the rest are asked again.
+            before = most
+            for group in self.lookups[: groups.total * groups.has_windows()]:
+                if group >= groups.full:
+                    most = self._last_window(hashes, group, hit, most)
+        return most, junction if junction > most else 0
+
+    def _last_window(self, hashes: Int64s, group: int, hit: int, most: int) -> int:
+        """Return the end of a group's last run of blocks that is long enough, or joins the hit."""
+        spec = self.groups.specs[group]
+        end = index = blocks_for(spec, most)
+        while index > max(end - self.needs[group], hit // spec["size"]):
+            index -= 1
+            if cached_at(self.pool.table, hashes, group, index) == NONE:
+                end = index
+        most = min(most, end * spec["size"])
+        return most if most - hit >= spec["size"] else hit
+
+    @subroutine
+    def load(
+        self, chain: Int32s, hashes: Int64s, held: int, hit: int, loaded: int, request: Request
+    ) -> int:
+        """Hold the blocks that a load reads. Return the new `held`."""
+        groups, reached = self.groups, held
+        for group in groups.order:
+            spec = groups.specs[group]
+            start, first = held, hit // spec["size"]
+            if group >= groups.full:
+                start = first = max(first, rules.skipped_blocks(spec, loaded))
+            end = min(blocks_for(spec, loaded), len(hashes) * spec["parts"])
+            end, _ = self.take(chain, hashes, group, start, first, end, request)
+            reached = reached if group else end
+        return self.settle(chain, reached, request)
 
     @subroutine
     def offer(
-        self, chain: Int32s, hashes: Int64s, held: int, first: int, request: Request
-    ) -> tuple[int, int]:
-        """Extend a chain of `held` blocks over `hashes`. Return its length, and the blocks stored.
+        self,
+        chain: Int32s,
+        hashes: Int64s,
+        held: int,
+        start: int,
+        end: int,
+        junction: int,
+        request: Request,
+    ) -> int:
+        """Offer a prompt as far as the chunk from `start` to `end`. Return the new `held`."""
+        groups, reached = self.groups, held
+        for turn in range(2 * groups.total):  # vLLM hands over a step's states first.
+            group = groups.order[turn % groups.total]
+            spec = groups.specs[group]
+            if (spec["kind"] == STATE) != (turn < groups.total):
+                continue
+            last = min(end // spec["size"], len(hashes) * spec["parts"])
+            if spec["kind"] == FULL_KIND:
+                last, _ = self.take(chain, hashes, group, held, held, last, request)
+                reached = reached if group else last
+                continue
+            first = max(held * spec["parts"], rules.skipped_blocks(spec, start))
+            if spec["kind"] == STATE:
+                first = start // spec["size"]
+            while first < last:
+                stop = first
+                while stop < last and self._is_kept(group, stop, start, end, junction, request):
+                    stop += 1
+                if stop > first:
+                    self.take(chain, hashes, group, first, first, stop, request)
+                first = stop + 1
+        return self.settle(chain, reached, request)
 
-        Missing blocks from `first` on are stored, as far as there is room. Our policies count the
-        blocks before `first` as hits, though vLLM's LRU ignores them.
+    @subroutine
+    def offer_rest(
+        self, chain: Int32s, hashes: Int64s, held: int, start: int, junction: int, request: Request
+    ) -> int:
+        """Offer all of a prompt that is computed from `start`, in the chunks that it would have."""
+        groups, most, prompt = self.groups, self.groups.step_tokens, request.prompt_tokens
+        start = max(min(start, prompt - 1), 0)
+        while start < prompt:
+            chunk = min(prompt - start, most)
+            end = start + (groups.cut_chunk(start, chunk, junction, request, most) or chunk)
+            held, start = self.offer(chain, hashes, held, start, end, junction, request), end
+        return held
+
+    def _is_kept(
+        self, group: int, index: int, start: int, end: int, junction: int, request: Request
+    ) -> bool:
+        groups = self.groups
+        spec = groups.specs[group]
+        if spec["kind"] == STATE:  # A chunk leaves a state only at its end, or at a checkpoint.
+            checkpoint = spec["checkpoints"] * groups.checkpoint_in(start, end, request)
+            if (index + 1) * spec["size"] != end:
+                return (index + 1) * spec["size"] == checkpoint
+        elif index < rules.first_new_block(spec, start, end) and index >= blocks_for(spec, start):
+            return False
+        return groups.is_retained(group, index, junction, request.prompt_tokens)
+
+    @subroutine
+    def take(
+        self,
+        chain: Int32s,
+        hashes: Int64s,
+        group: int,
+        start: int,
+        first: int,
+        end: int,
+        request: Request,
+    ) -> tuple[int, int]:
+        """Hold a group's blocks from the index `start` to `end`, as far as there is room.
+
+        Missing blocks from `first` on are stored. Our policies count the blocks before `first` as
+        hits, though vLLM's LRU ignores them. Return the index reached, and the blocks stored.
         """
         table, room = self.pool.table, self.pool.table.free_count()
-        end, known, missing = held, 0, 0
-        while end < len(hashes):
-            is_offered, block = end >= first, NONE
-            if is_offered or not self.is_stock[0]:
-                block = cached_block(table, hashes[end], 0)
-            room -= is_offered if block == NONE else table.refs[block] == 0
-            if room < 0:
-                break
-            if block != NONE:
-                self.blocks[known], known = block, known + 1
-            elif is_offered:
-                self.stored[missing], missing = end, missing + 1
-            chain[end], end = block, end + 1
+        if self.groups.specs[group]["kind"] == CHUNKED:  # The next lookup will want these too.
+            start = max(first - self.needs[group], 0)
+        reached, known, missing = start, 0, 0
+        while reached < end:
+            slot, is_offered = self._slot(group, reached), reached >= first
+            if chain[slot] == NONE and (is_offered or not self.is_stock[0]):
+                block = cached_at(table, hashes, group, reached)
+                room -= is_offered if block == NONE else table.refs[block] == 0
+                if room < 0:
+                    break
+                if block != NONE:
+                    self.blocks[known], known = block, known + 1
+                elif is_offered:
+                    self.stored[missing], missing = reached, missing + 1
+                chain[slot] = block
+            reached += 1
         self.pool.claim(self.blocks[:known], True, request)
         self.pool.allocate(self.blocks[:missing], request.now)
-        start = 0
-        for index in range(missing):
-            chain[self.stored[index]] = self.blocks[index]
-            if index + 1 == missing or self.stored[index + 1] != self.stored[index] + 1:
-                position: Any = np.int64(self.stored[start])
-                self.pool.store(self.blocks[start : index + 1], hashes, 0, position, request)
-                start = index + 1
-        if held < end == request.prompt_tokens // table.block_size:
-            self._release_held(chain[:end], request)
-        return end, missing
+        run = 0
+        for place in range(missing):
+            chain[self._slot(group, self.stored[place])] = self.blocks[place]
+            if place + 1 == missing or self.stored[place + 1] != self.stored[place] + 1:
+                index: Any = np.int64(self.stored[run])
+                self.pool.store(self.blocks[run : place + 1], hashes, group, index, request)
+                run = place + 1
+        return reached, missing
+
+    def _slot(self, group: int, index: int) -> int:
+        spec, lanes = self.groups.specs[group], self.groups.lanes
+        if spec["parts"] == 1:
+            return index * lanes + self.places[spec["lane"]]
+        return index // spec["parts"] * lanes + self.places[spec["lane"] + index % spec["parts"]]
+
+    def settle(self, chain: Int32s, held: int, request: Request) -> int:
+        """Release a prompt if all of it is offered. Return `held`."""
+        if held == request.prompt_tokens // self.groups.unit:
+            self._release_by_group(chain, request)
+        return held
 
     @subroutine
     def release(self, chain: Int32s, hashes: Int64s, request: Request) -> None:
-        count, number = 0, request.number
-        for position in range(len(chain)):
-            if chain[position] == _RELEASED:
-                chain[position] = block = cached_block(self.pool.table, hashes[position], 0)
-                number = NONE  # A predictor must not count this as a second use.
-                if block != NONE:
-                    self.blocks[count], count = block, count + 1
+        """End a request, and leave its chain all NONE."""
+        count, number, lanes = 0, request.number, self.groups.lanes
+        for position in range(len(hashes)):
+            for slot in range(position * lanes, (position + 1) * lanes):
+                if chain[slot] == _RELEASED:
+                    tag = self.tags[slot - position * lanes]
+                    chain[slot] = block = cached_block(self.pool.table, hashes[position], tag)
+                    number = NONE  # A predictor must not count this as a second use.
+                    if block != NONE:
+                        self.blocks[count], count = block, count + 1
         self.pool.claim(self.blocks[:count], False, request)
         _, now, prompt_tokens, generated_tokens = request
-        self._release_held(chain, Request(number, now, prompt_tokens, generated_tokens))
+        request = Request(number, now, prompt_tokens, generated_tokens)
+        if self.is_stock[0] and number == NONE:
+            self._release_in_order(chain, request)
+        else:
+            self._release_by_group(chain, request)
+        chain[:] = NONE
 
     @subroutine
-    def _release_held(self, chain: Int32s, request: Request) -> None:
-        count = 0
-        for position in range(len(chain)):
-            if chain[position] >= 0:
-                self.blocks[count], count, chain[position] = chain[position], count + 1, _RELEASED
-        self.pool.release(self.blocks[:count], request)
+    def _release_by_group(self, chain: Int32s, request: Request) -> None:
+        groups = self.groups
+        for group in groups.order:
+            count = 0
+            for index in range(len(chain) // groups.lanes * groups.specs[group]["parts"]):
+                slot = self._slot(group, index)
+                if chain[slot] >= 0:
+                    self.blocks[count], count, chain[slot] = chain[slot], count + 1, _RELEASED
+            self.pool.release(self.blocks[:count], request)
+
+    @subroutine
+    def _release_in_order(self, chain: Int32s, request: Request) -> None:
+        """Release a chain from its tail. A policy must get one group's blocks at a time."""
+        group, end = self.pool.table.group, 0
+        for block in chain:
+            if block >= 0:
+                self.blocks[end], end = block, end + 1
+        for first in range(end - 1, -1, -1):
+            if not first or group[self.blocks[first - 1]] != group[self.blocks[first]]:
+                self.pool.release(self.blocks[first:end], request)
+                end = first
 
 
 class Tier:
     """Owns a CPU tier and switches its policy, starting from `stock`, the class of LRU.
 
-    A capacity of 0 stands for no tier. A `pinned` policy stays through every switch.
+    `capacity` counts the blocks of all groups, and 0 stands for no tier. A `pinned` policy stays
+    through every switch. The other methods are those of `CompiledTier`.
     """
 
     def __init__(
@@ -133,11 +321,12 @@ class Tier:
         block_size: int,
         stock: type[Policy],
         pinned: PolicyFactory | None = None,
+        layout: Layout = FULL,
     ) -> None:
         ghost_pools = 0 if pinned is stock else _GHOST_POOLS
-        self.pool = Pool(max(capacity, 1), block_size, stock, ghost_pools)
-        self.compiled, self._stock = CompiledTier(self.pool.compiled, capacity > 0), stock
-        self._struct: Any = Struct(self.compiled)
+        self.pool = Pool(max(capacity, 1), block_size, stock, ghost_pools, _as_looked_up(layout))
+        self.compiled, self._stock = CompiledTier(self.pool.compiled, layout, capacity > 0), stock
+        self.struct: Any = Struct(self.compiled)
         self._is_pinned = False
         if pinned:
             self.switch(pinned, 0.0)
@@ -152,56 +341,112 @@ class Tier:
             self.pool.switch(policy, now, warm)
             self.compiled.is_stock[0] = type(self.pool.policy) is self._stock
 
-    def reach(self, hashes: Int64s, end: int) -> int:
-        return _reach(self._struct, hashes, end)
+    def new_prompt(self, hashes: Int64s) -> TierPrompt:
+        return TierPrompt(hashes, np.full(len(hashes) * self.compiled.groups.lanes, NONE, np.int32))
 
-    def find(self, hashes: Int64s) -> Int32s:
-        """Return the block that caches each hash, or NONE."""
-        _find(self._struct, hashes, blocks := np.empty(len(hashes), np.int32))
-        return blocks
+    def load(self, own: TierPrompt, hit: int, request: Request) -> int:
+        """Load what the tier has beyond a hit in the pool. Return the tokens loaded."""
+        own.start, own.junction, own.held = self.pool.run(
+            _load, self.struct, own.chain, own.hashes, hit, *request
+        )
+        return own.start - hit
 
-    def offer(
-        self, chain: Int32s, hashes: Int64s, held: int, first: int, request: Request
-    ) -> tuple[int, Int32s]:
-        """Return the chain's new length, and the positions that were stored."""
-        end, count = self.pool.run(_offer, self._struct, chain, hashes, held, first, *request)
-        return end, self.compiled.stored[:count]
+    def offer_rest(self, own: TierPrompt, request: Request) -> None:
+        where = own.held, own.start, own.junction
+        own.held = self.pool.run(_offer_rest, self.struct, own.chain, own.hashes, *where, *request)
 
-    def release(self, chain: Int32s, hashes: Int64s, request: Request) -> None:
-        self.pool.run(_release, self._struct, chain, hashes, *request)
+    def take(
+        self, own: TierPrompt, group: int, start: int, first: int, end: int, request: Request
+    ) -> tuple[int, Int32s, Int32s]:
+        """Return the index reached, and the indices and the blocks that were stored."""
+        reached, count = self.pool.run(
+            _take, self.struct, own.chain, own.hashes, group, start, first, end, *request
+        )
+        return reached, self.compiled.stored[:count], self.compiled.blocks[:count]
+
+    def settle(self, own: TierPrompt, request: Request) -> None:
+        self.pool.run(_settle, self.struct, own.chain, own.held, *request)
+
+    def release(self, own: TierPrompt, request: Request) -> None:
+        self.pool.run(_release, self.struct, own.chain, own.hashes, *request)
 
     def compile(self) -> None:
         """Compile the kernels with empty calls, so that no request waits for the compiler."""
-        chain, hashes, nobody = np.empty(0, np.int32), np.empty(0, np.int64), Request(0, 0.0, 0, 0)
-        self.offer(chain, hashes, 0, self.reach(hashes, 0), nobody)
-        self.release(chain, hashes, nobody)
-        self.pool.discard(self.find(hashes))
+        own, nobody = self.new_prompt(np.empty(0, np.int64)), Request(0, 0.0, 0, 0)
+        self.load(own, 0, nobody)
+        self.offer_rest(own, nobody)
+        self.take(own, 0, 0, 0, 0, nobody)
+        self.settle(own, nobody)
+        self.release(own, nobody)
+        self.pool.discard(own.chain)
+
+
+def _as_looked_up(layout: Layout) -> Layout:
+    """Return the layout that a tier's policy sees. There, local chunks are a dense window."""
+    if not isinstance(layout, PlannedLayout) or all(g.kind != "chunked" for g in layout.groups):
+        return layout
+    groups = (g._replace(kind="window") if g.kind == "chunked" else g for g in layout.groups)
+    return PlannedLayout(tuple(groups), dense=True)
 
 
 @gil_kernel
-def _reach(tier: CompiledTier, hashes: Int64s, end: int) -> int:
-    return tier.reach(hashes, end)
+def _load(
+    tier: CompiledTier,
+    chain: Int32s,
+    hashes: Int64s,
+    hit: int,
+    number: int,
+    now: float,
+    prompt: int,
+    reply: int,
+) -> tuple[int, int, int]:
+    loaded, junction = tier.reach(hashes, hit, prompt)
+    if loaded == hit:
+        return hit, junction, 0
+    held: Any = np.int64(0)
+    request = Request(number, now, prompt, reply)
+    return loaded, junction, tier.load(chain, hashes, held, hit, loaded, request)
 
 
 @gil_kernel
-def _find(tier: CompiledTier, hashes: Int64s, out: Int32s) -> None:
-    for index in range(len(hashes)):
-        out[index] = cached_block(tier.pool.table, hashes[index], 0)
-
-
-@gil_kernel
-def _offer(
+def _offer_rest(
     tier: CompiledTier,
     chain: Int32s,
     hashes: Int64s,
     held: int,
+    start: int,
+    junction: int,
+    number: int,
+    now: float,
+    prompt: int,
+    reply: int,
+) -> int:
+    request = Request(number, now, prompt, reply)
+    return tier.offer_rest(chain, hashes, held, start, junction, request)
+
+
+@gil_kernel
+def _take(
+    tier: CompiledTier,
+    chain: Int32s,
+    hashes: Int64s,
+    group: int,
+    start: int,
     first: int,
+    end: int,
     number: int,
     now: float,
     prompt: int,
     reply: int,
 ) -> tuple[int, int]:
-    return tier.offer(chain, hashes, held, first, Request(number, now, prompt, reply))
+    return tier.take(chain, hashes, group, start, first, end, Request(number, now, prompt, reply))
+
+
+@gil_kernel
+def _settle(
+    tier: CompiledTier, chain: Int32s, held: int, number: int, now: float, prompt: int, reply: int
+) -> None:
+    tier.settle(chain, held, Request(number, now, prompt, reply))
 
 
 @gil_kernel

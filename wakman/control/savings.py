@@ -28,14 +28,15 @@ class Savings:
     def __init__(
         self, shape: Shape, breakdown: Breakdown | None = None, cpu_blocks: int | None = 0
     ) -> None:
-        self.shadow = Shadows(Pool(shape.capacity, shape.block_size, Lru, 0, shape.layout))
+        self._tier = TierShadow(shape._replace(capacity=cpu_blocks)) if cpu_blocks else None
+        pool = Pool(shape.capacity, shape.block_size, Lru, 0, shape.layout)
+        self.shadow = Shadows(pool, tiers=[self._tier.tier] if self._tier else [])
         self._feeder, self._breakdown = Feeder(), breakdown
         self._prompt_tokens = self._hit_tokens = self._lru_hit_tokens = 0
         self._by_arm: dict[str, Counter[str]] = {}
         self.prefill: PrefillAccount | None = None
         """A server sets this. A guard alone has no use for it."""
         self._is_known = cpu_blocks is not None
-        self._tier = TierShadow(cpu_blocks, shape.block_size) if cpu_blocks else None
         self._loaded_tokens = self._lru_loaded_tokens = 0
 
     def count(

@@ -18,7 +18,6 @@ from wakman.cache.layout import Layout, PlannedLayout
 from wakman.cache.pool import PolicyFactory
 from wakman.cache.size import (
     ample_blocks,
-    pool_blocks,
     replayed_block_size,
     shape_of,
     tokens_to_serve,
@@ -139,10 +138,12 @@ class Engine(ABC):
 
     @property
     def cpu_blocks(self) -> int:
+        """The CPU tier's blocks, of all groups together."""
         if not self.config.tier:
             return 0
         tokens = whole_number("cache.cpu_tokens", self.config.tier.tokens)
-        return pool_blocks(tokens, self.shape.block_size, "cache.cpu_tokens")
+        size, layout = self.shape.block_size, self.config.layout
+        return shape_of(tokens, size, layout, "cache.cpu_tokens").capacity
 
     @property
     def tier_shape(self) -> TierShape:
@@ -183,7 +184,7 @@ class Engine(ABC):
         if not (tier := self.config.tier):
             return
         longest, size = self.clients.longest_prompt, self.shape.block_size
-        if tier.tokens < longest // size * size:
+        if self.cpu_blocks < longest // size * self.config.layout.full_groups:
             raise WakmanError(
                 f"the CPU tier of {tier.tokens:,} tokens is smaller than a request, whose "
                 f"prompt has {longest:,}; a tier holds a copy of the pool's prompts, so make it "

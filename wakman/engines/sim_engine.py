@@ -95,7 +95,8 @@ class SimEngine(Engine):
         pool = Pool(min(self.shape.capacity, most), size, Lru, ghost_pools, config.layout)
         parts = ReplicaParts(pool)
         if config.tier:
-            parts.tier = Tier(min(self.cpu_blocks, most), size, Lru, config.tier.policy)
+            blocks = min(self.cpu_blocks, most)
+            parts.tier = Tier(blocks, size, Lru, config.tier.policy, config.layout)
         if config.has_gate:
             step_tokens = config.timing.max_num_batched_tokens
             parts.gate = Gate(

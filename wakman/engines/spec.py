@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from wakman.admission_config import AdmissionConfig
-from wakman.cache.layout import FULL, Layout, checked_layout
+from wakman.cache.layout import FULL, Layout, checked_layout, tier_obstacle
 from wakman.cache.tier import CpuTier
 from wakman.errors import WakmanError, check_patience, require_type, whole_number
 from wakman.names import DEFAULT_CACHE_TOKENS
@@ -36,10 +36,8 @@ class ReplicaConfig:
         check_patience(self.guard_seconds)
         if self.tier is not None:
             require_type("tier", self.tier, CpuTier)
-            if self.layout != FULL:
-                raise WakmanError(
-                    "wakman can model a CPU tier only for a cache of one group, with full attention"
-                )
+            if obstacle := tier_obstacle(self.layout):
+                raise WakmanError(f"wakman has no model of a CPU tier for {obstacle}")
         if self.has_gate and not self.timing.batched:
             raise WakmanError(
                 "an admission policy needs timing=batched, in which requests queue, and so does a "

@@ -4,6 +4,8 @@ No byte moves. A store is done at the end of its step, and so is a load unless s
 """
 
 import math
+from collections.abc import Sequence
+from operator import mul
 from typing import Any, NamedTuple
 
 from vllm.distributed.kv_transfer.kv_connector.v1.offloading import common
@@ -19,7 +21,8 @@ class _Copy(NamedTuple):
 
 
 class Copies:
-    def __init__(self) -> None:
+    def __init__(self, block_sizes: Sequence[int]) -> None:
+        self._block_sizes = block_sizes
         self._copies: list[_Copy] = []
         self.store_seconds = 0.0
         """A test may have each store take this long."""
@@ -32,21 +35,22 @@ class Copies:
         """Have every copy end in the next step."""
         self._copies = [copy._replace(due=-math.inf) for copy in self._copies]
 
-    def step(self, metadata: Any, start: float, end: float, seconds_per_block: float) -> Any:
+    def step(self, metadata: Any, start: float, end: float, per_token: float) -> Any:
         """Take the connector's metadata for a step, and return its worker's output."""
         stored = start + self.store_seconds
         if isinstance(metadata, common.OffloadingConnectorMetadata):
             report: Any = common.OffloadingWorkerMetadata
             self._copies += [_Copy(stored, number, []) for number in metadata.store_jobs]
             for number, job in metadata.load_jobs.items():
-                due = start + seconds_per_block * len(job.dst_spec.block_ids) * (not job.sync)
+                tokens = max(map(mul, job.dst_spec.group_sizes, self._block_sizes))
+                due = start + per_token * tokens * (not job.sync)
                 self._copies.append(_Copy(due, number, [] if job.sync else [job.req_id]))
         elif isinstance(metadata, simple.SimpleCPUOffloadMetadata):
             report = simple.SimpleCPUOffloadWorkerMetadata
             if metadata.store_event >= 0:
                 self._copies.append(_Copy(stored, metadata.store_event, []))
             if metadata.load_event >= 0:
-                due = start + seconds_per_block * len(metadata.load_gpu_blocks)
+                due = start + per_token * min(self._block_sizes) * len(metadata.load_gpu_blocks)
                 self._copies.append(
                     _Copy(due, None, metadata.load_event_to_reqs[metadata.load_event])
                 )

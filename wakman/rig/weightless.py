@@ -81,7 +81,7 @@ class WeightlessExecutor(Executor):
         self.timer, self.copies = _wall_clock_timer(), None
         transfer = self.vllm_config.kv_transfer_config
         if transfer and transfer.kv_connector in _OFFLOADERS:
-            self.copies = Copies()
+            self.copies = Copies([each.block_size for each in self._managers()])
 
     def keep_time(self, clock: Callable[[], float], tick_seconds: float) -> None:
         """Pace replies by this clock, which moves on by `tick_seconds` after each step."""
@@ -142,8 +142,8 @@ class WeightlessExecutor(Executor):
         self._wait = timer.start(scheduler_output) if timer and scheduled else _no_wait
         if self.copies:
             end, per_token = (timer.free_time(), timer.costs.per_loaded) if timer else (now, 0.0)
-            metadata, size = scheduler_output.kv_connector_metadata, self.cache_config.block_size
-            fields["kv_connector_output"] = self.copies.step(metadata, start, end, per_token * size)
+            metadata = scheduler_output.kv_connector_metadata
+            fields["kv_connector_output"] = self.copies.step(metadata, start, end, per_token)
         self._output = ModelRunnerOutput(**fields)
         # After None, vLLM calls `sample_tokens` for the output, except in an empty step.
         return _deliver(None if scheduled else self._output, non_block)

@@ -17,7 +17,7 @@ from wakman.arrays import NONE, Float32s, Floats, Records
 from wakman.cache.events import Events
 from wakman.cache.layout import FULL, Layout, group_count
 from wakman.cache.pool import Pool
-from wakman.cache.size import pool_blocks, shape_of
+from wakman.cache.size import Shape, pool_blocks, shape_of
 from wakman.errors import WakmanError, require_positive, unknown
 from wakman.policies.registry import LRU, Arm, evictions_of
 from wakman.selection import features
@@ -115,13 +115,16 @@ class Monitor:
         self._feeder = Feeder(stride)
         shadowed = evictions_of([LRU, *arms])
         self.shadow_names = [arm.name for arm in shadowed]
-        self.shadows = Shadows(
-            *(Pool(blocks, block_size * stride, arm, layout=layout) for arm in shadowed)
-        )
         in_tier = min(tier_blocks, most) if ample_blocks else tier_blocks
         self.tier_shadows = [
-            TierShadow(in_tier, block_size, arm, stride) for arm in shadowed if in_tier
+            TierShadow(Shape(in_tier, block_size, layout), arm, stride)
+            for arm in shadowed
+            if in_tier
         ]
+        self.shadows = Shadows(
+            *(Pool(blocks, block_size * stride, arm, layout=layout) for arm in shadowed),
+            tiers=[each.tier for each in self.tier_shadows],
+        )
         self._no_lookups = np.empty((len(shadowed), 0), LOOKUP)
         self._shadow_of = np.array([shadowed.index(arm.eviction) for arm in arms])
         self._step = np.zeros(TOTALS + len(arms))

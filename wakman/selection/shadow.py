@@ -4,8 +4,12 @@ Hashes are chained, so every k-th hash names a block k times as large, and a sha
 costs a k-th of the work. A shadow holds a prompt's blocks for as long as the live request does, and
 adds the reply's blocks when the request releases them. A shadow never delays or preempts a request,
 and caches no more of a chain than an event says is computed.
+
+A load from a CPU tier passes over windows and states, which the pool then lacks. So a shadow asks
+its tier how far a load would go. That tier has not yet seen the events of the same feed.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,10 +23,12 @@ from wakman.cache.pool import CompiledPool, Pool
 from wakman.cache.request_blocks import REQUEST_BLOCKS
 from wakman.cache.specs import blocks_for
 from wakman.cache.table import BlockTable
+from wakman.cache.tier import CompiledTier, Tier
 from wakman.errors import InterruptedRunError
 from wakman.jit import jitable, kernel, subroutine
 from wakman.jit.structs import Struct
 from wakman.selection.feed import CARRIED, EVENTS, OWNERS, Feed
+from wakman.simulator.simulation import no_tier
 
 _GROUP = 0
 
@@ -50,8 +56,8 @@ class _Memory(NamedTuple):
 class Shadows:
     """Shadow pools of one layout, which must follow every feed of one `Feeder`, in order."""
 
-    def __init__(self, *pools: Pool) -> None:
-        self.pools, self._followed = pools, 0
+    def __init__(self, *pools: Pool, tiers: Sequence[Tier] = ()) -> None:
+        self.pools, self._tiers, self._followed = pools, tiers, 0
         self._memory, self._spare = self._new_memory(0, 0), self._new_memory(0, 0)
 
     def follow(self, feed: Any) -> Records:
@@ -68,7 +74,8 @@ class Shadows:
         self._memory, self._spare = self._spare, self._memory
         lookups = np.zeros((len(self.pools), events), LOOKUP)
         for shadow, pool in enumerate(self.pools):
-            pool.run(_follow, pool.struct, feed, self._spare, self._memory, shadow, lookups)
+            tier = (self._tiers[shadow] if self._tiers else no_tier()).struct
+            pool.run(_follow, pool.struct, tier, feed, self._spare, self._memory, shadow, lookups)
         self._followed = number
         return lookups
 
@@ -85,7 +92,13 @@ class Shadows:
 
 @kernel
 def _follow(
-    pool: CompiledPool, feed: Feed, earlier: _Memory, memory: _Memory, shadow: int, lookups: Records
+    pool: CompiledPool,
+    tier: CompiledTier,
+    feed: Feed,
+    earlier: _Memory,
+    memory: _Memory,
+    shadow: int,
+    lookups: Records,
 ) -> None:
     chains, blocks_of, size = memory.chains[shadow], memory.blocks_of[shadow], pool.table.block_size
     old_chains, old_blocks_of = earlier.chains[shadow], earlier.blocks_of[shadow]
@@ -105,7 +118,13 @@ def _follow(
             if is_new and shadow == 0:
                 prompt = hashes[: (tokens - 1) // size]
                 _find_known(pool.table, prompt, hit // size, request.now, lookups[shadow, index])
+            loaded = hit
+            if tier.exists and pool.groups.has_windows():
+                loaded = _plan_load(pool, tier, chains, own, hashes, tokens)
             request_blocks.claim(pool, chains, own, is_new, request)
+            if loaded > hit:
+                request_blocks.grow(pool, chains, own, loaded, request)
+                request_blocks.store(pool, chains, own, hashes, loaded, request)
 
         end = min(computed, (len(hashes) + 1) * size - 1)
         # A prompt's last chunk decides which states and windows are cached, so it stays whole.
@@ -134,6 +153,19 @@ def _follow(
             request_blocks.release(
                 pool, chains, own, hashes, behind, event["kind"] == FINISH, request
             )
+
+
+@subroutine
+def _plan_load(
+    pool: CompiledPool, tier: CompiledTier, chains: Int32s, own: Any, hashes: Int64s, tokens: int
+) -> int:
+    """Return where a hit would end with a load from the tier, if the pool has room for that."""
+    hit = own["hit"]
+    loaded, junction = tier.reach(hashes, hit, tokens)
+    if not request_blocks.fits(pool, chains, own, pool.groups.blocks_to_load(hit, loaded)):
+        return hit
+    request_blocks.plan_load(pool.groups, own, loaded, junction)
+    return loaded
 
 
 @jitable

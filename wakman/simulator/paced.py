@@ -60,6 +60,7 @@ class PacedReplica(Replica):
         record, own = self.requests.records[id_], self.requests.blocks_of[id_]
         tokens, hashes = record["tokens"], self.requests.hashes[self._chain(id_)]
         hit = request_blocks.look_up(pool, chains, own, hashes, tokens)
+        loaded = self._plan_load(id_, hit)
         blocks = groups.most_blocks(hit, tokens, groups.step_tokens)
         if not request_blocks.fits(pool, chains, own, blocks):
             self.is_blocked = True
@@ -72,7 +73,7 @@ class PacedReplica(Replica):
         self._log(ADMIT if is_new else RESUME, request, tokens, hit if is_new else 0)
         request_blocks.claim(pool, chains, own, is_new, request)
         if self.tier.exists:
-            self._go_through_tier(id_, hit, request)
+            self._go_through_tier(id_, hit, loaded, request)
         request_blocks.compute(pool, chains, own, hashes, tokens, request)
         # Small blocks fill so much of the pool in a chunk that they cannot wait for the next stop.
         if groups.is_planned and request.generated_tokens + 1 < record["output_tokens"]:
@@ -82,15 +83,22 @@ class PacedReplica(Replica):
         self.decoding.push(id_, self._time_of(id_, self._next_stop(id_)), record["number"])
 
     @subroutine
-    def _go_through_tier(self, id_: int, hit: int, request: Request) -> None:
+    def _go_through_tier(self, id_: int, hit: int, loaded: int, request: Request) -> None:
         """Load what the CPU tier has of a prompt, and store the rest there."""
-        own, loaded = self.requests.blocks_of[id_], self._loadable(id_, hit)
+        record, own = self.requests.records[id_], self.requests.blocks_of[id_]
         self._note_load(id_, loaded - hit)
         if loaded > hit:
             hashes = self.requests.hashes[self._chain(id_)]
-            request_blocks.compute(self.pool, self.requests.chains, own, hashes, loaded, request)
-            self._offer(id_, hit, loaded)
-        self._offer(id_, 0, request.prompt_tokens)
+            self._load(id_, hit, loaded, request)
+            request_blocks.store(self.pool, self.requests.chains, own, hashes, loaded, request)
+        record["tier_blocks"] = self.tier.offer_rest(
+            self.requests.tier_chains[self._tier_chain(id_)],
+            self.requests.hashes[self._prompt(id_)],
+            record["tier_blocks"],
+            loaded,
+            own["junction"],
+            request,
+        )
 
     def _decode(self, id_: int) -> bool:
         """The request has filled its blocks. Return whether its reply is complete."""

@@ -8,6 +8,7 @@ from wakman.cache.events import EVENT
 from wakman.cache.policy import Request
 from wakman.cache.pool import CompiledPool
 from wakman.cache.tier import CompiledTier
+from wakman.jit import subroutine
 from wakman.simulator.requests import Requests
 
 
@@ -44,41 +45,70 @@ class Replica:
         first = self.requests.records[id_]["first_hash"]
         return slice(first, first + self.requests.blocks_of[id_]["room"] - 1)
 
-    def _loadable(self, id_: int, hit_tokens: int) -> int:
+    def _plan_load(self, id_: int, hit: int) -> int:
         """Return where a hit would end with what the CPU tier has, perhaps at the last token."""
         if not self.tier.exists:
-            return hit_tokens
+            return hit
         size, tokens = self.pool.table.block_size, self.requests.records[id_]["tokens"]
         hashes = self.requests.hashes[self._chain(id_)][: tokens // size]
-        return self.tier.reach(hashes, hit_tokens // size) * size
+        loaded, junction = self.tier.reach(hashes, hit, tokens)
+        request_blocks.plan_load(self.pool.groups, self.requests.blocks_of[id_], loaded, junction)
+        return loaded
 
     def _note_load(self, id_: int, tokens: int) -> None:
         record = self.requests.records[id_]
         if record["loaded_tokens"] == NONE:  # A retry may load what its first attempt stored.
             record["loaded_tokens"] = tokens
 
-    def _offer(self, id_: int, first_token: int, tokens: int) -> None:
-        """Offer the CPU tier this stretch of a request's prompt."""
-        record, size = self.requests.records[id_], self.pool.table.block_size
-        hashes = self.requests.hashes[self._chain(id_)]
-        record["tier_blocks"], _ = self.tier.offer(
-            self.requests.tier_chains[self.requests.blocks_of[id_]["base"] :],
-            hashes[: min(tokens, record["prompt_tokens"]) // size],
+    def _prompt(self, id_: int) -> slice:
+        """Return where the hashes of a request's prompt are."""
+        record = self.requests.records[id_]
+        blocks = record["prompt_tokens"] // self.pool.table.block_size
+        return slice(record["first_hash"], record["first_hash"] + blocks)
+
+    def _tier_chain(self, id_: int) -> slice:
+        first, lanes = self.requests.blocks_of[id_]["base"], self.pool.groups.lanes
+        blocks = self.requests.records[id_]["prompt_tokens"] // self.pool.table.block_size
+        return slice(first * lanes, (first + blocks) * lanes)
+
+    @subroutine
+    def _load(self, id_: int, hit: int, loaded: int, request: Request) -> None:
+        """Take the blocks for a load, in the pool and in the CPU tier."""
+        record, own = self.requests.records[id_], self.requests.blocks_of[id_]
+        request_blocks.grow(self.pool, self.requests.chains, own, loaded, request)
+        record["tier_blocks"] = self.tier.load(
+            self.requests.tier_chains[self._tier_chain(id_)],
+            self.requests.hashes[self._prompt(id_)],
             record["tier_blocks"],
-            first_token // size,
+            hit,
+            loaded,
+            request,
+        )
+
+    @subroutine
+    def _offer(self, id_: int, start: int, end: int) -> None:
+        """Offer the CPU tier a request's prompt, as far as this chunk."""
+        record = self.requests.records[id_]
+        record["tier_blocks"] = self.tier.offer(
+            self.requests.tier_chains[self._tier_chain(id_)],
+            self.requests.hashes[self._prompt(id_)],
+            record["tier_blocks"],
+            start,
+            end,
+            self.requests.blocks_of[id_]["junction"],
             self._view(id_, record["tokens"]),
         )
 
     def _leave_tier(self, id_: int, request: Request) -> None:
-        record = self.requests.records[id_]
-        if record["tier_blocks"]:
-            chain = self.requests.tier_chains[self.requests.blocks_of[id_]["base"] :]
-            hashes = self.requests.hashes[self._chain(id_)]
-            self.tier.release(chain[: record["tier_blocks"]], hashes, request)
-            record["tier_blocks"] = 0
+        if self.tier.exists:
+            chain = self.requests.tier_chains[self._tier_chain(id_)]
+            self.tier.release(chain, self.requests.hashes[self._prompt(id_)], request)
+            self.requests.records[id_]["tier_blocks"] = 0
 
     def _let_go(self, id_: int, computed: int, is_complete: bool, request: Request) -> None:
         chains, own = self.requests.chains, self.requests.blocks_of[id_]
+        if is_complete and self.tier.exists:  # vLLM does this for any connector.
+            request_blocks.slide(self.pool, chains, own, computed, request)
         request_blocks.release(
             self.pool,
             chains,

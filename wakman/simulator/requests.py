@@ -23,7 +23,7 @@ REQUEST = np.dtype(
         ("decoding_since", np.float64),
         ("loaded_tokens", np.int64),  # From the CPU tier, at its very first admission, or NONE.
         ("loaded_at", np.float64),  # When its last load ends.
-        ("tier_blocks", np.int64),  # The length of its chain in that tier.
+        ("tier_blocks", np.int64),  # The positions of its prompt that it has offered that tier.
         ("session", np.int64),  # As the gate takes it.
         ("priority", np.int64),
         ("rank", np.float64),  # That of its priority among the trace's, which a float keeps exact.
@@ -61,7 +61,8 @@ def requests_of(trace: Trace, timing: Timing, lanes: int, has_tier: bool = False
     if not timing.serial:  # Requests overlap, so each needs room of its own.
         blocks_of["base"] = trace.offsets[:-1] + np.arange(len(trace))
         width = len(trace.hashes) + len(trace)
-    chains, tier_chains = np.empty(lanes * width, np.int32), np.empty(has_tier * width, np.int32)
+    chains = np.empty(lanes * width, np.int32)
+    tier_chains = np.full(has_tier * lanes * width, NONE, np.int32)
     return Requests(
         records, blocks_of, trace.hashes, chains, tier_chains, prefill_seconds, by_priority
     )

@@ -5,7 +5,9 @@ import math
 import numpy as np
 
 from wakman.arrays import Int64s
-from wakman.jit import jitable
+from wakman.cache.groups import Groups
+from wakman.cache.policy import Request
+from wakman.jit import jitable, subroutine
 from wakman.simulator.requests import Requests
 from wakman.simulator.waiting import is_less_urgent
 
@@ -18,8 +20,8 @@ class Transfers:
     Each holds the blocks for its load.
     """
 
-    def __init__(self, requests: Requests, most: int, block_size: int) -> None:
-        self.requests, self.block_size = requests, block_size
+    def __init__(self, requests: Requests, most: int, step_tokens: int) -> None:
+        self.requests, self.step_tokens = requests, step_tokens
         self.ids, self.count = np.zeros(most, np.int64), 0
 
     def add(self, id_: int, ends: float) -> None:
@@ -41,24 +43,34 @@ class Transfers:
             soonest = min(soonest, ends) if ends >= since else soonest
         return soonest
 
-    def blocks_to_begin(self, id_: int, hit: int, loaded: int) -> int:
-        """Return the free blocks that a new load needs: its own, and those that the others lack.
+    @subroutine
+    def blocks_to_begin(self, groups: Groups, id_: int, hit: int, loaded: int) -> int:
+        """Return the free blocks that a new load needs: its own, and those that it or others lack.
 
         No number will do while another loads the same blocks, since it will then hit them.
         """
-        blocks, position = (loaded - hit) // self.block_size, hit // self.block_size
+        lacking, position = 0, hit // groups.unit
         for other in self.ids[: self.count]:
             own = self.requests.blocks_of[other]
             is_there = own["hit"] <= hit < own["tokens"]
             if is_there and self._hash(other, position) == self._hash(id_, position):
                 return _TOO_MANY
-            blocks += self.blocks_lacking(other)
-        return blocks if self.count < len(self.ids) else _TOO_MANY
+            lacking += self.blocks_lacking(groups, other, own["tokens"])
+        lacking = max(lacking, self.blocks_lacking(groups, id_, loaded))
+        has_place = self.count < len(self.ids)
+        return groups.blocks_to_load(hit, loaded) + lacking if has_place else _TOO_MANY
 
-    def blocks_lacking(self, id_: int) -> int:
-        """Return the blocks that a request's prompt needs beyond its load."""
-        tokens = self.requests.records[id_]["tokens"] - self.requests.blocks_of[id_]["tokens"]
-        return -(-tokens // self.block_size)
+    @subroutine
+    def blocks_lacking(self, groups: Groups, id_: int, loaded: int) -> int:
+        """Return the blocks that a request needs to start, once it has loaded these tokens."""
+        record, most = self.requests.records[id_], self.step_tokens
+        tokens, prompt = record["tokens"], record["prompt_tokens"]
+        request = Request(record["number"], 0.0, prompt, tokens - prompt)
+        covered = -(-loaded // groups.grain) * groups.grain
+        return max(
+            groups.blocks_to_admit(covered, tokens, most, request),
+            groups.blocks_to_grow(loaded, min(loaded + most, tokens), request),
+        )
 
     def _hash(self, id_: int, position: int) -> int:
         return self.requests.hashes[self.requests.records[id_]["first_hash"] + position]

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from wakman.cache.layout import FULL, Layout
+from wakman.cache.layout import FULL, Layout, tier_obstacle
 from wakman.vllm.contract import fault_in
 from wakman.vllm.internals import CPU_TIER, tier_policy_of
 from wakman.vllm.protocols import (
@@ -52,7 +52,8 @@ def unknown_connector(config: Any, layout: Layout | None) -> str:
     for key, value in transfer.kv_connector_extra_config.items():
         if key not in _NEUTRAL and value not in (_DEFAULTS.get(key), TIER_POLICY.get(key)):
             return f"{name} with its own {key}"
-    return "" if layout == FULL else f"{name} on a model with several cache groups"
+    obstacle = "a cache that it cannot describe" if layout is None else tier_obstacle(layout)
+    return obstacle and f"{name} on {obstacle}"
 
 
 def tier_blocks(scheduler: VllmScheduler) -> int:

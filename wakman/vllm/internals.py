@@ -37,7 +37,8 @@ CONTRACT: dict[str, dict[str, str]] = {
         "v1.core.kv_cache_manager.KVCacheManager": """
             allocate_slots(request,num_new_tokens,num_new_computed_tokens)
             allocate_slots(request,num_new_tokens,num_external_computed_tokens=) free(request)
-            pop_blocks_for_free(request) reset_prefix_cache() block_pool coordinator""",
+            pop_blocks_for_free(request) reset_prefix_cache() block_pool coordinator
+            remove_skipped_blocks(request_id,processed_computed_tokens)""",
         "v1.core.kv_cache_coordinator.KVCacheCoordinator": """
             single_type_managers retention_interval enable_partial_hash_hits""",
         f"{_MANAGERS}.SingleTypeKVCacheManager": """

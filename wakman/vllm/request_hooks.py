@@ -75,7 +75,7 @@ class RequestHooks:
         self._visits: dict[str, Visit] = {}
         self._keys: dict[str, tuple[Int64s, list[bytes]]] = {}
         """Each request's keys and the last hash that they came from, so that none is read twice."""
-        self._with_blocks: set[str] = set()
+        self._with_blocks: dict[str, VllmRequest] = {}
         self._decoding: set[str] = set()
         """The requests with blocks, whose prompt is cached, and whose first token is noted."""
         self._attached = True
@@ -87,6 +87,7 @@ class RequestHooks:
         self._stock_free = wrap(manager, "free", self._free)
         self._stock_reset = wrap(manager, "reset_prefix_cache", self._reset_prefix_cache)
         self._stock_pop = wrap(manager, "pop_blocks_for_free", self._pop_blocks_for_free)
+        self._stock_skip = wrap(manager, "remove_skipped_blocks", self._remove_skipped_blocks)
 
     def detach(self) -> None:
         self._attached = False
@@ -184,6 +185,13 @@ class RequestHooks:
         self._safely(self._defer, request, blocks, cached_blocks)
         return blocks
 
+    def _remove_skipped_blocks(self, request_id: str, *more: object, **named: object) -> object:
+        """Behind a connector, vLLM slides a request's windows once more just before it ends."""
+        self.focus = self._with_blocks.get(request_id)
+        result = self._stock_skip(request_id, *more, **named)
+        self.focus = None
+        return result
+
     def _reset_prefix_cache(self, *more: object, **named: object) -> bool:
         if more or named:
             return self._pass_on("reset_prefix_cache", self._stock_reset, *more, **named)
@@ -231,7 +239,7 @@ class RequestHooks:
                 self.counts = visit.counts = Counts._make(map(add, self.counts, added))
         visit.taken_tokens = request.num_tokens
         visit.scheduled_tokens -= hit_tokens + loaded_tokens
-        self._with_blocks.add(request.request_id)
+        self._with_blocks[request.request_id] = request
         visit.cached_blocks = self._cached_blocks.get(request.request_id, 0)
         if loaded_tokens:  # vLLM caches them later, but they have evicted others by now.
             visit.cached_blocks = (hit_tokens + loaded_tokens) // self.block_size
@@ -265,7 +273,7 @@ class RequestHooks:
             return
         held, finished = request.request_id in self._with_blocks, request.is_finished()
         self._note_first_token(request, visit)
-        self._with_blocks.discard(request.request_id)
+        self._with_blocks.pop(request.request_id, None)
         self._decoding.discard(request.request_id)
         # Under async scheduling, vLLM counts tokens as computed that it has yet to sample.
         computed = min(request.num_computed_tokens, request.num_tokens)

@@ -4,19 +4,17 @@ Our tier only advises. A chunk that it has dropped waits in a queue until vLLM n
 whatever that queue cannot supply goes by vLLM's own LRU. So the two need not agree exactly.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from itertools import compress, islice
+from collections.abc import Callable, Iterator, Sequence
+from itertools import groupby, islice
 from typing import Any
 
 import numpy as np
 
-from wakman.arrays import NONE, Int32s, Int64s
 from wakman.cache.events import FINISH
 from wakman.cache.pool import PolicyFactory
-from wakman.cache.tier import Tier
+from wakman.cache.tier import Tier, TierPrompt
 from wakman.policies.lru import Lru
-from wakman.vllm.blocks import GROUP_BYTES, keys_of
+from wakman.vllm.blocks import GROUP_BYTES
 from wakman.vllm.internals import tier_policy_of
 from wakman.vllm.patches import reraise
 from wakman.vllm.protocols import (
@@ -24,16 +22,6 @@ from wakman.vllm.protocols import (
     VllmScheduler,
 )
 from wakman.vllm.request_hooks import RequestHooks
-
-_GROUP = bytes(GROUP_BYTES)
-
-
-@dataclass(slots=True)
-class _HeldPrompt:
-    request: VllmRequest
-    keys: Int64s
-    chain: Int32s
-    held: int = 0
 
 
 class TierHooks:
@@ -51,10 +39,13 @@ class TierHooks:
     ) -> None:
         self._live, self._requests, self._on_fault = scheduler.requests, requests, on_fault
         self._policy = tier_policy_of(scheduler)
-        self.tier = Tier(self._policy.cache_capacity, requests.block_size, Lru, pinned)
-        self._prompts: dict[str, _HeldPrompt] = {}
-        self._chunks: list[bytes | None] = [None] * self._policy.cache_capacity
-        """By our block: vLLM's key."""
+        capacity = self._policy.cache_capacity
+        self.tier = Tier(capacity, requests.block_size, Lru, pinned, requests.layout)
+        self._sizes: list[int] = self.tier.pool.table.specs["size"].tolist()
+        self._prompts: dict[str, tuple[VllmRequest, TierPrompt]] = {}
+        self._chunks: list[bytes | None] = [None] * capacity
+        self._blocks: dict[bytes, int] = {}
+        """vLLM's key for each of our blocks, and our block for each of those keys."""
         self._dropped: dict[bytes, None] = {}
         self._strays: set[bytes] = set()
         self.tier.compile()
@@ -98,36 +89,53 @@ class TierHooks:
             return None
 
     def _offer(self, chunks: Sequence[bytes], context: Any) -> None:
-        size, self._strays = self._requests.block_size, set()
-        if own := self._prompts.get(context.req_id) or self._new_prompt(context.req_id):
-            first, last = (context.get_offload_key_position(chunks[at]) // size for at in (0, -1))
-            view = self._requests.view(own.request)
-            held, stored = self.tier.offer(own.chain, own.keys[:last], own.held, first - 1, view)
-            own.held, hashes = held, own.request.block_hashes
-            keys = [hashes[position] + _GROUP for position in stored.tolist()]
-            self._note_stores(self.tier.find(own.keys[stored]).tolist(), keys)
-            if held >= last:
-                return
+        if found := self._prompts.get(context.req_id) or self._new_prompt(context.req_id):
+            request, own = found
+            view, held = self._requests.view(request), own.held
+            tokens = len(own.hashes) * self._requests.block_size
+            for group, first, run in self._runs(chunks, context):
+                start = held if group < self._requests.layout.full_groups else first
+                end = min(first + len(run), tokens // self._sizes[group])
+                reached, indices, blocks = self.tier.take(own, group, start, first, end, view)
+                own.held = own.held if group else reached
+                self._note_stores(blocks.tolist(), [run[at - first] for at in indices.tolist()])
+            self.tier.settle(own, view)
         # vLLM may store what we have no room for, or the rest of a request that has ended.
-        self._strays = set(compress(chunks, self._blocks_of(chunks) == NONE))
+        self._strays = {chunk for chunk in chunks if chunk not in self._blocks}
+
+    def _runs(
+        self, chunks: Sequence[bytes], context: Any
+    ) -> Iterator[tuple[int, int, Sequence[bytes]]]:
+        """Yield each run of adjacent chunks, after our number for its group and its first index."""
+        for tag, alike in groupby(chunks, lambda chunk: chunk[-GROUP_BYTES:]):
+            group, pending = self._requests.groups[int.from_bytes(tag)], [list(alike)]
+            while pending:  # Positions are slow to find, and most offers are one run.
+                run = pending.pop()
+                first, last = (
+                    context.get_offload_key_position(run[at]) // self._sizes[group] - 1
+                    for at in (0, -1)
+                )
+                if last - first == len(run) - 1:
+                    yield group, first, run
+                else:
+                    pending += [run[len(run) // 2 :], run[: len(run) // 2]]
 
     def _note_stores(self, blocks: Sequence[int], chunks: Sequence[bytes]) -> None:
+        for block in blocks:
+            if (evicted := self._chunks[block]) is not None:
+                self._blocks.pop(evicted, None)
+                if evicted in self._policy.chunks:
+                    self._dropped[evicted] = None
         for block, chunk in zip(blocks, chunks, strict=True):
-            evicted, self._chunks[block] = self._chunks[block], chunk
-            if evicted is not None and evicted in self._policy.chunks:
-                self._dropped[evicted] = None
-        for chunk in chunks:
+            self._chunks[block], self._blocks[chunk] = chunk, block
             self._dropped.pop(chunk, None)
 
-    def _blocks_of(self, chunks: Sequence[bytes]) -> Int32s:
-        return self.tier.find(keys_of([chunk[: -len(_GROUP)] for chunk in chunks]))
-
-    def _new_prompt(self, name: str) -> _HeldPrompt | None:
+    def _new_prompt(self, name: str) -> tuple[VllmRequest, TierPrompt] | None:
         if (request := self._live.get(name)) is None or request.is_finished():
             return None
         count = request.num_prompt_tokens // self._requests.block_size
         keys = self._requests.keys(request, count)[:count]
-        self._prompts[name] = _HeldPrompt(request, keys, np.empty(len(keys), np.int32))
+        self._prompts[name] = request, self.tier.new_prompt(keys)
         return self._prompts[name]
 
     def _hear(self, kind: int, request: VllmRequest, hit_tokens: int) -> None:
@@ -136,8 +144,8 @@ class TierHooks:
             self._safely(self._release, request.request_id)
 
     def _release(self, name: str) -> None:
-        own = self._prompts.pop(name)
-        self.tier.release(own.chain[: own.held], own.keys, self._requests.view(own.request))
+        request, own = self._prompts.pop(name)
+        self.tier.release(own, self._requests.view(request))
 
     def _choose(self, count: int, protected: set[bytes]) -> list[bytes]:
         """A chunk in mid-copy is spared, and so is one that a client has asked vLLM to retain."""
@@ -152,19 +160,19 @@ class TierHooks:
 
     def _forget(self, chunks: Sequence[bytes]) -> None:
         """Drop what vLLM has evicted and we have not, unless a request holds it."""
-        others = [key for key in chunks if key not in self._dropped]
+        refs, blocks = self.tier.pool.table.refs, []
         for key in chunks:
             self._dropped.pop(key, None)
-        if others:
-            blocks = self._blocks_of(others)
-            blocks = blocks[(blocks != NONE) & (self.tier.pool.table.refs[blocks] == 0)]
-            self.tier.pool.discard(blocks)
-            for block in blocks.tolist():
+            if (block := self._blocks.get(key)) is not None and not refs[block]:
                 self._chunks[block] = None
+                blocks.append(self._blocks.pop(key))
+        if blocks:
+            self.tier.pool.discard(np.array(blocks, np.int32))
 
     def _clear(self) -> None:
         for name in list(self._prompts):
             self._release(name)
         self._dropped.clear()
+        self._blocks.clear()
         self._chunks = [None] * len(self._chunks)
         self.tier.pool.clear(self._requests.clock())

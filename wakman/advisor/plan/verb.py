@@ -19,7 +19,7 @@ from wakman.advisor.plan.text import PlanText
 from wakman.advisor.plan.trials import PlanTask
 from wakman.advisor.terms import ADMISSION, ATTENTION, CLOCK, LOADS, REPLIES, STOCK
 from wakman.arrays import NONE
-from wakman.cache.layout import FULL
+from wakman.cache.layout import tier_obstacle
 from wakman.conf.schema import Planning
 from wakman.conf.words import words_of
 from wakman.display.plain_text import printable
@@ -61,12 +61,12 @@ def run(invocation: Invocation[Planning]) -> Path:
     settings = invocation.settings
     today = Setup(STOCK, cache.tokens, tier.tokens if tier else 0, settings.fleet.router)
     tiers = sorted({0, *(round(times * cache.tokens) for times in settings.tiers)})
-    tiers = tiers if has_pool and layout == FULL else []
+    tiers = tiers if has_pool and not tier_obstacle(layout) else []
     facts = costs_facts(settings.timing, int((trace.prompt_tokens + trace.output_tokens).max()))
     extrapolated, obstacle = extrapolations([facts]), model.reason if model else ""
     notes = [f"{finding}." for finding in traffic.findings if finding.startswith(REJECTED)]
     notes += [costs.note, *extrapolated]
-    if has_pool and layout != FULL:
+    if has_pool and tier_obstacle(layout):
         notes.append("wakman cannot model a CPU tier for this model's cache, so none is tried.")
     doubts = _doubts(settings, traffic, costs) + [Doubt(name=ATTENTION)] * bool(extrapolated)
     if Doubt(name=REPLIES) in doubts:
