@@ -21,7 +21,14 @@ from wakman.experiments.runs.tables import read_table
 from wakman.files import write_atomically
 from wakman.scripts.main import main as wakman_main
 from wakman.scripts.research.results_page import render
-from wakman.scripts.research.studies import admission_mixes, cost_oracle, stress, warm_start
+from wakman.scripts.research.studies import (
+    admission_mixes,
+    cost_oracle,
+    harm,
+    loads,
+    stress,
+    warm_start,
+)
 
 FOLDER = Path("results")
 EXPERIMENTS = sorted(
@@ -32,6 +39,8 @@ STUDIES: dict[str, ModuleType] = {
     "warm_start": warm_start,
     "cost_oracle": cost_oracle,
     "admission_mixes": admission_mixes,
+    "loads": loads,
+    "harm": harm,
 }
 
 
@@ -55,7 +64,7 @@ def main(names: Sequence[str]) -> int:
         table = FOLDER / "studies" / f"{name}.csv"
         if table.exists() or record_in(FOLDER / name).get("finished"):
             continue
-        if name.startswith(("trace-", "cost_oracle")) and not Path("traces").is_dir():
+        if name.startswith(("trace-", "cost_oracle", "loads")) and not Path("traces").is_dir():
             print(f"Leaving out {name}: there is no folder named traces; `wakman fetch` makes it.")
         elif name in STUDIES:
             run_study(STUDIES[name], table)

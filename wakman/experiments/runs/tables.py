@@ -13,7 +13,7 @@ TABLES = ("results", "arms", "pools", "kinds", "timeline", "curves", "drivers")
 
 _TEXT_COLUMNS = (
     *("job", "workload", "agent", "kind", "policy", "feature", "replies", "case", "unit"),
-    *("measure", "layout", "way", "router"),
+    *("measure", "layout", "way", "router", "costs", "clients"),
 )
 
 

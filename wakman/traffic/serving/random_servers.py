@@ -113,7 +113,7 @@ def draw_server(seed: int, repeat: int = 0) -> RandomServer:
     layout_name = str(rng.choice(list(_LAYOUTS), p=_LAYOUT_SHARES))
     layout, has_tier = _LAYOUTS[layout_name], rng.random() < _TIER_SHARE
     pool = max(pool, 1.1 * _MAX_CONTEXT * group_count(layout))  # Every request must fit.
-    tier = round(pool * _between(rng, _TIERS)) * (has_tier and layout == FULL)
+    tier = round(pool * _between(rng, _TIERS)) * has_tier
     writer = _Writer(rng, getattr(layout, "block_size", _BLOCK_SIZE))
     names = rng.choice(list(KINDS), rng.choice([1, 1, 2, 2, 3]), replace=False, p=_KIND_SHARES)
     clients = [writer.draw_clients(str(name)) for name in names]
@@ -135,7 +135,7 @@ def draw_server(seed: int, repeat: int = 0) -> RandomServer:
     return RandomServer(
         *writer.trace(),
         cache_tokens=round(pool / group_count(layout)),
-        cpu_tokens=tier,
+        cpu_tokens=tier // group_count(layout),
         layout=layout,
         timing=Timing("batched", costs=costs_name),
         load=Load(seconds=seconds if has_end else None),
