@@ -10,7 +10,7 @@ cache:
 load:
   seconds: 7200
   warm_up_seconds: 1200
-agents: [lru, lru+cached_first, return_time+aimd, auto]
+agents: [lru, lru+cached_first, lru+aimd, auto]
 seeds: [0, 1, 2, 3, 4]
 
 hydra:

@@ -7,4 +7,4 @@ hydra:
   sweeper:
     params:
       load.users: 16,24,32
-      max_hold: 30,60,150,300,600,900
+      max_hold: 60,150,300,600,900,auto

@@ -10,4 +10,4 @@ hydra:
   sweeper:
     params:
       load.users: 16,24
-      max_hold: 45,165,300
+      max_hold: 45,165,auto

@@ -1,21 +1,17 @@
 # @package _global_
-# Admission against the collapse, on real conversations, beside its rivals.
+# Admission against the collapse, on real conversations, beside its rivals under the same bound.
 defaults:
   - _sessions
 
 agents:
   - lru
   - lru+cached_first
-  - return_time+aimd
-  - return_time+cap(limit=8)
-  - return_time+cap(limit=9)
-  - return_time+cap(limit=10)
-  - return_time+cap(limit=11)
-  - return_time+cap(limit=12)
+  - lru+cap
+  - lru+aimd
+  - lru+thunder_agent
   - auto
 
 hydra:
   sweeper:
     params:
-      load.users: 8,12,16,24,32
-      max_hold: 300,900
+      load.users: 8,16,24,48,96

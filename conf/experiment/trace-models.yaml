@@ -3,7 +3,7 @@
 defaults:
   - _sessions
 
-agents: [lru, return_time+aimd, auto]
+agents: [lru, lru+aimd, auto]
 cache:
   tokens: 393216
 load:

@@ -5,10 +5,9 @@ defaults:
 
 cache:
   cpu_tokens: 3145728
-agents: [lru, lru+cached_first, return_time+aimd, return_time+cap(limit=24), auto]
+agents: [lru, lru+cached_first, lru+cap(limit=24), lru+thunder_agent, auto]
 
 hydra:
   sweeper:
     params:
-      load.users: 24,48,64
-      max_hold: 300,900
+      load.users: 24,48,96

@@ -66,7 +66,9 @@ class Reserve(CompiledAdmissionPolicy):
         first_due = least = 0
         for index in range(len(waiting)):
             request = waiting[index]
-            share = 1.0 if request["stock_wait"] < self.slo else 1 - needed
+            # A request may pass the late ones if the time that they leave is enough for it.
+            goes_on = request["turn"] > 0 and self._is_warm(request)
+            share = 1.0 if goes_on or request["stock_wait"] < self.slo else 1 - needed
             if self._is_prompt(request, server, share) and self._fits(request, server, room):
                 # Where nearly all can be prompt, the oldest must go first, and else the cheapest.
                 rank = work_of(request) * (request["stock_wait"] > 2 * self.slo)
