@@ -14,8 +14,10 @@ from wakman.experiments.report.study import read_study
 from wakman.experiments.report.summary import Summary
 from wakman.experiments.report.triangle import triangle_figure
 from wakman.experiments.runs.record import record_in
+from wakman.experiments.runs.tables import read_table
 from wakman.policies.registry import BUILT_IN_POLICIES
 from wakman.scripts.research import admission_tables, serving_tables
+from wakman.scripts.research.studies.load_tables import loads_figure
 from wakman.scripts.research.studies.page import sections
 
 _OPENING = """# Results
@@ -38,8 +40,8 @@ def render(folder: Path) -> dict[str, str | bytes]:
     parts += sections(folder / "studies")
     if "serving" in finished:
         files["serving.svg"] = serving_tables.figure(folder / "serving")
-    if "trace-admission-holds" in finished:
-        files["holds.svg"] = admission_tables.holds_figure(folder / "trace-admission-holds")
+    if rows := read_table(folder / "studies" / "loads.csv"):
+        files["loads.svg"] = loads_figure(rows)
     if "paper" in finished:
         files["triangle.svg"] = _triangles(_summary(folder / "paper"))
     if {"deployment", "deployment-intact"} <= set(finished):
@@ -251,10 +253,6 @@ _SECTIONS: dict[str, tuple[str, Callable[[Path], Iterator[str]]]] = {
     "trace-admission": (
         "Admission, on real conversations of coding agents",
         admission_tables.by_users,
-    ),
-    "trace-admission-limits": (
-        "Admission: fitted costs, and more users",
-        admission_tables.at_the_limits,
     ),
     "trace-admission-holds": ("Admission: the length of a hold", admission_tables.by_hold),
     "trace-admission-costs": ("Admission: other costs", admission_tables.by_costs),

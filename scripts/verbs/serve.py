@@ -3,7 +3,7 @@
 --selector NAME       auto (the default), another selector, a policy, or a selector file
 --arms SET            what it chooses from: a set's name, or a list such as lru,arc; with
                       serving, it may also reorder requests and hold them back
---max-hold S          after this wait, no later request starts first (300)
+--max-hold S          after this wait, no later request starts first (auto)
 --parameters JSON     for a policy or the selector, as in {"auto": {"margin": 0.01}}
 --mode NAME           start to manage (the default), to observe, or off
 --observe             --mode observe: leave eviction stock, and report what each arm would gain

@@ -6,8 +6,9 @@ set for each load so that the rival has `auto`'s p99 of the time to first token.
 
 from statistics import fmean
 
-from wakman.admission import AdmissionPolicy, register_admission
+from wakman.admission import AdmissionPolicy
 from wakman.admission.policies.reserve import Reserve
+from wakman.admission.registry import ADMISSIONS
 from wakman.display.rows import Row
 from wakman.scripts.research.sessions import FITTED, Contender, Setting, serve
 
@@ -76,7 +77,7 @@ def with_our_tail(setting: Setting, rival: Contender) -> Contender:
 
 
 def run(job: Job) -> Row:
-    register_admission("unpaced")(Unpaced)
+    ADMISSIONS.setdefault("unpaced", Unpaced)
     setting, case, contender = job
     if case == "rival":
         contender = with_our_tail(setting, contender)

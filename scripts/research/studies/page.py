@@ -12,6 +12,7 @@ from wakman.display.table import Estimate, Table
 from wakman.display.wording import duration
 from wakman.experiments.report.intervals import half_width
 from wakman.experiments.runs.tables import read_table
+from wakman.scripts.research.studies import load_tables
 
 _WORST = 8
 
@@ -115,6 +116,8 @@ def _ratios(mixes: Sequence[Counter[str]], agent: str, measure: str) -> str:
 
 
 _SECTIONS = {
+    "loads": ("Admission at any load, against its rivals", load_tables.loads),
+    "harm": ("Admission, on servers drawn at random", load_tables.harms),
     "admission_mixes": ("Admission, on the 20 mixes", _admission_mixes),
     "stress": ("Servers drawn at random", _stress),
     "warm_start": ("The 20 mixes from a saved predictor", _warm_start),
