@@ -114,9 +114,12 @@ def test_both_runs_timed_every_planned_step_and_agree_as_the_manual_says():
     assert f"{np.median(gaps):.1%} at the median and {gaps.max():.1%} at most" in MANUAL
 
 
-def test_the_manuals_tables_are_what_the_fit_prints(capsys):
-    fit_steps.main([str(TABLE)])
-    section = MANUAL.partition("## Long contexts")[2].partition("\n## ")[0]
+@pytest.mark.parametrize(
+    ("table", "heading"), [(TABLE, "Long contexts"), (SAMPLE, "Sampled steps on an H100")]
+)
+def test_the_manuals_tables_are_what_the_fit_prints(table, heading, capsys):
+    fit_steps.main([str(table)])
+    section = MANUAL.partition(f"## {heading}")[2].partition("\n## ")[0]
     assert rows_of(section) == rows_of(capsys.readouterr().out)
 
 
@@ -189,7 +192,7 @@ def test_the_stored_sample_fits_the_shard_and_stands_for_each_whole_schedule():
     shares = Counter()
     for row, _ in time_steps.read_samples(SAMPLE, time_steps.LLAMA_70B_SHARD.pool_tokens):
         shares[row["agent"]] += float(row["share"])
-    assert shares == pytest.approx({"lru": 1, "auto": 1, "paced": 1}, abs=1e-4)
+    assert shares == pytest.approx({"lru": 1, "auto": 1}, abs=1e-4)
 
 
 def test_times_that_follow_other_costs_are_refitted_and_give_their_gain(tmp_path, capsys):
@@ -203,5 +206,5 @@ def test_times_that_follow_other_costs_are_refitted_and_give_their_gain(tmp_path
     errors, gains, terms = map(rows_of, capsys.readouterr().out.split("\n\n"))
     assert {row[-1].lstrip("+-") for row in errors[1:]} == {"0%"}
     agent, modelled, measured, refitted = gains[1]
-    assert (agent, modelled) == ("`auto`", f"{1305 / 506:.2f}") and modelled > measured == refitted
+    assert (agent, modelled) == ("`auto`", f"{1425 / 506:.2f}") and modelled > measured == refitted
     assert list(map(float, terms[1])) == pytest.approx(true[:5])

@@ -138,7 +138,7 @@ class Reserve(CompiledAdmissionPolicy):
         kept *= server.reuse  # The less is reused, the less a hold can save.
         if kept < 1:
             return float(server.capacity)
-        pool = server.busy_blocks + server.free_blocks
+        pool = min(server.busy_blocks + server.free_blocks, server.capacity)
         return max(server.capacity - kept, self.idle * pool) - server.busy_blocks
 
     @subroutine
