@@ -21,24 +21,28 @@ def figures(*cells):
 
 def stored_rows():
     """Yield the cells of `results/` that each row of the README rounds."""
-    limits = first_table(RESULTS, "Admission: fitted costs, and more users")
-    for costs in ("llama-3.1-70b-h100-sxm-fp8-tp4", "reference"):
-        for users in ("24", "48"):
-            stock, rival, ours = (
-                row for row in limits if (row["timing.costs"], row["users"]) == (costs, users)
-            )
-            gains = ours["over lru's"], ours["by seed"], rival["over lru's"]
-            yield stock["turns"], *gains, stock["TTFT p99"], ours["TTFT p99"]
+    loads = first_table(RESULTS, "Admission at any load, against its rivals")
+    for users in ("16", "24", "48", "96"):
+        stock, rival, ours, _, fitted_rival, fitted = (x for x in loads if x["users"] == users)
+        yield (
+            *(ours["over stock's"], ours["by seed"], rival["over stock's"]),
+            *(row[name] for name in ("TTFT p99", "ms a token") for row in (stock, ours)),
+            *(fitted["over stock's"], fitted_rival["over stock's"]),
+        )
     rows = {row["agent"]: row for row in first_table(RESULTS, "Deployment: the 20 mixes")}
     lru, auto, arc = (rows[agent]["hit rate"] for agent in ("lru", "auto", "arc"))
     yield lru, auto, rows["auto"]["gain on lru"], arc
     rows = {row["agent"]: row for row in first_table(RESULTS, "The serving benchmark")}
-    scores = (rows[agent]["score"] for agent in ("lru", "auto", "ppo", "threshold"))
+    scores = (
+        rows[agent]["score"] for agent in ("lru", "auto", "ppo", "return_time+reserve(seconds=30)")
+    )
     yield *scores, rows["lru"]["TTFT p99, s"], rows["auto"]["TTFT p99, s"]
 
 
 def test_each_figure_is_a_stored_result():
-    table = first_table((ROOT / "README.md").read_text(), "Results")
+    readme = (ROOT / "README.md").read_text()
+    second = re.sub(r"\| Users.*?\n\n", "", readme, flags=re.S)
+    table = first_table(readme, "Results") + first_table(second, "Results")
     for row, stored in zip(table, stored_rows(), strict=True):
         measure, *cells = row.values()
         for told, exact in zip(figures(*cells), figures(*stored), strict=True):

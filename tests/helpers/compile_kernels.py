@@ -4,7 +4,7 @@ import sys
 
 from support import POLICIES
 
-from wakman.admission.gate import Gate
+from wakman.admission.gate_handle import Gate
 from wakman.admission.registry import ADMISSIONS, Admission
 from wakman.admission_config import AdmissionConfig
 from wakman.api import replay

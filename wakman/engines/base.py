@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from wakman.admission.gate import Gate
+from wakman.admission.gate_handle import Gate
 from wakman.admission.stats import AdmissionStats
 from wakman.arrays import Floats, Int64s
 from wakman.cache.events import ADMIT, Events

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from wakman.admission.gate import Gate
+from wakman.admission.gate_handle import Gate
 from wakman.arrays import Floats, Int64s, Records
 from wakman.cache.events import ADMIT, Events, no_events
 from wakman.cache.layout import group_count

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from wakman.admission.gate import Gate
+from wakman.admission.gate_handle import Gate
 from wakman.arrays import Floats, Int64s
 from wakman.cache.events import ADMIT, FINISH, Events
 from wakman.cache.layout import group_count

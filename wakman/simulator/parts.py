@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from wakman.admission.gate import Gate
+from wakman.admission.gate_handle import Gate
 from wakman.cache.pool import PolicyFactory, Pool
 from wakman.cache.tier import Tier
 from wakman.errors import WakmanError

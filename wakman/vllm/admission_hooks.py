@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from wakman.admission.conversations import NO_SESSION
-from wakman.admission.gate import Arrival, CompiledGate, Decision, Gate
+from wakman.admission.gate import Arrival, CompiledGate, Decision
+from wakman.admission.gate_handle import Gate
 from wakman.admission_config import AdmissionConfig
 from wakman.arrays import NONE
 from wakman.cache.events import ADMIT, PREEMPT

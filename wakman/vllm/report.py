@@ -1,6 +1,6 @@
 """What the plugin's parts add to the route's status. docs/monitoring.md lists the keys."""
 
-from wakman.admission.gate import Gate
+from wakman.admission.gate_handle import Gate
 from wakman.admission_config import AUTO
 from wakman.cache.layout import groups_in
 from wakman.vllm.parts import Parts

@@ -7,7 +7,8 @@ model's chunks to its states. We turn that on for any model, and apply the gate'
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from wakman.admission.gate import CompiledGate, Gate
+from wakman.admission.gate import CompiledGate
+from wakman.admission.gate_handle import Gate
 from wakman.admission.steps import Step
 from wakman.cache.pool import CompiledPool
 from wakman.jit import gil_kernel
