@@ -250,5 +250,6 @@ def test_a_routers_fault_is_not_counted_as_wakmans_gain(words, tmp_path):
     assert main(["plan", f"trace={trace}", *words[1:], *more, f"out={tmp_path / 'run'}"]) == 0
     record = api.Run(tmp_path / "run").record
     assert record["answer"].startswith("Change the router first. Stock vLLM needs over")
-    assert "cache_aware" not in record["router"] and record["recommended"] == "stock"
+    assert "cache_aware" not in record["router"]
     assert record["replicas_needed"]["stock"] == 2
+    assert max(record["replicas_needed"].values()) == 2  # Every way is counted behind that router.

@@ -203,9 +203,9 @@ def test_the_paired_reward_is_the_lead_on_the_baselines_run():
 
 
 def test_the_oracle_plays_what_it_found_and_that_beats_every_arm():
-    arms = SERVING[1:5]
+    arms = SERVING[2:6]
     searched, oracle = make_engine(), Oracle(arms, 100)
-    searched.reset(TRACE, spec_of(POOL, BATCHED, load=CROWD, max_hold=300))
+    searched.reset(TRACE, spec_of(POOL, BATCHED, load=CROWD, max_hold="auto"))
     schedule = oracle.search(searched)
     played = service(schedule)
     assert len(set(schedule.choices)) > 1 and played == service_of(searched, CROWD, Slo()).columns

@@ -38,6 +38,9 @@ def in_a_new_folder(tmp_path, monkeypatch):
 def test_a_run_is_known_by_the_fingerprint_that_a_release_gave_it(command, released):
     Path("log").write_text("{}\n")
     verb, *words = command.split()
+    config = json.loads(json.dumps(invocation_of(verb, words).asked, default=str))
+    del config["timing"]["long_prefill_token_threshold"]  # The release had no such key.
+    Path("config.yaml").write_text(yaml.safe_dump(config))
     settled = invocation_of(verb, words).with_values("cache", dense=True)
     assert is_same_run(settled, released, Path())
     assert not is_same_run(invocation_of(verb, [*words, "max_hold=9"]), released, Path())
@@ -79,7 +82,7 @@ TRAIN = "train agent=linucb steps=2 arms=paper judge_seeds=[0]"
         (f"{TRAIN} timing=batched", "holds out"),
         (f"{TRAIN} timing=batched hold_out=0", ""),
         (TRAIN, ""),
-        ("compare agents=[lru] arms=[lru,lru+cap] timing=batched", "a log's sessions"),
+        ("compare agents=[lru] arms=[lru,lru+cap] timing=batched", "how admission holds"),
     ],
 )
 def test_an_earlier_releases_run_resumes_unless_its_rules_have_changed(command, change, capsys):

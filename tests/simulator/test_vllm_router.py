@@ -88,13 +88,17 @@ def routed(servers, folder):
         process.wait()
 
 
+HOLDING = "return_time+reserve(seconds=10,slo=0.1)"
+"""These small servers answer all within the usual SLO, so that would hold nothing."""
+
+
 @pytest.fixture(scope="module")
 def servers(tmp_path_factory):
     def start(stack):
         (costs := (folder := tmp_path_factory.mktemp("replica")) / "costs.json").write_text(
             costs_json(COSTS)
         )
-        options = ["--weightless", "--arms", "serving", "--costs", costs, "--max-hold", 5]
+        options = ["--weightless", "--arms", f"lru,{HOLDING}", "--costs", costs, "--max-hold", 5]
         options += ["--enable-scale-out"]  # Without it, the router cannot have text tokenised.
         options += ["--num-gpu-blocks-override", POOL_BLOCKS + 1]
         return stack.enter_context(served("wakman", options, folder, WAKMAN_ADMIN_TOKEN=TOKEN))
@@ -128,8 +132,7 @@ def test_the_real_router_gives_the_simulators_hit_rate(servers, tmp_path):
 
 
 def test_it_works_with_admission_on(servers, tmp_path):
-    arm = "return_time+reserve(seconds=10)"
-    real, simulated, statuses = compared(servers, arm, 22, 10 if SOAK else 1, tmp_path)
+    real, simulated, statuses = compared(servers, HOLDING, 22, 10 if SOAK else 1, tmp_path)
     assert real == pytest.approx(simulated, abs=0.03 if SOAK else 0.15)
     for status in statuses:
         assert status["mode"] == "managing" and status["admission"]["tallies"]["held"]

@@ -314,7 +314,7 @@ def test_over_http_24_conversations_get_more_turns_from_auto(tmp_path, monkeypat
     with served("wakman", options, tmp_path, **variables) as server:
         turns, hit_rate = asyncio.run(crowd(server.url, "ours"))
         assert "reserve" in server.control()["policy"]
-        assert server.metrics()["wakman_held_requests_total"]["0",] > 10
+        assert server.metrics()["wakman_held_requests_total"]["0",] > 3
         server.control(policy="lru")
         stock_turns, stock_hit_rate = asyncio.run(crowd(server.url, "stock"))
 

@@ -138,7 +138,8 @@ class Conversations:
         serial = self.forecasts.begin(request, lineage, size)
         turn["blocks"] = own_blocks(pool, turn["prompt_tokens"] + generated_tokens, turn["prefix"])
         self.last_turns[self.forecasts.row_of(serial)] = turn
-        self._file(self.marks, turn["mark"], serial)
+        if turn["mark"] != NO_KEY:  # That has the place of the hash 0, which a trace may use.
+            self._file(self.marks, turn["mark"], serial)
         self._file(self.sessions, turn["session"], serial)
         if self.pausing_count == len(self.pausing):
             self._recount(pool, now)
