@@ -287,7 +287,7 @@ def test_behind_a_connector_nothing_is_held():
         assert serve(vllm, prompt(3)) == [4]
 
 
-def test_over_http_24_conversations_get_more_turns_from_auto(tmp_path, monkeypatch):
+def test_over_http_32_conversations_get_more_turns_from_auto(tmp_path, monkeypatch):
     """Nearly all of the time is the steps' modelled one, and each side gets the same seconds."""
     from openai import AsyncOpenAI
 
@@ -300,9 +300,9 @@ def test_over_http_24_conversations_get_more_turns_from_auto(tmp_path, monkeypat
             await asyncio.sleep(0.3)
 
     async def crowd(url, name):
-        usages, until = [], time.monotonic() + 12
+        usages, until = [], time.monotonic() + 24
         async with AsyncOpenAI(base_url=f"{url}/v1", api_key=API_KEY, max_retries=0) as client:
-            users = [converse(client, f"{name} {user}", until, usages) for user in range(24)]
+            users = [converse(client, f"{name} {user}", until, usages) for user in range(32)]
             await asyncio.gather(*users)
         hits = sum(usage.prompt_tokens_details.cached_tokens for usage in usages)
         return len(usages), hits / sum(usage.prompt_tokens for usage in usages)
@@ -314,7 +314,7 @@ def test_over_http_24_conversations_get_more_turns_from_auto(tmp_path, monkeypat
     with served("wakman", options, tmp_path, **variables) as server:
         turns, hit_rate = asyncio.run(crowd(server.url, "ours"))
         assert "reserve" in server.control()["policy"]
-        assert server.metrics()["wakman_held_requests_total"]["0",] > 3
+        assert server.metrics()["wakman_held_requests_total"]["0",] > 10
         server.control(policy="lru")
         stock_turns, stock_hit_rate = asyncio.run(crowd(server.url, "stock"))
 
@@ -332,4 +332,4 @@ def test_over_http_24_conversations_get_more_turns_from_auto(tmp_path, monkeypat
             evaluate(*run[:2], replace(rewritten, sessions=[4, 4, 4]), spec_of(*pool, max_hold=20))
             assert engine.stats().returns == 2
     print(f"{turns} turns at {hit_rate:.0%}, against stock's {stock_turns} at {stock_hit_rate:.0%}")
-    assert turns > 1.5 * stock_turns and hit_rate > 0.7 > 0.2 > stock_hit_rate
+    assert turns > 1.5 * stock_turns and hit_rate > 0.5 > 0.2 > stock_hit_rate

@@ -15,7 +15,7 @@ from wakman.jit import subroutine
 
 _FITS, _COLLAPSED = 0.95, 1.2
 """The demand, over the capacity, up to which stock misses nothing, and from which it misses all."""
-_RUNNING = 0.77  # The share of its pool that a collapsed engine fills with running requests.
+_RUNNING = 0.77  # The share of its pool that a collapsed engine can fill with running requests.
 _KEPT = 0.5 ** (1 / 256)  # A request's weight halves in this many later ones.
 
 
@@ -62,6 +62,8 @@ class StockWait:
         # Stock would have served some by now. Their next turns would be in its queue, or else the
         # requests that passed them here. But it would have had fewer of those from waiting clients.
         ahead -= served * (1 - missed * server.reuse) / 2
-        kept = min(active + cached, server.capacity) - _RUNNING * self.pool_blocks
+        # A reply stays for a step a token, and each of a collapsed engine's steps is full.
+        running = (outputs + 1) * times.step_tokens / self.block_tokens
+        kept = min(active + cached, server.capacity) - min(running, _RUNNING * self.pool_blocks)
         again = times.per_token() * self.reused_tokens + times.per_pair() * self.reused_pairs
         return max(ahead + missed * kept * again / max(self.blocks, 1.0), 0.0) + own
