@@ -202,7 +202,7 @@ def overloaded(agent, load=USERS, speed=1.0, **more):
 def test_holding_cures_the_collapse_and_starves_no_user(agent):
     stock, ours = overloaded("lru"), overloaded(agent)
     assert ours["turns"] > 1.8 * stock["turns"] and ours["fewest_turns"] >= stock["fewest_turns"]
-    assert ours["ttft_max"] < 300 + stock["ttft_max"]
+    assert ours["ttft_max"] < 3 * stock["ttft_max"]
 
 
 @pytest.mark.parametrize(
