@@ -165,7 +165,12 @@ def test_a_report_on_several_training_seeds_draws_one_run_of_each_agent(loads, t
     assert "arc is that of training seed 0." in (tmp_path / "report.html").read_text()
     assert "includes the variation over its training seeds" in capsys.readouterr().out
     alone = Report(read_study(tmp_path / "seed=0")).files()["figures/timeline.svg"]
-    assert (tmp_path / "figures/timeline.svg").read_bytes() == alone
+    # A clip path's id is a hash of its corners, which the layout's rounding can move.
+    clip_id, pooled = (
+        re.compile(rb"p[0-9a-f]{10}"),
+        (tmp_path / "figures/timeline.svg").read_bytes(),
+    )
+    assert clip_id.sub(b"", pooled) == clip_id.sub(b"", alone)
 
 
 def test_a_sweep_over_timings_keeps_every_column_and_both_answers(tmp_path, capsys):
