@@ -39,9 +39,7 @@ def progress_of(engine: Engine, now: float, before: Progress, since: float = 0.0
     now = float(min(now, end))
     assert load
     prompts, since, slo_ttft = engine.trace.prompt_tokens, float(since), float(slo_ttft)
-    *sums, oldest = _add_up(
-        load.progress, load.fits, prompts, load.retries, since, now, end, slo_ttft
-    )
+    *sums, oldest = _add_up(load.progress, load.fits, prompts, since, now, end, slo_ttft)
     overtakes, starved = before.overtakes, oldest + STARVED_SECONDS
     if starved < now:
         overtakes += _count_starts(load.progress, oldest, max(before.now, starved), now)
@@ -61,7 +59,6 @@ def _add_up(
     progress: Records,
     fits: Bools,
     prompt_tokens: Int64s,
-    retries: int,
     since: float,
     now: float,
     end: float,
@@ -83,7 +80,7 @@ def _add_up(
             oldest = min(oldest, own["sent"])
         if ttft < math.inf:
             answered, ttft_seconds = answered + 1, ttft_seconds + ttft
-        if since <= finished <= end and finished < math.inf and own["timeouts"] <= retries:
+        if since <= finished <= end and finished < math.inf and not own["has_failed"]:
             turns, good_turns = turns + 1, good_turns + (ttft <= slo_ttft)
     ttft_mean = ttft_seconds / max(answered, 1)
     return turns, good_turns, late_seconds, ttft_mean, rejected, rejected_tokens, oldest

@@ -4,6 +4,9 @@
 --arms SET            what it chooses from: a set's name, or a list such as lru,arc; with
                       serving, it may also reorder requests and hold them back
 --max-hold S          after this wait, no later request starts first (auto)
+--deadline S          a call that does not stream is answered or refused within this time
+--tenant SOURCE       what names a tenant: auto, salt, adapter, api_key or header:NAME
+--tenant-weights JSON each one's share under overload, as in {"team-a": 3}
 --parameters JSON     for a policy or the selector, as in {"auto": {"margin": 0.01}}
 --mode NAME           start to manage (the default), to observe, or off
 --observe             --mode observe: leave eviction stock, and report what each arm would gain

@@ -19,3 +19,12 @@ class HoldAll(AdmissionPolicy):
 class Watcher(HoldAll):
     def pick(self, waiting, server):
         return super().pick(waiting, server) + 1
+
+
+@register_admission("says")
+class Says(AdmissionPolicy):
+    def __init__(self, answer):
+        self.answer = answer
+
+    def pick(self, waiting, server):
+        return self.answer

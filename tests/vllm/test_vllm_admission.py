@@ -86,13 +86,18 @@ class TestInOrderOfArrival:
             text = metrics.render([command(plugin)]).decode()
             assert 'wakman_holding_requests{engine="0"} 1.0' in text
             assert 'wakman_longest_hold_seconds{engine="0"} 39.0' in text
+            assert 'wakman_holds{engine="0",reason="room"} 1.0' in text
+            plugin.worker.catch_up()  # The one request that has started did not wait.
+            assert command(plugin)["load"].items() >= {"wait_seconds": 39, "overloaded": 1}.items()
             clock.now = 40
             assert run_for(vllm) == [name]
-            assert command(plugin)["admission"] | {"tallies": 0} == {
-                **{"tallies": 0, "bound_seconds": 40},
-                **{"max_hold": 40, "holding": 0, "holding_tokens": 0, "longest_hold_seconds": 0},
-                **{"held_requests": 1, "held_seconds": 40, "overdue_requests": 1},
-            }
+            expected = {"max_hold": 40, "bound_seconds": 40, "holding": 0, "holding_tokens": 0}
+            expected |= {"held_requests": 1, "held_seconds": 40, "overdue_requests": 1}
+            assert command(plugin)["admission"].items() >= expected.items()
+            text = metrics.render([command(plugin)]).decode()
+            assert 'wakman_hold_seconds_bucket{engine="0",le="20.0"} 0.0' in text
+            assert 'wakman_hold_seconds_bucket{engine="0",le="40.0"} 1.0' in text
+            assert 'wakman_hold_seconds_sum{engine="0"} 40.0' in text
 
     @pytest.mark.parametrize("cause", ["pin", "fault", "shutdown", "hint"])
     def test_a_held_request_is_let_go(self, vllm, cause, monkeypatch):

@@ -38,6 +38,8 @@ class Gate:
         table = tier.pool.table if tier else None
         self.compiled = CompiledGate(pool, slots, config, step_tokens, table, may_hold)
         self.config, self.is_stock = config, True
+        self.refuse_at = self.compiled.deadlines.next_refusal
+        """A view of the time before which `refuse` need not be asked."""
         self._kept: dict[AdmissionFactory, BoundAdmission] = {}
 
     def switch(self, policy: AdmissionFactory | None) -> None:
@@ -48,7 +50,7 @@ class Gate:
                 self._kept[policy] = BoundAdmission(policy(), *buffers)
             target, seconds = self._kept[policy].target, self._kept[policy].policy.seconds
         compiled.policy.target[:], compiled.state["seconds"] = target, seconds
-        compiled.state["needless_since"] = math.inf
+        compiled.tally.needless_since[:] = math.inf
         compiled.state["is_fcfs"] = policy is not None and type(self._kept[policy].policy) is Fcfs
         compiled.reconsider()
         self.is_stock = policy is None
@@ -68,12 +70,12 @@ class Gate:
         return self.compiled.policy.paces() or self.compiled.paced.count() > 0
 
     def stats(self) -> AdmissionStats:
-        return AdmissionStats._make(self.compiled.stats.item())
+        return AdmissionStats._make(self.compiled.tally.sums.item())
 
     def held_slots(self) -> Int64s:
         """Return the slots of the requests that have been held or passed, and still wait."""
-        queue, last_held = self.compiled.queue, self.compiled.state["last_held"][0]
-        return np.flatnonzero(self.compiled.is_waiting() & (queue.numbers <= last_held))
+        slots = np.flatnonzero(self.compiled.is_waiting())
+        return slots[self.compiled.queue.tickets["is_held"][slots]]
 
     def held_back(self) -> set[int]:
         """Return the held slots while the policy starts none. Otherwise they may wait for room."""

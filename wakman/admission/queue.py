@@ -1,4 +1,4 @@
-"""The requests that have yet to start, by priority and then by age, with an estimate of each hit.
+"""The requests that have yet to start, by priority and then by rank, with an estimate of each hit.
 
 A lookup takes time in proportion to its prompt. So a request keeps just a few of its hashes, as
 *probes*, and its hit is taken to end at the deepest one that is cached. One lies where the hit
@@ -17,6 +17,27 @@ from wakman.jit import subroutine
 _PROBES = 16
 _REFRESHED = 64  # With more in the queue, they take turns.
 
+TICKET = np.dtype(
+    [
+        ("number", np.int64),  # Its place in the order of arrival.
+        ("rank", np.float64),  # Its place in the queue, which a retry or a tenant may have earlier.
+        ("bound", np.float64),  # The seconds that `max_hold=auto` gives it.
+        ("stretch", np.float64),  # The seconds that other tenants have added to those.
+        ("latest", np.float64),  # It is due by then, whatever its bound.
+        ("sent", np.float64),  # When this attempt came.
+        ("deadline", np.float64),  # When its client hangs up without the whole reply, or infinity.
+        ("refuse_at", np.float64),  # It is refused if it is still held then.
+        ("retry_after", np.float64),  # The seconds that its refusal has named, or 0.
+        ("tenant", np.int64),
+        ("cost", np.float64),  # The engine's seconds that it is expected to take.
+        ("is_held", np.bool_),  # Whether it has been held back or passed.
+        ("has_yielded", np.bool_),  # Whether another tenant's request has passed it.
+        ("is_shed", np.bool_),  # Whether it is to be refused for the queue's limit.
+    ],
+    align=True,
+)
+"""What the gate knows of a request, and a policy does not see."""
+
 
 class WaitingQueue:
     """The waiting requests. Each is known by its *slot*, a number that its engine chooses."""
@@ -24,10 +45,8 @@ class WaitingQueue:
     def __init__(self, slots: int, tier: BlockTable) -> None:
         self.tier = tier
         self.records, self.count, self.cursor = np.zeros(slots, WAITING), 0, 0
-        self.entries = np.zeros(slots, WAITING)
-        self.numbers, self.bounds = np.zeros(slots, np.int64), np.zeros(slots)
-        """By slot: its record, its place in the order of arrival, and its bound under
-        `max_hold=auto`, which is 0 if it is due from the start."""
+        self.entries, self.tickets = np.zeros(slots, WAITING), np.zeros(slots, TICKET)
+        """These are by slot, and `records` by place."""
         self.probe_blocks = np.zeros((slots, _PROBES + 1), np.int32)
         self.probe_keys = np.zeros((slots, _PROBES + 1), np.int64)
         self.depths = np.zeros(slots, np.int8)
@@ -38,7 +57,7 @@ class WaitingQueue:
     def describe(self, slot: int, hashes: Int64s, hits: int) -> None:
         """Take the probes of a new request. `hashes` are those that it could hit."""
         self.arrivals += 1
-        self.numbers[slot] = self.arrivals
+        self.tickets[slot]["number"] = self.tickets[slot]["rank"] = self.arrivals
         self.depths[slot] = depth = (hits * _PROBES + len(hashes) - 1) // max(len(hashes), 1)
         for probe in range(1, _PROBES + 1):
             blocks = hits if probe == depth else len(hashes) * probe // _PROBES
@@ -48,7 +67,7 @@ class WaitingQueue:
     @subroutine
     def enter(self, slot: int) -> None:
         place, entry = self.count, self.entries[slot]
-        while place and self._goes_after(place - 1, entry["priority"], self.numbers[slot]):
+        while place and self._goes_after(place - 1, entry["priority"], self.tickets[slot]["rank"]):
             self.records[place] = self.records[place - 1]
             place -= 1
         self.records[place] = entry
@@ -62,6 +81,24 @@ class WaitingQueue:
         for later in range(place, self.count):
             self.records[later] = self.records[later + 1]
 
+    def move(self, slot: int, place: int) -> None:
+        """Move a request ahead to a place among those of its priority."""
+        if self.records[place]["slot"] != slot:
+            rank = self.tickets[self.records[place]["slot"]]["rank"]
+            before = self.tickets[self.records[place - 1]["slot"]]["rank"] if place else rank
+            self.leave(slot)
+            self.tickets[slot]["rank"] = (before + rank) / 2 if before < rank else rank - 1
+            self.enter(slot)
+
+    def first_come(self, count: int) -> int:
+        """Return the place of the one among these few that came first, as stock would start it."""
+        first, least = 0, self.arrivals
+        for place in range(count):
+            number = self.tickets[self.records[place]["slot"]]["number"]
+            if number <= least:
+                first, least = place, number
+        return first
+
     def most_urgent(self) -> int:
         """Return how many requests have the first one's priority."""
         count = self.count
@@ -70,7 +107,7 @@ class WaitingQueue:
         return count
 
     def first_due(self, count: int, now: float) -> int:
-        """Return the place of the oldest of these few that is overdue, or else of the next due."""
+        """Return the place of the first of these few that is overdue, or else of the next due."""
         first = 0
         for place in range(count):
             if self.records[place]["due"] <= now:
@@ -117,11 +154,11 @@ class WaitingQueue:
         is_empty = not self.probe_blocks[slot, probe]
         return is_empty or pool.groups.ends_hit(pool.table, self.probe_keys[slot, probe])
 
-    def _goes_after(self, place: int, priority: int, number: int) -> bool:
+    def _goes_after(self, place: int, priority: int, rank: float) -> bool:
         record = self.records[place]
         if record["priority"] != priority:
             return record["priority"] > priority
-        return self.numbers[record["slot"]] > number
+        return self.tickets[record["slot"]]["rank"] > rank
 
 
 class PriorityCounts:

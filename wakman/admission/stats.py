@@ -43,6 +43,11 @@ class AdmissionStats(NamedTuple):
     decode_seconds: float
     decode_tokens: float
     """Of the replies that have ended, the time and the tokens after their first."""
+    refused: float
+    shed: float
+    """The requests that were refused for their deadlines, and for the queue's limit."""
+    abandoned: float
+    """The held requests whose clients hung up before they started."""
 
 
 ADMISSION_STATS = np.dtype([(name, np.float64) for name in AdmissionStats._fields])

@@ -16,6 +16,7 @@ from wakman.jit import subroutine
 _FITS, _COLLAPSED = 0.95, 1.2
 """The demand, over the capacity, up to which stock misses nothing, and from which it misses all."""
 _RUNNING = 0.77  # The share of its pool that a collapsed engine can fill with running requests.
+_LONG = 1.5  # Most replies are shorter than this many times the mean.
 _KEPT = 0.5 ** (1 / 256)  # A request's weight halves in this many later ones.
 
 
@@ -26,6 +27,9 @@ class StockWait:
         self.pool_blocks, self.block_tokens = pool_blocks, block_tokens
         self.blocks = self.reused_tokens = self.reused_pairs = self.replies = self.outputs = 0.0
         """Fading sums over the requests that have ended."""
+        self.decode = self.stalls = 0.0
+        """For the request of the last estimate: the engine's seconds for its reply, and those for
+        which stock would stall a long reply, to recompute the other running requests."""
 
     def note(self, blocks: int, shared: int, reused: int, outputs: int) -> None:
         """A request has ended. Its conversation had sent the tokens from `shared` to `reused`."""
@@ -64,6 +68,8 @@ class StockWait:
         ahead -= served * (1 - missed * server.reuse) / 2
         # A reply stays for a step a token, and each of a collapsed engine's steps is full.
         running = (outputs + 1) * times.step_tokens / self.block_tokens
-        kept = min(active + cached, server.capacity) - min(running, _RUNNING * self.pool_blocks)
+        running = min(running, _RUNNING * self.pool_blocks)
+        kept = min(active + cached, server.capacity) - running
         again = times.per_token() * self.reused_tokens + times.per_pair() * self.reused_pairs
+        self.decode, self.stalls = decode, _LONG * missed * running * again / max(self.blocks, 1.0)
         return max(ahead + missed * kept * again / max(self.blocks, 1.0), 0.0) + own

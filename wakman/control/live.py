@@ -40,8 +40,9 @@ class LiveControl:
         stats: ReadStats = lambda: None,
         model: EngineModel | None = None,
         tier: TierShape | None = NO_TIER,
+        waits: Callable[[], Floats] = lambda: np.zeros(0),
     ) -> None:
-        self._stats, self._overload = stats, Overload()
+        self._stats, self._waits, self._overload = stats, waits, Overload()
         self._breakdown = Breakdown(shape, max_tenants)
         self.controller = Controller(
             shape, command, guard_seconds, self._breakdown, model=model, tier=tier
@@ -100,7 +101,7 @@ class LiveControl:
                 "state": hold_state if guard.patience and self._stats() else "off",
                 "trips": hold_guard.trips,
             },
-            "load": self._overload.report(monitor.totals()),
+            "load": self._overload.report(monitor.totals(), self._waits()),
         }
 
     def _run(self, batch: "_Batch", until: float) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from wakman.arrays import Floats
 from wakman.cache.events import ADMIT
 from wakman.control.samples import Sample
 from wakman.selection.features import HALF_LIVES, Totals, ratio
@@ -40,14 +41,16 @@ class Overload:
         ]
         self._sums += np.sum(started, axis=0)
 
-    def report(self, totals: Totals) -> dict[str, Any]:
-        """Return the status's `load`. `totals` are of the monitor's fast window."""
+    def report(self, totals: Totals, waits: Floats) -> dict[str, Any]:
+        """Return the status's `load`, from the monitor's fast window and the queue's waits."""
         requests, waited, prompt_tokens, loaded_tokens = self._sums.tolist()
         known = totals.continuing_tokens + totals.shared_tokens
         lost = ratio(known - totals.hit_tokens, totals.prompt_tokens)
         recomputed = max(lost - ratio(loaded_tokens, prompt_tokens), 0.0)
         new = max(ratio(totals.prompt_tokens - known, totals.prompt_tokens), 0.0)
         wait = waited / requests if requests >= _MIN_REQUESTS else 0.0
+        # The requests that start may all be prompt, while those that are held starve.
+        wait = max(wait, float(waits.mean()) if len(waits) else 0.0)
         return {
             "overloaded": wait > _WAIT_SECONDS,
             "thrashing": bool(recomputes_much(recomputed) and wait > _WAIT_SECONDS),

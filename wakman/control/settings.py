@@ -18,6 +18,8 @@ RECORD_KEY_VARIABLE = "WAKMAN_RECORD_KEY"
 
 MANAGE, OBSERVE, OFF = MODES = ("manage", "observe", "off")
 ON_ERROR = ("refuse", "stock")
+AUTO_TENANT, SALT, ADAPTER, API_KEY, HEADER = "auto", "salt", "adapter", "api_key", "header"
+_TENANT = re.compile(rf"{AUTO_TENANT}|{SALT}|{ADAPTER}|{API_KEY}|{HEADER}:[\w.-]+", re.ASCII)
 _BOOLEANS = ("1", "true", "yes", "on", "0", "false", "no", "off")
 
 
@@ -40,6 +42,8 @@ class Settings(AdmissionConfig):
     mode: str = MANAGE
     settings_file: str = ""
     record_total_mib: float | None = None
+    deadline: float | None = None
+    tenant: str = AUTO_TENANT
 
     def __post_init__(self) -> None:
         mode_named(self.mode)
@@ -53,7 +57,15 @@ class Settings(AdmissionConfig):
             if (path := getattr(self, name)).lower() in _BOOLEANS:
                 raise WakmanError(f"{name} must be a path, or unset, not {path!r}")
         require_positive("record_mib", self.record_mib)
+        if self.deadline is not None:
+            require_positive("deadline", self.deadline)
+        if not _TENANT.fullmatch(self.tenant):
+            raise WakmanError(
+                f"tenant must be auto, salt, adapter, api_key or header:NAME, not {self.tenant!r}"
+            )
         super().__post_init__()
+        if not self.max_tenants and (self.tenant_weights or self.tenant != AUTO_TENANT):
+            raise WakmanError("max_tenants is 0, which tells no tenants apart; raise it")
         check_patience(self.guard_seconds)
 
 
@@ -121,7 +133,7 @@ def parse_settings(given: Mapping[str, Any]) -> Settings:
 
 def _convert(name: str, value: Any, kind: Any) -> Any:
     """Convert a variable's text, or a value of the config, to the type of its setting."""
-    if hasattr(AdmissionConfig, name):  # Those check themselves.
+    if name in vars(AdmissionConfig()):  # Those check themselves.
         return value
     if kind in (float, float | None):
         try:

@@ -2,16 +2,18 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
+from wakman.admission_config import KEEP_ALIVE_SECONDS
 from wakman.arrays import NONE, Floats, Int64s, Records
 from wakman.cache.events import ADMIT
 from wakman.engines.spec import RunSpec
 from wakman.errors import WakmanError
 from wakman.jit import gil_kernel
-from wakman.simulator.load import USER_GAP_SECONDS, RecordedLoad, WaitingLoad
+from wakman.simulator.load import USER_GAP_SECONDS, Patience, RecordedLoad, Tenants, WaitingLoad
 from wakman.simulator.users import line_up
 from wakman.traffic.conversations import with_turns
 from wakman.traffic.costs import Costs
@@ -34,6 +36,8 @@ class Clients(ABC):
     """The run stops at this time, whatever is left."""
     attempts = 1
     """A request is sent this many times at most."""
+    tenant_names: Sequence[str] = ()
+    """The name of each number in the column `tenant` of the sender's progress."""
 
     def __init__(self, trace: Trace, sources: Int64s, served: Trace, places: Int64s) -> None:
         self.trace, self.sources, self.served, self.places = trace, sources, served, places
@@ -130,19 +134,23 @@ class ClosedLoop(Clients):
         gap = USER_GAP_SECONDS / replicas
         # Any further users would start too late.
         users = min(load.users, math.ceil(self.end / gap)) if load.users else 0
-        timeout, retries = (load.timeout, load.retries) if load.timeout else (math.inf, 0)
-        self.attempts = retries + 1
+        patience = _patience_of(spec)
+        self.attempts = patience.retries + 1
         if users:
-            patience = timeout * self.attempts
+            # A refusal comes after half of the timeout at the soonest.
+            least = patience.timeout * self.attempts / (1 + patience.wants_reply)
             trace, sources = line_up(
-                trace, fits, users, self.end, costs, spec.seed, patience, replicas
+                trace, fits, users, self.end, costs, spec.seed, least, replicas
             )
         elif load.scale != 1:
             waited = None if trace.waited_seconds is None else trace.waited_seconds / load.scale
             arrival = scaled_times(trace.arrival, load.scale)
             trace = replace(trace, arrival=arrival, waited_seconds=waited)
         super().__init__(trace, sources, trace, np.arange(len(trace)))
-        self.sender = WaitingLoad(trace, fits[sources], users, costs.latency, timeout, retries, gap)
+        self.tenant_names, tenants = _tenants_of(trace, spec)
+        self.sender = WaitingLoad(
+            trace, fits[sources], users, costs.latency, patience, gap, tenants
+        )
 
     def are_done(self, next_event: float) -> bool:
         return self.reached >= self.end or next_event == math.inf
@@ -167,6 +175,28 @@ class ClosedLoop(Clients):
 
     def waits(self, records: Records, ids: Int64s) -> Floats:
         return records["time"] - self.sender.progress["sent"][ids[records["request"]]]
+
+
+def _patience_of(spec: RunSpec) -> Patience:
+    load = spec.load
+    is_kept_alive = load.stream and spec.replica.has_gate
+    if not load.timeout or (is_kept_alive and load.timeout > KEEP_ALIVE_SECONDS):
+        return Patience()
+    return Patience(float(load.timeout), int(load.retries), load.stream is False)
+
+
+def _tenants_of(trace: Trace, spec: RunSpec) -> tuple[list[str], Tenants]:
+    """Return the tenants' names, of which "" stands for none, and their numbers."""
+    counts = spec.load.tenants or ()
+    names, of_requests = [*map(str, range(len(counts)))] or [""], np.zeros(len(trace), np.int64)
+    if trace.tenants is not None and not counts:
+        named = {NONE: ""} | dict(trace.tenant_names)
+        numbers = np.union1d(trace.tenants, list(named))
+        names = [named.get(number, str(number)) for number in numbers.tolist()]
+        of_requests = np.searchsorted(numbers, trace.tenants)
+    users = (spec.load.users or 0) if counts else 0
+    of_users = np.searchsorted(users * np.cumsum(counts), (np.arange(users) + 0.5) * sum(counts))
+    return names, Tenants(of_requests, of_users, np.array(spec.replica.admission.weights_of(names)))
 
 
 @gil_kernel

@@ -13,6 +13,7 @@ from wakman.cache.events import ADMIT, Events
 from wakman.cache.layout import PlannedLayout, group_count, is_alike
 from wakman.cache.pool import PolicyFactory
 from wakman.control.samples import Sample, Visit, to_events
+from wakman.control.settings import HEADER
 from wakman.engines.base import WALL_CLOCK_COSTS, Engine
 from wakman.errors import WakmanError, require_extra
 from wakman.rig.in_process import InProcessVllm, tier_options
@@ -24,11 +25,13 @@ from wakman.traffic.costs import Costs, load_costs
 from wakman.traffic.timing import STEP_LIMITS
 from wakman.vllm.admission_hooks import AdmissionHooks
 from wakman.vllm.internals import copies_of
+from wakman.vllm.labels import Labels
 from wakman.vllm.layouts import layout_of
 from wakman.vllm.pool_hooks import PoolHooks
 from wakman.vllm.protocols import VllmRequest
 from wakman.vllm.request_hooks import RequestHooks
 from wakman.vllm.support import layout_obstacle
+from wakman.vllm.tenancy import Tenancy
 from wakman.vllm.tier_hooks import TierHooks
 
 
@@ -143,10 +146,14 @@ class VllmEngine(Engine):
         self._now, self._numbered = 0.0, 0
         self._running: dict[str, int] = {}
         """The id of each unfinished request, by its name in vLLM."""
+        self._refused: dict[str, float] = {}
+        """The seconds until the retry of each of those that the gate has refused."""
         self._visits: dict[int, Visit] = {}
         self._samples: list[Sample] = []
         self._noted = 0
-        self._requests = RequestHooks(self.vllm.cache_manager, self.clock, self._samples.append)
+        tenancy = Tenancy("", HEADER, self.config.admission.tenant_weights)
+        manager, sink = self.vllm.cache_manager, self._samples.append
+        self._requests = RequestHooks(manager, self.clock, sink, tenancy=tenancy)
         self._loaded, scheduler = np.full(len(self.trace), NONE), self.vllm.scheduler
         self._pool_hooks = PoolHooks(
             self._requests,
@@ -163,6 +170,7 @@ class VllmEngine(Engine):
                 scheduler, self._requests, self._pool_hooks, self.config.admission, tier=parts.tier
             )
             self.gate = parts.gate = self._admission_hooks.gate
+            self._admission_hooks.on_refusal = self._note_refusal
         if not self._model:
             timer = StepTimer(load_costs(timing.costs), self.clock, self._wait_until)
             self.vllm.executor.keep_time(self.clock, self._tick_seconds)
@@ -216,6 +224,11 @@ class VllmEngine(Engine):
             labels["session_id"] = str(sessions[id_])
         if (priorities := self.served.priorities) is not None and self.vllm.by_priority:
             labels["priority"] = int(priorities[id_])
+        if self.waiting:
+            client = self.waiting.progress[id_]
+            tenant = self.clients.tenant_names[client["tenant"]]
+            timeout = float(client["deadline"] - self._now)
+            labels["trace_headers"] = Labels(timeout, tenant).as_headers()
         name = self.vllm.submit(prompt, reply, None if self.waiting else pace, **labels)
         self._running[name] = id_
 
@@ -226,18 +239,22 @@ class VllmEngine(Engine):
             if self._loaded[place := self.clients.places[id_]] == NONE:
                 self._loaded[place] = self._samples[-1].visit.cpu_hit_tokens
 
+    def _note_refusal(self, request: VllmRequest, retry_after: float) -> None:
+        self._refused[self.vllm.name_of(request)] = retry_after
+
     def _hang_up(self, load: WaitingLoad) -> None:
         """Abort the requests whose clients have run out of patience."""
         while load.next_deadline() <= self._now:
             self._note_progress(load.progress)
             id_ = int(load.deadlines.items[0])
             name = next(name for name, running in self._running.items() if running == id_)
-            if not (has_token := self.vllm.has_output(name)):
+            generated = self.vllm.output_tokens(name)
+            if load.expire(generated > 0):
                 del self._running[name]
                 self.vllm.abort([name])
                 if visit := self._visits.pop(id_, None):
-                    load.progress["scheduled_tokens"][id_] += visit.scheduled_tokens
-            load.expire(has_token)
+                    prefilled = visit.scheduled_tokens - max(generated - 1, 0)
+                    load.progress["scheduled_tokens"][id_] += prefilled
 
     def _step(self) -> None:
         started = time.perf_counter()
@@ -248,7 +265,10 @@ class VllmEngine(Engine):
             self._now += self._tick_seconds
         for output in outputs:
             id_ = self._running.pop(output.request_id)
-            if self.waiting:
+            retry_after = self._refused.pop(output.request_id, None)
+            if self.waiting and retry_after:
+                self.waiting.refuse(id_, self._now, retry_after)
+            elif self.waiting:
                 self.waiting.finish(id_, self._now)
 
     def _note_progress(self, progress: Records) -> None:

@@ -17,7 +17,7 @@ from wakman.engines.settings import EngineSettings, make_engine
 from wakman.engines.spec import RunSpec
 from wakman.experiments.evaluation import Agent, arms_of, evaluate
 from wakman.experiments.runs.tables import Result
-from wakman.experiments.service import patience_of, service_of
+from wakman.experiments.service import patience_of, service_of, tenants_served
 from wakman.extensions import load_extensions, registrations
 from wakman.policies.registry import Arm
 from wakman.selection.features import ADDED_FEATURES
@@ -46,6 +46,7 @@ class JobResult(NamedTuple):
     timeline: list[Row]
     """Only the first seed has a timeline."""
     observations: list[list[float]]
+    tenants: Sequence[Row] = ()
 
 
 @dataclass(frozen=True)
@@ -148,6 +149,10 @@ class Comparison:
             names | {"kind": KINDS[kind]} | sums(counted & (kinds == kind))
             for kind in ([] if kinds is None else np.unique(kinds[counted]))
         ]
+        by_tenant = [
+            names | {"tenant": name} | sums(own) | service
+            for name, own, service in tenants_served(engine, counted, spec.slo)
+        ]
         timeline = []
         if job.seed == self.seeds[0]:
             arrival, prompts = engine.clients.arrival, trace.prompt_tokens
@@ -155,7 +160,7 @@ class Comparison:
             timeline = [names | part for part in bins]
         kept = max(_OBSERVATIONS // (len(self.scenarios) * len(self.seeds)), 1)
         sample = np.random.default_rng(job.seed).permutation(np.array(observations, float))[:kept]
-        return JobResult(row, by_kind, timeline, sample.round(4).tolist())
+        return JobResult(row, by_kind, timeline, sample.round(4).tolist(), by_tenant)
 
 
 def _waits(engine: Engine) -> Row:

@@ -1,6 +1,7 @@
 """What the users of a run in batched timing got: turns, tokens and latencies."""
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -35,12 +36,11 @@ def service_of(engine: Engine, load: Load, slo: Slo, warm_up: float = 0.0) -> Se
     counted = is_late & (finished <= end)
     turns = counted & engine.waiting.served()
     waiting = is_late & (sent <= end) & engine.waiting.fits
-    if not turns.any():
+    if not (counted & engine.waiting.fits).any():
         raise WakmanError(
             f"no turn finished between {start:g} and {end:g} s; "
             + (
                 "raise load.seconds, or lower load.warm_up_seconds"
-                + ", or raise load.timeout" * bool(load.timeout)
                 if engine.waiting.fits.any()
                 else "no request fits the pool and the model, so raise cache.tokens"
             )
@@ -86,8 +86,23 @@ def patience_of(engine: Engine, counted: Bools) -> Row:
     load = engine.waiting
     return {
         "timeouts": int(load.progress["timeouts"][counted].sum()),
+        "refusals": int(load.progress["refusals"][counted].sum()),
         "failed_turns": int(np.count_nonzero(counted & load.fits & ~load.served())),
     }
+
+
+def tenants_served(engine: Engine, counted: Bools, slo: Slo) -> Iterator[tuple[str, Bools, Row]]:
+    """Yield each tenant's name, counted requests and service, if a run has several tenants."""
+    load, names = engine.waiting, engine.clients.tenant_names
+    if not load or len(names) < 2:
+        return
+    progress, served = load.progress, load.served()
+    for tenant in np.unique(progress["tenant"][progress["sent"] < math.inf]).tolist():
+        own = counted & (progress["tenant"] == tenant)
+        ttfts = progress["first_token"][own & served] - progress["sent"][own & served]
+        service = {"turns": len(ttfts), "good_turns": int(np.count_nonzero(ttfts <= slo.ttft))}
+        longest = float(ttfts.max()) if len(ttfts) else None
+        yield names[tenant], own, service | {"ttft_max": longest} | patience_of(engine, own)
 
 
 def longest_sent(engine: Engine) -> int:

@@ -65,6 +65,7 @@ class Tabulation:
             "arms": [result for result, *_ in outcomes if result["agent"] in self._arms],
             "pools": [outcome.result for outcome in on_pools],
             "kinds": [row for outcome in shown for row in outcome.kinds],
+            "tenants": [row for outcome in shown for row in outcome.tenants],
             "timeline": [row for outcome in shown for row in outcome.timeline],
             **self._learned_tables(shown),
         }

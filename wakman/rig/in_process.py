@@ -101,7 +101,7 @@ class InProcessVllm:
         """Queue a request that is bound to give this reply. Return its name.
 
         Weightless, it generates one token a step unless it has a `pace`. `request` goes to vLLM,
-        and may give a `priority` or a `session_id`.
+        and may give a `priority`, a `session_id` or `trace_headers`.
         """
         from vllm.sampling_params import RequestOutputKind, SamplingParams
 
@@ -135,9 +135,9 @@ class InProcessVllm:
         """Return the name that `submit` gave one of the scheduler's requests."""
         return request.request_id.partition("-")[0]
 
-    def has_output(self, name: str) -> bool:
+    def output_tokens(self, name: str) -> int:
         requests = self.scheduler.requests.values()
-        return any(each.num_output_tokens for each in requests if self.name_of(each) == name)
+        return sum(each.num_output_tokens for each in requests if self.name_of(each) == name)
 
     def abort(self, names: list[str]) -> None:
         self._engine.abort_request(names)

@@ -1,6 +1,7 @@
 """A load says when each request is sent. Every engine runs these, compiled or in plain Python."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,7 +21,37 @@ PROGRESS = np.dtype(
         ("scheduled_tokens", np.int64),  # Computed for it, again too if it was preempted.
         ("user", np.int64),
         ("timeouts", np.int64),  # Its times from `admitted` on are those of its last attempt.
-    ]
+        ("refusals", np.int64),
+        ("has_failed", np.bool_),  # Whether its client has given up for good.
+        ("deadline", np.float64),  # When its client hangs up, if it has told the server so.
+        ("tenant", np.int64),
+        ("weight", np.float64),  # That of its tenant.
+    ],
+    align=True,
+)
+
+
+class Patience(NamedTuple):
+    """When clients give up."""
+
+    timeout: float = math.inf
+    retries: int = 0
+    wants_reply: bool = False
+    """Whether the timeout covers the whole reply, and not just the wait for its first token."""
+
+
+class Tenants(NamedTuple):
+    """The clients' tenants, numbered from 0."""
+
+    of_requests: Int64s
+    of_users: Int64s
+    """If this has any, they replace those of the requests."""
+    weights: Floats
+
+
+_PATIENT, _ONE_TENANT = (
+    Patience(),
+    Tenants(np.zeros(1, np.int64), np.zeros(0, np.int64), np.ones(1)),
 )
 
 
@@ -44,8 +75,8 @@ class WaitingLoad:
 
     First turns go at their recorded times. With `users`, each user starts one conversation, and
     takes the next unused one when all of that has ended. A request reaches the engine `latency`
-    after it was sent, unless it does not fit. One with no first token after `timeout` is sent
-    again, up to `retries` times. Users start `gap` seconds apart.
+    after it was sent, unless it does not fit. One that is refused or times out is sent again, as
+    `patience` says. Users start `gap` seconds apart.
     """
 
     def __init__(
@@ -54,16 +85,17 @@ class WaitingLoad:
         fits: Bools,
         users: int,
         latency: float,
-        timeout: float = math.inf,
-        retries: int = 0,
+        patience: Patience = _PATIENT,
         gap: float = USER_GAP_SECONDS,
+        tenants: Tenants | None = None,
     ) -> None:
         assert trace.turns is not None
         previous, self.pause, awaited_by = trace.turns
         self.fits, self.latency, self.users = fits, latency, users
         self.progress = np.zeros(len(trace), PROGRESS)
-        for name in ("sent", "admitted", "first_token", "finished"):
+        for name in ("sent", "admitted", "first_token", "finished", "deadline"):
             self.progress[name] = math.inf
+        self.progress["tenant"], self.user_tenants, self.weights = tenants or _ONE_TENANT
 
         later, joins = np.flatnonzero(previous != NONE), np.flatnonzero(awaited_by != NONE)
         replies, waiters = np.append(previous[later], joins), np.append(later, awaited_by[joins])
@@ -87,7 +119,7 @@ class WaitingLoad:
             self.first_turns, self.starts = self.first_turns[order], starts[order]
         self.started, self.taken = 0, len(self.starts)
         self.due = IndexedHeap(len(trace))
-        self.timeout, self.retries = float(timeout), retries
+        self.timeout, self.retries, self.wants_reply = patience
         self.deadlines, self.has_deadline = IndexedHeap(len(trace)), np.zeros(len(trace), bool)
 
     def next_time(self) -> float:
@@ -102,11 +134,17 @@ class WaitingLoad:
         else:
             id_, now = int(self.due.items[0]), self._next_due()
             self.due.remove(id_)
-        self.progress[id_]["sent"] = min(self.progress[id_]["sent"], now)
+        progress = self.progress[id_]
+        progress["sent"] = min(progress["sent"], now)
+        if len(self.user_tenants):
+            progress["tenant"] = self.user_tenants[progress["user"]]
+        progress["weight"] = self.weights[progress["tenant"]]
         if self.fits[id_]:
             if self.timeout < math.inf:
                 self.deadlines.push(id_, now + self.timeout + self.latency, id_)
                 self.has_deadline[id_] = True
+            if self.wants_reply:
+                progress["deadline"] = now + self.timeout
             return id_
         self.finish(id_, now)
         return NONE
@@ -115,18 +153,30 @@ class WaitingLoad:
         """Return when the engine next hears a client hang up, unless a token comes first."""
         return self.deadlines.priorities[0] if self.deadlines.size else math.inf
 
-    def expire(self, has_token: bool) -> None:
-        """The deadline of `deadlines.items[0]` has come. Unless `has_token`, it was aborted."""
+    def expire(self, has_token: bool) -> bool:
+        """The deadline of `deadlines.items[0]` has come. Return whether its client hangs up."""
         id_, now = int(self.deadlines.items[0]), self.next_deadline() - self.latency
         self._drop_deadline(id_)
-        if not has_token:
-            progress = self.progress[id_]
-            progress["timeouts"] += 1
-            if progress["timeouts"] > self.retries:
-                self.finish(id_, now)
-            else:
-                progress["admitted"] = math.inf
-                self.due.push(id_, now, id_)
+        if has_token and not self.wants_reply:
+            return False
+        self.progress[id_]["timeouts"] += 1
+        self._retry(id_, now, 0.0)
+        return True
+
+    def refuse(self, id_: int, now: float, retry_after: float) -> None:
+        self._drop_deadline(id_)
+        self.progress[id_]["refusals"] += 1
+        self._retry(id_, now, retry_after)
+
+    def _retry(self, id_: int, now: float, pause: float) -> None:
+        progress = self.progress[id_]
+        progress["first_token"] = math.inf
+        if progress["timeouts"] + progress["refusals"] > self.retries:
+            progress["has_failed"] = True
+            self.finish(id_, now)
+        else:
+            progress["admitted"] = math.inf
+            self.due.push(id_, now + pause, id_)
 
     def finish(self, id_: int, now: float) -> None:
         """A reply has ended, or its turn has failed."""
@@ -150,7 +200,7 @@ class WaitingLoad:
 
     def served(self) -> Bools:
         """Tell of each request whether it fits, and its client has not given up for good."""
-        return self.fits & (self.progress["timeouts"] <= self.retries)
+        return self.fits & ~self.progress["has_failed"]
 
     def _drop_deadline(self, id_: int) -> None:
         if self.has_deadline[id_]:

@@ -158,6 +158,10 @@ def run_batched(parts: Parts, first: BatchedReplica, until: float) -> float:
             for id_ in replica.finished[: replica.finished_count]:
                 parts.router.finish(id_)
                 load.finish(id_, replica.now)
+            while replica.refused_count:
+                id_, retry_after = replica.end_refused()
+                parts.router.finish(id_)
+                load.refuse(id_, replica.now, retry_after)
         if is_alone:
             replica.coast(min(until, load.next_time(), load.next_deadline()))
         wakes.replace(place, place, replica.next_time(now if is_alone else until), place)
@@ -172,9 +176,7 @@ def _hear_clients(parts: Parts, first: BatchedReplica, now: float) -> None:
         is_abort = load.next_deadline() <= now
         if is_abort:
             id_: Any = np.int64(load.deadlines.items[0])
-            has_token = load.progress[id_]["first_token"] < math.inf
-            load.expire(has_token)
-            if has_token:
+            if not load.expire(load.progress[id_]["first_token"] < math.inf):
                 continue
             router.finish(id_)
         else:

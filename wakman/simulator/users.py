@@ -74,6 +74,8 @@ def line_up(
         turns=Turns(shifted(previous, earlier), pause, shifted(awaited_by, earlier)),
         sessions=None if trace.sessions is None else renumbered(trace.sessions[sources], lap),
         priorities=None if trace.priorities is None else trace.priorities[sources],
+        tenants=None if trace.tenants is None else trace.tenants[sources],
+        tenant_names=trace.tenant_names,
     )
     return lined_up, sources
 

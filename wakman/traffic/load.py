@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from wakman.arrays import Floats
-from wakman.errors import WakmanError, require_positive, whole_number
+from wakman.errors import WakmanError, require_positive, require_type, whole_number
 from wakman.traffic.generating.workload import ADDED_WORKLOADS, Workload
 from wakman.traffic.timing import Timing
 
@@ -32,9 +32,16 @@ class Load:
     warm_up_seconds: float = 0.0
     """Turns that finish earlier are not counted."""
     timeout: float | None = None
-    """A client hangs up on a request that has no first token after this many seconds."""
+    """A client hangs up after this many seconds without what `stream` says that it waits for."""
     retries: int = 2
-    """How often the client then sends the request again, at once, before the turn has failed."""
+    """How often the client sends a request again before the turn has failed. It does so at once
+    after a timeout, and after a refusal when `Retry-After` says."""
+    stream: bool | None = None
+    """What the timeout covers. If true, a silence, which admission's keep-alives end. If false, the
+    whole reply, and the client tells the server of it. By default, the wait for a first token."""
+    tenants: list[int] | None = None
+    """The `users` are divided in these proportions among tenants, which are named 0, 1 and so on.
+    Otherwise the tenants are those that the trace names."""
 
     def __post_init__(self) -> None:
         if self.users is not None and not 0 < whole_number("load.users", self.users) <= _MAX_USERS:
@@ -48,6 +55,17 @@ class Load:
             require_positive("load.timeout", self.timeout)
         elif self.retries != Load.retries:
             raise WakmanError("load.retries needs load.timeout, after which a client gives up")
+        elif self.stream is not None:
+            raise WakmanError("load.stream needs load.timeout, since it says what that covers")
+        if self.stream is not None:
+            require_type("load.stream", self.stream, bool)
+        if self.tenants is not None:
+            counts = [whole_number("each of load.tenants", count) for count in self.tenants]
+            if min(counts, default=0) < 1:
+                raise WakmanError(f"load.tenants must give each tenant 1 or more, not {counts}")
+            if not self.users:
+                raise WakmanError("load.tenants needs load.users, which it divides among tenants")
+            object.__setattr__(self, "tenants", tuple(counts))
         if self.retries > _MAX_RETRIES:
             raise WakmanError(f"load.retries must be {_MAX_RETRIES} at most, not {self.retries}")
         if self.seconds is not None:

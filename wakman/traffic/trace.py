@@ -1,7 +1,8 @@
 """Requests as flat arrays, with no text and no tokens."""
 
+from collections.abc import Mapping
 from copy import copy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from numbers import Integral
 from typing import Any
@@ -19,7 +20,7 @@ REPLIES = ("intact", "rewritten")
 
 _MAX_TOKENS = 2**40  # So that no sum of lengths overflows.
 _DURATIONS = ("hold_seconds", "waited_seconds", "leaves_at")
-_LABELS = ("sessions", "priorities")
+_LABELS = ("sessions", "priorities", "tenants")
 _OPTIONAL = (*_DURATIONS, *_LABELS)
 _COLUMNS = ("arrival", "prompt_tokens", "output_tokens", *_OPTIONAL)
 
@@ -61,6 +62,11 @@ class Trace:
     priorities: Int64s | None = None
     """Each request's priority, where lower is more urgent. In batched timing, a trace whose
     priorities differ is served as under vLLM's `--scheduling-policy priority`."""
+    tenants: Int64s | None = None
+    """A number for each request's tenant, or -1 where it has none. Admission shares an overloaded
+    engine among them."""
+    tenant_names: Mapping[int, str] = field(default_factory=dict)
+    """The name of each of those numbers. Without one, the number is the name."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "block_size", whole_number("block_size", self.block_size))

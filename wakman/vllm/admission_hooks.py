@@ -11,8 +11,10 @@ from typing import Any
 import numpy as np
 
 from wakman.admission.conversations import NO_SESSION
+from wakman.admission.deadlines import Refusal
 from wakman.admission.gate import Arrival, CompiledGate, Decision
 from wakman.admission.gate_handle import Gate
+from wakman.admission.readings import Demand, holds_in
 from wakman.admission_config import AdmissionConfig
 from wakman.arrays import NONE
 from wakman.cache.events import ADMIT, PREEMPT
@@ -20,6 +22,7 @@ from wakman.cache.pool import CompiledPool
 from wakman.cache.tier import Tier
 from wakman.jit import gil_kernel
 from wakman.jit.structs import Struct
+from wakman.traffic.recording.tenants import NO_TENANT
 from wakman.vllm.backlog import BacklogHooks
 from wakman.vllm.contract import allows, require
 from wakman.vllm.internals import (
@@ -28,7 +31,9 @@ from wakman.vllm.internals import (
     FREE_REQUEST,
     NEXT_WAITING_QUEUE,
     check_grammar,
+    refuse_after_step,
 )
+from wakman.vllm.labels import labels_of, refusal_message
 from wakman.vllm.patches import Patches, reraise
 from wakman.vllm.pool_hooks import PoolHooks
 from wakman.vllm.protocols import (
@@ -42,7 +47,7 @@ from wakman.vllm.step_hooks import StepHooks, compile_step_kernels
 _SLOTS = 32_768  # A request beyond these starts when it is at the head of vLLM's queue.
 _MAX_SKIPS = 32  # Each costs a decision, so the rest of such a step goes in order of arrival.
 _COMPILING = "WAITING_FOR_STRUCTURED_OUTPUT_GRAMMAR"
-_FIRST_TOKEN, _START, _FINISH, _SET_ASIDE, _PUT_BACK, _NOTHING = range(6)
+_FIRST_TOKEN, _START, _FINISH, _CUT, _SET_ASIDE, _PUT_BACK, _MEASURE = range(7)
 
 
 class _Offer:
@@ -81,6 +86,9 @@ class AdmissionHooks:
         pool = pool_hooks.pool.compiled
         self.gate = Gate(pool, _SLOTS, config, step_tokens, tier, self.may_hold)
         self._gate = self.gate.struct
+        self._demand = Demand(scheduler.max_num_running_reqs)
+        self.on_refusal: Callable[[VllmRequest, float], None] = lambda request, retry_after: None
+        """For an engine in this process, whose outputs do not carry a refusal's message."""
         self._free_slots = list(range(_SLOTS))[::-1]
         self._slots: dict[VllmRequest, int] = {}
         self._unstarted: dict[int, VllmRequest] = {}
@@ -109,6 +117,7 @@ class AdmissionHooks:
             self._slots,
             self._clock,
             self._safely,
+            self._refuse_late,
             self._note_first_tokens,
         )
         self._backlog = BacklogHooks(scheduler, self._held_back) if allows(BACKLOG) else None
@@ -130,6 +139,17 @@ class AdmissionHooks:
         is_stock = self.gate.is_stock and not len(self.gate.held_slots())
         return list(self._unstarted.values()) if self.may_hold and not is_stock else []
 
+    def holds(self) -> dict[str, list[str]]:
+        """Return the ids of the held requests, by the reason for which they wait."""
+        return {
+            reason: [self._unstarted[slot].request_id for slot in slots.tolist()]
+            for reason, slots in holds_in(self.gate, self._clock()).items()
+        }
+
+    def demand(self) -> float:
+        self._tell(_MEASURE, 0)
+        return self._demand.read(self.gate, self._clock())
+
     def _held_back(self) -> set[VllmRequest]:
         slots = self.gate.held_back() & self._unstarted.keys() if self._unstarted else ()
         return {self._unstarted[slot] for slot in slots}
@@ -138,10 +158,11 @@ class AdmissionHooks:
         """See to it that no request waits for the compiler, on a gate that is then thrown away."""
         pool = self._pool_hooks.pool
         gate: Any = Struct(CompiledGate(pool.compiled, 1, AdmissionConfig()))
-        arrival = Arrival(0, 1, np.empty(0, np.int64), priority=0, session=NO_SESSION, is_due=False)
+        arrival = Arrival(0, 1, np.empty(0, np.int64))
         _arrive(gate, pool.struct, arrival, 0.0)
         _decide(gate, pool.struct, 0, 0.0)
-        _tell(gate, pool.struct, _NOTHING, 0, 0, 0.0)
+        _tell(gate, pool.struct, _MEASURE, 0, 0, 0.0)
+        _refuse(gate, 0.0)
         compile_step_kernels(gate, pool.struct)
 
     def _safely(self, action: Callable[..., object], *arguments: object) -> object:
@@ -263,6 +284,8 @@ class AdmissionHooks:
         if request.session_id is not None:  # Its hash never leaves this process.
             session = hash((request.cache_salt, request.session_id)) or 1
         may_hit = self._scheduler.kv_cache_manager.prefix_cache_lookup_enabled(request)
+        labels, tenancy = labels_of(request), self._requests.tenancy
+        tenant = tenancy.tenant_of(request) if tenancy else NO_TENANT
         arrival = Arrival(
             slot=slot,
             prompt_tokens=tokens,
@@ -271,6 +294,10 @@ class AdmissionHooks:
             session=session,
             # Another engine may keep blocks for it. With no connector, that is a client's whim.
             is_due=bool(request.kv_transfer_params) and not self.may_hold,
+            timeout=labels.timeout,
+            tenant=tenant,
+            weight=tenancy.weight_of(tenant) if tenancy else 1.0,
+            is_surplus=labels.is_surplus,
         )
         _arrive(self._gate, self._pool_hooks.pool.struct, arrival, self._clock())
 
@@ -290,6 +317,15 @@ class AdmissionHooks:
         else:
             self._preempted.discard(request)
 
+    def _refuse_late(self) -> None:
+        """A refused request stays in vLLM's queue until this step ends, but is offered no more."""
+        while self._unstarted and self.gate.refuse_at[0] <= (now := self._clock()):
+            slot, retry_after, is_shed = _refuse(self._gate, now)
+            if slot != NONE:
+                message = refusal_message(retry_after, is_shed)
+                refuse_after_step(self._scheduler, self._unstarted[slot], message)
+                self.on_refusal(self._unstarted[slot], retry_after)
+
     def _note_first_tokens(self) -> None:
         """The request hooks tell of a first token within the next step, too late for its pace."""
         for request in [each for each in self._prefilling if each.num_output_tokens]:
@@ -304,7 +340,8 @@ class AdmissionHooks:
         self._free_slots.append(slot)
         # An embedding is answered with no tokens.
         is_answered = request.status.name not in ("FINISHED_ABORTED", "FINISHED_ERROR")
-        self._tell(_FINISH, slot, max(request.num_output_tokens, int(is_answered)))
+        tokens = max(request.num_output_tokens, int(is_answered))
+        self._tell(_FINISH if is_answered else _CUT, slot, tokens)
 
     def _tell(self, what: int, slot: int, tokens: int = 0) -> None:
         _tell(self._gate, self._pool_hooks.pool.struct, what, slot, tokens, self._clock())
@@ -332,9 +369,16 @@ def _tell(
         gate.first_token(slot, now)
     elif what == _START:
         gate.start(pool, slot, tokens, now)
-    elif what == _FINISH:
-        gate.finish(pool, slot, tokens, now)
+    elif what in (_FINISH, _CUT):
+        gate.finish(pool, slot, tokens, what == _CUT, now)
     elif what == _SET_ASIDE:
         gate.set_aside(slot)
     elif what == _PUT_BACK:
         gate.put_back(slot)
+    elif what == _MEASURE:
+        gate.measure(pool, now)
+
+
+@gil_kernel
+def _refuse(gate: CompiledGate, now: float) -> Refusal:
+    return gate.refuse(now)

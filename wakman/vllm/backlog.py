@@ -50,21 +50,35 @@ class BacklogHooks:
             self._scheduler.waiting = queue
 
 
-def discount_held(client: Any, held: Callable[[str], int]) -> None:
-    """Leave held requests out of an `AsyncLLM`'s limits on its queue, up to as much again.
+def discount_held(
+    client: Any, held: Callable[[str], int], note_surplus: Callable[[], None]
+) -> None:
+    """Let a request past an `AsyncLLM`'s limits on its queue, if held requests fill that.
 
-    Otherwise they would fill the queue, and a warm turn that could start at once would get 503.
-    `held` returns the sum over the engines of a key of their status's `admission`.
+    Only its engine can tell a warm turn from a cold newcomer, which it then refuses. At twice a
+    limit, vLLM refuses any request.
+
+    Args:
+        client: The `AsyncLLM`.
+        held: Returns the sum over the engines of a key of their status's `admission`.
+        note_surplus: Called for a request that stock vLLM's limits would have refused.
     """
     config, wrap = client.scheduler_config, Patches().wrap
 
-    def check_admission(n: int = 1, *more: Any, **named: Any) -> Any:
-        return stock_check(n - min(held("holding"), config.max_num_queued_reqs), *more, **named)
+    def check_admission(n: int = 1, *more: Any, **named: Any) -> None:
+        stock_check(n - min(held("holding"), config.max_num_queued_reqs), *more, **named)
+        shared = client.admission_stats  # Several API servers count together.
+        count = shared.get_num_requests() if shared else client.get_num_unfinished_requests()
+        if count + n > config.max_num_queued_reqs:
+            note_surplus()
 
     def queued_tokens(*more: Any, **named: Any) -> int:
         # Each API server counts the tokens of its own requests alone.
         share = held("holding_tokens") // client.engine_core.client_count
-        return stock_tokens(*more, **named) - min(share, config.max_num_queued_tokens)
+        tokens, limit = stock_tokens(*more, **named), config.max_num_queued_tokens
+        if tokens >= limit:
+            note_surplus()
+        return tokens - min(share, limit)
 
     if config.max_num_queued_reqs:
         stock_check = wrap(client, "check_admission", check_admission)

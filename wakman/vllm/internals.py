@@ -21,6 +21,7 @@ TESTED_RELEASES = ("0.35", "0.36")
 EVICTION, ADMISSION, CPU_TIER = "eviction", "admission", "the CPU tier"
 DRAIN, BACKLOG = "refusing held requests at shutdown", "hiding held requests from its heuristics"
 ROUTES, PLANNER, RENDERER = "the route and the metrics", "the planner", "the renderer"
+CALLS = "keep-alives, deadlines and tenants' headers"
 TRIALS = "running with no GPU"
 
 _SCHEDULER = "v1.core.sched.scheduler.Scheduler"
@@ -60,7 +61,7 @@ CONTRACT: dict[str, dict[str, str]] = {
         "v1.request.Request": """
             request_id arrival_time block_hashes cache_salt lora_request priority status
             num_computed_tokens num_output_tokens num_prompt_tokens num_tokens is_finished()
-            prefix_cache_hit_limit""",
+            prefix_cache_hit_limit trace_headers""",
         "v1.request.RequestStatus": "FINISHED_ABORTED",
         "v1.engine.core.EngineCore": "scheduler reset_prefix_cache(reset_connector=)",
         "config.VllmConfig": "additional_config diffusion_config kv_transfer_config",
@@ -75,7 +76,9 @@ CONTRACT: dict[str, dict[str, str]] = {
             max_num_scheduled_tokens requests running waiting
             update_from_output(scheduler_output,model_runner_output)
             _mamba_block_aligned_split(request,num_new_tokens,num_new_local_computed_tokens,num_external_computed_tokens)
-            need_mamba_block_aligned_split num_prefill_lookahead scheduler_config""",
+            need_mamba_block_aligned_split num_prefill_lookahead scheduler_config
+            grammar_compile_error_reqs max_num_running_reqs""",
+        "outputs.RequestError": "code message retryable",
         "config.SchedulerConfig": "enable_chunked_prefill",
         "v1.core.sched.output.SchedulerOutput": """
             num_scheduled_tokens total_num_scheduled_tokens scheduled_spec_decode_tokens
@@ -119,7 +122,15 @@ CONTRACT: dict[str, dict[str, str]] = {
         "v1.core.sched.pp_utils.PPMicrobatchCap": "apply",
         "v1.core.sched.dp_prefill_hold.PrefillHold?": "local_row",
         "v1.engine.async_llm.AsyncLLM": """
-            check_admission(n) get_num_queued_tokens() scheduler_config""",
+            check_admission(n) get_num_queued_tokens() get_num_unfinished_requests()
+            admission_stats scheduler_config""",
+    },
+    CALLS: {
+        "v1.engine.async_llm.AsyncLLM": "generate(prompt,sampling_params,request_id) log_requests",
+        "v1.engine.core_client.AsyncMPClient": "add_request_async(request)",
+        "v1.engine.EngineCoreRequest": "request_id sampling_params trace_headers",
+        "sampling_params.SamplingParams": "output_kind",
+        "sampling_params.RequestOutputKind": "FINAL_ONLY",
     },
     ROUTES: {
         "v1.engine.async_llm.AsyncLLM": "engine_core",
@@ -194,6 +205,14 @@ def least_chunk(scheduler: Any) -> int:
 def check_grammar(scheduler: Any, request: VllmRequest) -> None:
     """Have vLLM look at a waiting request's grammar, and fail the request if that is invalid."""
     scheduler._handle_blocked_waiting_request(request)
+
+
+def refuse_after_step(scheduler: Any, request: VllmRequest, message: str) -> None:
+    """Have vLLM end a waiting request with a retryable error, once it takes in a step's output."""
+    from vllm.outputs import RequestError
+
+    error = RequestError(code="overloaded", message=message, retryable=True)
+    scheduler.grammar_compile_error_reqs[request.request_id] = error
 
 
 def refuse(core: Any, requests: Iterable[VllmRequest], message: str) -> None:

@@ -3,8 +3,12 @@
 from collections import deque
 from collections.abc import Callable
 
+import numpy as np
+
+from wakman.admission.readings import waits_in
 from wakman.admission.stats import AdmissionStats
 from wakman.admission_config import AdmissionConfig, hold_in_words
+from wakman.arrays import Floats, Int64s, Records
 from wakman.cache.tier import NO_TIER, Tier, TierShape
 from wakman.control.log import describe, logger, wall_time
 from wakman.control.registry import Registry
@@ -51,7 +55,8 @@ class Management:
         self.admission_hooks: AdmissionHooks | None = None
         self.arm = LRU
         self.admits, self.admission_obstacle = registry.admits, ""
-        self._stats: AdmissionStats | None = None
+        self._sums: tuple[Records, Int64s] | None = None
+        """Those of the last gate. Their readers take them for sums since the start."""
 
     @property
     def tier(self) -> Tier | None:
@@ -79,7 +84,7 @@ class Management:
             except Exception as error:
                 self.admission_obstacle = describe(error)
             self._detach_gate()
-            self._stats = None
+            self._sums = None
 
     def set_admission(self, admits: bool, config: AdmissionConfig) -> None:
         """Turn admission on or off, and change its settings. Off, its hooks are gone."""
@@ -142,6 +147,11 @@ class Management:
         hooks = self.admission_hooks
         return hooks.gate.stats() if hooks else None
 
+    def waits(self) -> Floats:
+        """Return the waits so far of the requests in the gate's queue, for the worker."""
+        hooks = self.admission_hooks
+        return waits_in(hooks.gate, self._clock()) if hooks else np.zeros(0)
+
     def announce(self) -> None:
         if self._scheduler and self.tier:
             how = "keeps LRU, as asked" if keeps_lru(self._scheduler.vllm_config) else ""
@@ -196,12 +206,13 @@ class Management:
         for policy in [*(arm.admission for arm in arms), *self.registry.rule.choices, None]:
             gate.switch(policy)
         gate.configure(self._admission)
-        if self._stats:  # Their readers take them for sums since the start.
-            gate.compiled.stats[...] = self._stats
+        if self._sums:
+            gate.compiled.tally.sums[:], gate.compiled.tally.hold_counts[:] = self._sums
 
     def _detach_gate(self) -> None:
-        self._stats = self.stats() or self._stats
         if self.admission_hooks:
+            tally = self.admission_hooks.gate.compiled.tally
+            self._sums = tally.sums, tally.hold_counts
             self.admission_hooks.detach()
         self.admission_hooks = None
 

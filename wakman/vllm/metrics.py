@@ -1,11 +1,18 @@
 """The engines' statuses as Prometheus metrics. docs/monitoring.md lists them."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import accumulate
 from typing import Any
 
 from prometheus_client import CollectorRegistry, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
 
+from wakman.admission_config import HOLD_BUCKETS
 from wakman.control.settings import MODES
 from wakman.vllm.state import State
 
@@ -40,7 +47,7 @@ _PLAIN = (
     ("overloaded", "load.overloaded", "1 while requests wait over 5 s to start"),
     ("thrashing", "load.thrashing", "1 while requests queue and much is computed a second time"),
     ("recomputed_share", "load.recomputed_share", "Of recent prompt tokens, those that were lost"),
-    ("admission_wait_seconds", "load.wait_seconds", "Recent mean time from arrival to start"),
+    ("admission_wait_seconds", "load.wait_seconds", "Mean wait of recent starts, or of the queue"),
     ("admission_on", "settings.admission.value", "1 while admission is turned on"),
     ("holding_requests", "admission.holding", "Waiting requests that were held back or passed"),
     ("longest_hold_seconds", "admission.longest_hold_seconds", "The longest wait among those"),
@@ -52,6 +59,8 @@ _PLAIN = (
     ("held_requests_total", "admission.held_requests", "Started requests that had been held"),
     ("held_seconds_total", "admission.held_seconds", "The sum of their waits"),
     ("overdue_requests_total", "admission.overdue_requests", "Those that waited all of max_hold"),
+    ("abandoned_requests_total", "admission.abandoned_requests", "Held, and their clients hung up"),
+    ("demand", "admission.demand", "How many replicas like this one its clients need"),
     ("hold_guard_trips_total", "hold_guard.trips", "Times that the guard let all requests go"),
 )
 _MODELLED = (
@@ -65,6 +74,10 @@ _BY_SHADOW = (
     ("shadow_hit_tokens_total", "hit_tokens", "Of those, its hits"),
     ("shadow_hit_rate", "hit_rate", "Its hit rate since the start"),
     ("shadow_tokens_saved", "tokens_saved", "Its hits beyond the LRU shadow's since the start"),
+)
+_BY_CAUSE = (
+    ("holds", "holding_by_reason", "reason", "The held requests, by why they wait"),
+    ("refused_requests_total", "refused_requests", "cause", "Requests that were told to retry"),
 )
 _BY_GROUP = {
     "prompt_tokens": "Prompt tokens set against LRU",
@@ -101,11 +114,28 @@ class _Collector:
         for label in ("type", "tenant"):
             for key, help_text in _BY_GROUP.items():
                 yield self._labelled(f"{label}_{key}_total", help_text, label, f"{label}s", key)
+        for name, key, label, help_text in _BY_CAUSE:
+            family = self._family(name, help_text, label)
+            for status in self._statuses:
+                for value, count in (_find(status, f"admission.{key}") or {}).items():
+                    family.add_metric(self._labels(status, value), count)
+            yield family
+        yield self._holds()
         yield self._states("mode", "mode", [state.value for state in State])
         yield self._states("wanted_mode", "settings.mode.value", MODES)
         yield self._states("guard", "guard.state", GUARD_STATES)
         yield self._states("policy", "policy", ["stock"], others="policies")
         yield self._states("selector", "selector", [], others="selectors")
+
+    def _holds(self) -> Metric:
+        help_text, labels = "The waits of held requests that started", ["engine", *self._shared]
+        family = HistogramMetricFamily("wakman_hold_seconds", help_text, labels=labels)
+        bounds = [*map(str, HOLD_BUCKETS), "+Inf"]
+        for status in self._statuses:
+            if admission := status.get("admission"):
+                buckets = list(zip(bounds, accumulate(admission["hold_counts"]), strict=True))
+                family.add_metric(self._labels(status), buckets, admission["held_seconds"])
+        return family
 
     def _labels(self, status: Status, *own: str) -> list[str]:
         return [str(status["engine"]), *self._shared.values(), *own]

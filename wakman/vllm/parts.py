@@ -62,6 +62,7 @@ def build_worker(
         management.stats,
         model,
         management.tier_shape,
+        management.waits,
     )
     if management.pool_hooks:
         management.hand_over(control.controller.decision.arm)

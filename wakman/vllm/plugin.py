@@ -24,7 +24,6 @@ from wakman.control.worker import Worker
 from wakman.errors import WakmanError
 from wakman.policies.registry import LRU, Arm
 from wakman.traffic.recording.recorder import StepLimits
-from wakman.traffic.recording.tenants import TenantKeyer
 from wakman.vllm.admission_hooks import AdmissionHooks
 from wakman.vllm.management import Management
 from wakman.vllm.parts import Parts, build_worker, open_recorder
@@ -36,6 +35,7 @@ from wakman.vllm.request_hooks import RequestHooks
 from wakman.vllm.state import STATES, State
 from wakman.vllm.status import Status, base_status, not_managing
 from wakman.vllm.support import Obstacle
+from wakman.vllm.tenancy import Tenancy
 
 
 class Plugin:
@@ -91,11 +91,13 @@ class Plugin:
         if obstacle and not obstacle.can_observe:
             return
         secret = os.environ.get(RECORD_KEY_VARIABLE) or secrets.token_hex()
-        key_tenant = TenantKeyer(secret) if settings.max_tenants else None
+        tenancy = None
+        if settings.max_tenants:
+            tenancy = Tenancy(secret, settings.tenant, settings.tenant_weights)
         limits, admission = step_limits or StepLimits(), admission_of(settings)
         with ExitStack() as on_failure:
             requests = RequestHooks(
-                manager, self._clock, self._put, self._apply_decision, self.fall_back, key_tenant
+                manager, self._clock, self._put, self._apply_decision, self.fall_back, tenancy
             )
             on_failure.callback(requests.detach)
             management = Management(

@@ -4,6 +4,7 @@ An engine answers only between its steps, and a step of a long prefill can take 
 """
 
 import asyncio
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
@@ -11,7 +12,7 @@ from wakman.control.log import describe, logger
 from wakman.vllm import metrics
 from wakman.vllm.entry_points import ENGINE_METHOD
 from wakman.vllm.internals import call_engines
-from wakman.vllm.status import Status
+from wakman.vllm.status import HOLDS, Status
 
 POLL_SECONDS = 1.0
 _FIRST_ANSWER_SECONDS = 5.0
@@ -23,6 +24,7 @@ class StatusPoller:
     def __init__(self, client: Any, model_name: str) -> None:
         self._client, self._model_name = client, model_name
         self._statuses: list[Status] = []
+        self._reasons: dict[str, str] = {}
         self._text: bytes | None = None
         self._scraped, self._tried = asyncio.Event(), asyncio.Event()
 
@@ -35,8 +37,10 @@ class StatusPoller:
     async def ask(self, command: dict[str, Any], hurry: bool = True) -> list[Status]:
         """Return each engine's answer. With `hurry`, its shadows catch up for the next one."""
         replies = await asyncio.gather(*call_engines(self._client, ENGINE_METHOD, command, hurry))
+        holds = [each["admission"].pop(HOLDS) for each in replies if each.get("admission")]
         if not any("error" in reply for reply in replies):
             self._statuses, self._text = replies, None
+            self._reasons = {id_: why for each in holds for why in each for id_ in each[why]}
         return replies
 
     def scrape(self) -> bytes:
@@ -48,6 +52,12 @@ class StatusPoller:
 
     def is_admitting(self) -> bool:
         return any(each.get("admission") for each in self._statuses)
+
+    def hold_of(self, requests: Iterable[str]) -> str | None:
+        """Return why one of these requests is held, or "". While admission is off, return None."""
+        if not self.is_admitting():
+            return None
+        return next(filter(None, map(self._reasons.get, requests)), "")
 
     def held(self, key: str) -> int:
         """Return the sum over the engines of a count in their `admission`."""

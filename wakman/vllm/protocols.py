@@ -18,6 +18,7 @@ class VllmRequest(Protocol):
     session_id: str | None
     cache_salt: str | None
     lora_request: Any
+    trace_headers: Mapping[str, str] | None
     kv_transfer_params: Mapping[str, object] | None
     prefix_cache_hit_limit: int | None
     has_encoder_inputs: bool
@@ -90,6 +91,7 @@ class VllmScheduler(Protocol):
     policy: Enum
     current_step: int
     max_num_scheduled_tokens: int
+    max_num_running_reqs: int
     requests: Mapping[str, VllmRequest]
     running: Sequence[VllmRequest]
     waiting: RequestQueue

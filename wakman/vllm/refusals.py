@@ -1,6 +1,7 @@
 """Gives a refused stream of `/v1/responses` its error event.
 
 vLLM's other streams send one. This one fails while it writes its own, and drops the connection.
+It also stays in the count of `/load` for good.
 """
 
 import json
@@ -24,6 +25,9 @@ async def with_error_event(app: ASGIApp, scope: Scope, receive: Receive, send: S
     except Exception as error:
         if not (events and (cause := _unsent_error(error.__cause__))):
             raise
+        state = scope["app"].state
+        if getattr(state, "enable_server_load_tracking", False):
+            state.server_load_metrics -= 1
         # OpenAI's client raises only on an event that has an `error`.
         fields = {"code": str(cause.get("code")), "message": cause.get("message"), "param": None}
         event = json.dumps({"type": "error", "sequence_number": events, **fields, "error": cause})

@@ -1,11 +1,11 @@
 """What the plugin's parts add to the route's status. docs/monitoring.md lists the keys."""
 
-from wakman.admission.gate_handle import Gate
 from wakman.admission_config import AUTO
 from wakman.cache.layout import groups_in
+from wakman.vllm.admission_hooks import AdmissionHooks
 from wakman.vllm.parts import Parts
 from wakman.vllm.state import State
-from wakman.vllm.status import Status
+from wakman.vllm.status import HOLDS, Status
 
 
 def report_on(parts: Parts, state: State, selector: str) -> Status:
@@ -28,18 +28,20 @@ def report_on(parts: Parts, state: State, selector: str) -> Status:
         **requests.counts._asdict(),
         "shed_requests": worker.shed,
         "recording": worker.recorder and worker.recorder.report(),
-        "admission": admission and _report_on_gate(admission.gate, requests.clock()),
+        "admission": admission and _report_on_gate(admission, requests.clock()),
         **worker.report,
         **({"counted": requests.counts._asdict()} if state is State.FALLBACK else {}),
     }
 
 
-def _report_on_gate(gate: Gate, now: float) -> Status:
+def _report_on_gate(hooks: AdmissionHooks, now: float) -> Status:
     """Return what a gate holds now, and has held so far."""
+    gate, holds = hooks.gate, hooks.holds()
     held, stats = gate.compiled.queue.entries[gate.held_slots()], gate.stats()
     bound = gate.config.max_hold
     if bound == AUTO:
-        bound = round(max(gate.compiled.queue.bounds[held["slot"]].tolist(), default=0.0), 3)
+        tickets = gate.compiled.queue.tickets[held["slot"]]
+        bound = round(float((tickets["bound"] + tickets["stretch"]).max(initial=0)), 3)
     return {
         "max_hold": gate.config.max_hold,
         "bound_seconds": bound,
@@ -49,5 +51,11 @@ def _report_on_gate(gate: Gate, now: float) -> Status:
         "held_requests": int(stats.held),
         "held_seconds": stats.held_seconds,
         "overdue_requests": int(stats.overdue),
+        "holding_by_reason": {reason: len(ids) for reason, ids in holds.items()},
+        "hold_counts": gate.compiled.tally.hold_counts.tolist(),
+        "refused_requests": {"deadline": int(stats.refused), "queue_limit": int(stats.shed)},
+        "abandoned_requests": int(stats.abandoned),
+        "demand": round(hooks.demand(), 4),
+        HOLDS: holds,
         "tallies": stats._asdict(),
     }

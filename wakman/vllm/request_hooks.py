@@ -13,7 +13,6 @@ from wakman.cache.events import ADMIT, FINISH, PREEMPT, PROGRESS, RESUME
 from wakman.cache.policy import Request
 from wakman.cache.size import Shape
 from wakman.control.samples import Counts, Sample, Visit
-from wakman.traffic.recording.tenants import TenantKeyer
 from wakman.vllm.blocks import RESERVED_BLOCKS, keys_of
 from wakman.vllm.layouts import layout_of
 from wakman.vllm.patches import NewArgumentError, Patches, reraise
@@ -22,6 +21,7 @@ from wakman.vllm.protocols import (
     CacheManager,
     VllmRequest,
 )
+from wakman.vllm.tenancy import Tenancy
 
 FIRST_TOKEN = PROGRESS + 1
 """Only listeners are told of this kind of event."""
@@ -45,7 +45,7 @@ class RequestHooks:
         sink: Callable[[Sample], None],
         between_requests: Callable[[], None] = lambda: None,
         on_fault: Callable[[Exception], None] = reraise,
-        key_tenant: TenantKeyer | None = None,
+        tenancy: Tenancy | None = None,
     ) -> None:
         self.blocks = manager.block_pool
         self.capacity: int = self.blocks.num_gpu_blocks - RESERVED_BLOCKS
@@ -57,7 +57,7 @@ class RequestHooks:
         self._cached_blocks = anchor.num_cached_block
         self._stride = self.block_size // self.blocks.hash_block_size
         """vLLM hashes the smallest of its blocks, and we need the hashes that end the anchor's."""
-        self.clock, self._sink, self._key_tenant = clock, sink, key_tenant
+        self.clock, self._sink, self.tenancy = clock, sink, tenancy
         self._between_requests, self._on_fault = between_requests, on_fault
         self.counts, self.resets, self._next_number = Counts(), 0, 0
         self.takes_samples = True
@@ -229,9 +229,8 @@ class RequestHooks:
             number, self._next_number = self._next_number, self._next_number + 1
             visit = Visit(number, now - waited, now, hit_tokens, may_hit, request.priority)
             visit.cpu_hit_tokens = loaded_tokens
-            if self._key_tenant:
-                adapter = request.lora_request and request.lora_request.lora_name
-                visit.tenant = self._key_tenant(request.cache_salt, adapter)
+            if self.tenancy:
+                visit.tenant = self.tenancy.tenant_of(request)
             self._visits[request.request_id] = visit
             visit.shed = not self.takes_samples
             if self.takes_samples:

@@ -1,9 +1,11 @@
-"""`/v1/wakman`, and our part of `/metrics`, as a class for vLLM's --middleware."""
+"""The class for vLLM's --middleware: `/v1/wakman`, our part of `/metrics`, and held calls."""
 
 import asyncio
 import hmac
 import json
 import os
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from starlette.requests import Request
@@ -12,10 +14,12 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from wakman.control.log import describe, logger
-from wakman.control.settings import ADMIN_TOKEN_VARIABLE
+from wakman.control.settings import ADMIN_TOKEN_VARIABLE, given_settings, parse_settings
+from wakman.errors import WakmanError
 from wakman.vllm.backlog import discount_held
+from wakman.vllm.calls import Calls, note_surplus
 from wakman.vllm.contract import allows, fault_in
-from wakman.vllm.internals import BACKLOG, DRAIN, ROUTES
+from wakman.vllm.internals import BACKLOG, CALLS, DRAIN, ROUTES
 from wakman.vllm.polling import StatusPoller
 from wakman.vllm.refusals import with_error_event
 from wakman.vllm.shutdown import refuse_held_before_leaving
@@ -46,20 +50,22 @@ class Routes:
         self._app = app
         self._token = os.fsencode(os.environ.get(ADMIN_TOKEN_VARIABLE, "").strip())
         self._is_on = False
+        self._calls: Calls | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan" and allows(ROUTES):
             await self._start(scope["app"])
-        call = None
+        method = path = ""
         if self._is_on and scope["type"] == "http":
             path = scope["path"].removeprefix(scope.get("root_path", "")).rstrip("/")
-            call = scope["method"], path
-        if call == ("GET", "/metrics"):
+            method = scope["method"]
+        app = partial(with_error_event, self._app) if path == "/v1/responses" else self._app
+        if (method, path) == ("GET", "/metrics"):
             await self._extend_metrics(scope, receive, send)
-        elif call == ("POST", "/v1/responses"):
-            await with_error_event(self._app, scope, receive, send)
+        elif method == "POST" and self._calls:
+            await self._calls.serve(app, scope, receive, send)
         else:
-            await self._app(scope, receive, send)
+            await app(scope, receive, send)
 
     async def _start(self, app: Any) -> None:
         """Set up, once the engines are up and before the server takes requests."""
@@ -68,9 +74,13 @@ class Routes:
         self._poller = StatusPoller(client, app.state.vllm_config.model_config.served_model_name)
         await self._poller.start()
         if not fault_in(BACKLOG):  # The engine warns of these two.
-            discount_held(client, self._poller.held)
+            discount_held(client, self._poller.held, note_surplus)
         if not fault_in(DRAIN) and client.engine_core.client_count > 1:
             refuse_held_before_leaving(client, self._poller.is_admitting)
+        if allows(CALLS):
+            with suppress(WakmanError):  # The engine has told of bad settings, and serves as stock.
+                given = given_settings(app.state.vllm_config.additional_config)
+                self._calls = Calls(client, parse_settings(given), self._poller)
         if self._token:
             app.router.routes.insert(0, Route(PATH, self._answer, methods=["GET", "PUT"]))
         self._is_on = True

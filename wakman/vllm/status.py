@@ -5,6 +5,8 @@ from typing import Any
 from wakman.vllm.state import State
 
 Status = dict[str, Any]
+HOLDS = "holds"
+"""The key in `admission` of the held requests' ids by reason, which only the API server sees."""
 
 
 def base_status(engine: int, state: State, reason: str) -> Status:

@@ -22,7 +22,8 @@ from wakman.vllm.protocols import VllmRequest
 class StepHooks:
     """Wraps a `Scheduler`, for the requests in `slots`. `safely` runs whatever may fail.
 
-    `after_output` is called once vLLM has taken in the tokens of a step.
+    `after_schedule` is called once vLLM has scheduled a step, and `after_output` once it has taken
+    in that step's tokens.
     """
 
     def __init__(
@@ -33,11 +34,13 @@ class StepHooks:
         slots: Mapping[VllmRequest, int],
         clock: Callable[[], float],
         safely: Callable[..., Any],
+        after_schedule: Callable[[], None],
         after_output: Callable[[], None],
     ) -> None:
         self._scheduler, self._gate, self._pool_hooks = scheduler, gate, pool_hooks
         self._slots, self._clock = slots, clock
-        self._safely, self._after_output = safely, after_output
+        self._safely = safely
+        self._after_schedule, self._after_output = after_schedule, after_output
         self._is_hybrid = scheduler.need_mamba_block_aligned_split
         self._may_pace = scheduler.scheduler_config.enable_chunked_prefill
         self._least = least_chunk(scheduler)
@@ -106,6 +109,7 @@ class StepHooks:
 
     def _note_schedule(self, output: Any) -> None:
         self.settle()
+        self._after_schedule()
         chunks, drafts = output.num_scheduled_tokens, output.scheduled_spec_decode_tokens
         tokens = output.total_num_scheduled_tokens
         has_prefill = tokens > len(chunks) + sum(map(len, drafts.values()))

@@ -121,6 +121,9 @@ class Answer:
             f" The slowest turns pay for that. A hundredth of them wait {duration(ours.ttft_p99)} "
             f"or more, against {duration(stock.ttft_p99)} under stock, and a request may be held "
             f"for {hold_in_words(self.terms.max_hold)}."
+        ) + bool(ours.failed) * (
+            f" Clients then give up on {ours.failed:.1%} of the turns, and under stock on "
+            f"{stock.failed:.1%}."
         )
 
     def _open(self, setup: Setup, doubt: Doubt) -> str:

@@ -55,6 +55,8 @@ class Trial(NamedTuple):
     rejected: float
     """The share of the requests that are too large for the pool."""
     longest_tokens: int
+    failed: float = 0.0
+    """The share of the requests whose clients gave up for good."""
 
 
 class Sizing(NamedTuple):

@@ -92,7 +92,7 @@ class PlanTask:
         cached = engine.hit_tokens[counted].sum() + row["cpu_hit_tokens"]
         ttft = row[f"ttft_p{self.percentile}"]
         meets_slo = ttft <= spec.slo.ttft
-        if row["rejected"]:  # They have no time, and count as misses.
+        if row["turns"] < row["requests"]:  # Rejected and failed turns count as misses.
             meets_slo &= 100 * row["good_turns"] >= self.percentile * row["requests"]
         return Trial(
             *(setup, replicas, level, meets_slo, ttft, row["ttft_p99"]),
@@ -101,6 +101,7 @@ class PlanTask:
             hit_rate=float(cached / engine.trace.prompt_tokens[counted].sum()),
             rejected=row["rejected"] / row["requests"],
             longest_tokens=row["longest_tokens"],
+            failed=(row["requests"] - row["turns"] - row["rejected"]) / row["requests"],
         )
 
     def _timing(self, setup: Setup) -> Timing:

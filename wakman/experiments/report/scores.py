@@ -27,7 +27,8 @@ def score_table(service: ServiceSummary) -> Table:
     rival, rows = service.reference, list[list[Any]]()
     for agent in _best_first(service):
         score = Score(*service.estimate(service.scored_runs(agent)))
-        turns = service.grid(agent, "turns").mean(1) / service.grid(rival, "turns").mean(1)
+        with np.errstate(divide="ignore", invalid="ignore"):  # All of the rival's turns may fail.
+            turns = service.grid(agent, "turns").mean(1) / service.grid(rival, "turns").mean(1)
         longer = service.grid(agent, "ttft_max") - service.grid(rival, "ttft_max")
         rows.append([agent, score, service.scores(agent).mean(1).min()])
         rows[-1] += [turns.mean(), turns.min(), service.overall(agent, "ttft_p99"), longer.max()]

@@ -138,6 +138,7 @@ def _rates(row: Row) -> Row:
         "goodput": 60 * row["good_turns"] / row["seconds"],
         "turns_per_minute": 60 * row["turns"] / row["seconds"],
         "output_tokens_per_second": row["output_tokens"] / row["seconds"],
+        "failed_percent": 100 * (row.get("failed_turns") or 0) / row["requests"],
     }
 
 

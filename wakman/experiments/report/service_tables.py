@@ -48,11 +48,13 @@ def _cells(service: ServiceSummary, agent: str, among: slice | list[int]) -> dic
         return service.overall(agent, measure, among)
 
     rival = service.reference
+    has_failures = any(service.overall(each, "failed_percent") for each in service.ranked)
     return {
         "goodput": overall("goodput"),
         f"goodput over {rival}": service.lead(agent, rival, "goodput", among),
         "turns a minute": overall("turns_per_minute"),
         f"turns over {rival}": service.lead(agent, rival, "turns_per_minute", among),
+        "failed turns, %": overall("failed_percent") if has_failures else math.nan,
         "output tokens a second": overall("output_tokens_per_second"),
         "TTFT p50, s": overall("ttft_p50"),
         "TTFT p99, s": overall("ttft_p99"),

@@ -30,6 +30,7 @@ _SERVICE = (
 )
 _NEEDED = dict.fromkeys(("results", "arms", "pools"), _RESULT) | {
     "kinds": (*_COUNTS, "kind"),
+    "tenants": (*_COUNTS, "tenant", "turns"),
     "timeline": (*_COUNTS, "seconds", "policy"),
     "curves": ("agent", "steps"),
     "drivers": ("agent", "feature", "changed_share"),

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 from wakman.display.rows import Row
 from wakman.errors import WakmanError
 
-TABLES = ("results", "arms", "pools", "kinds", "timeline", "curves", "drivers")
+TABLES = ("results", "arms", "pools", "kinds", "tenants", "timeline", "curves", "drivers")
 
 _TEXT_COLUMNS = (
     *("job", "workload", "agent", "kind", "policy", "feature", "replies", "case", "unit"),
-    *("measure", "layout", "way", "router", "costs", "clients"),
+    *("measure", "layout", "way", "router", "costs", "clients", "tenant"),
 )
 
 

@@ -74,7 +74,7 @@ class LoadedTraffic:
     findings: list[str]
     """The sentences that tell the user what was inferred, and what was left out."""
     labels: dict[str, Labels] = field(default_factory=dict)
-    """Fields such as `tenant`, which are kept out of the trace that policies see."""
+    """Fields such as `tenant`, which no policy sees."""
     has_clock: bool = True
     """Whether the source has times. If not, the arrivals are made up."""
     tells_replies: bool = False
@@ -208,7 +208,9 @@ def _read_log(
     findings[:0] = [f"{path}: {trace.outline()}", f"Read with {', '.join(choices)}"]
     if tells_replies:
         findings.append("The ids cover the replies too, so they tell which replies return")
-    replica, labels = ReplicaTrace(path.absolute().name, trace), _labels(log, order)
+    if tenants := (labels := _labels(log, order)).get("tenant"):
+        trace = replace(trace, tenants=tenants.codes, tenant_names=dict(enumerate(tenants.names)))
+    replica = ReplicaTrace(path.absolute().name, trace)
     has_delay = None if trace.turns is None else ~np.isnan(log.measured("delay"))[order]
     return LoadedTraffic(
         [replica], findings, labels, has_clock, tells_replies, open_keys, has_delay

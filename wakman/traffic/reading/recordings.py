@@ -31,7 +31,7 @@ from wakman.traffic.recording.schema import (
     RequestSchema,
     schema_of,
 )
-from wakman.traffic.recording.tenants import NO_TENANT
+from wakman.traffic.recording.tenants import NO_TENANT, tenant_name
 from wakman.traffic.trace import Trace
 from wakman.versions import check_version
 
@@ -115,6 +115,7 @@ def read_recording(
         return heads[name] if name in schema.fields else np.full(len(heads), default)
 
     waited, priorities = heads["admitted"] - heads["arrived"], optional("priority", 0)
+    tenants = optional("tenant", NO_TENANT).astype(np.int64)
     trace = Trace(
         heads["admitted"] - first_admitted,
         heads["prompt_tokens"],
@@ -125,6 +126,8 @@ def read_recording(
         waited_seconds=waited,
         # Clients may send priorities to a server that ignores them.
         priorities=priorities if header.get("scheduling_policy") == "priority" else None,
+        tenants=tenants if tenants.any() else None,
+        tenant_names={each: tenant_name(each) for each in np.unique(tenants).tolist()},
     )
     return Recording(
         trace,
@@ -140,7 +143,7 @@ def read_recording(
         optional("preemptions", 0).astype(np.int64),
         priorities.astype(np.int64),
         optional("aborted", 0).astype(bool),
-        optional("tenant", NO_TENANT).astype(np.int64),
+        tenants,
         step_limits,
     )
 

@@ -122,7 +122,12 @@ def merge(replicas: Sequence[ReplicaTrace]) -> tuple[Trace, Int64s]:
         sessions = renumbered(sessions, sources[order])
     columns = arrival[order], prompts, outputs, hashes, traces[0].block_size, holds, turns, waits
     priorities = _labels(traces, "priorities", 0, order)
-    return Trace(*columns, sessions=sessions, priorities=priorities), order
+    names = {number: name for trace in traces for number, name in trace.tenant_names.items()}
+    tenants = _labels(traces, "tenants", NONE, order)
+    trace = Trace(
+        *columns, sessions=sessions, priorities=priorities, tenants=tenants, tenant_names=names
+    )
+    return trace, order
 
 
 def _labels(traces: Sequence[Trace], name: str, unstated: int, order: Int64s) -> Int64s | None:

@@ -12,12 +12,10 @@ class TenantKeyer:
         # Copying a keyed HMAC is quicker than `hmac.digest`, which also releases the GIL.
         self._keyed = hmac.new(os.fsencode(secret), digestmod="sha256")
 
-    def __call__(self, salt: str | None, adapter: str | None) -> int:
-        """Return the id of a request's tenant: its cache salt, or else its LoRA adapter."""
-        if not (salt or adapter):
-            return NO_TENANT
-        text, keyed = f"salt:{salt}" if salt else f"adapter:{adapter}", self._keyed.copy()
-        keyed.update(text.encode(errors="surrogatepass"))
+    def __call__(self, kind: str, name: str) -> int:
+        """Return the id of the tenant that has this name, as a `salt` or another `kind`."""
+        keyed = self._keyed.copy()
+        keyed.update(f"{kind}:{name}".encode(errors="surrogatepass"))
         return int.from_bytes(keyed.digest()[:_BYTES])
 
 

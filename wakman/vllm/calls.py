@@ -1,0 +1,109 @@
+"""Follows an API server's calls: reads their headers, and labels the requests that they make."""
+
+import asyncio
+import math
+from collections.abc import AsyncGenerator, Awaitable, Iterable
+from contextlib import aclosing, suppress
+from contextvars import ContextVar
+from typing import Any
+
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from wakman.control.settings import API_KEY, HEADER, Settings
+from wakman.vllm.call import Call
+from wakman.vllm.labels import Labels, digest_of, retry_after_in
+from wakman.vllm.patches import Patches
+from wakman.vllm.polling import StatusPoller
+
+_TIMEOUTS = {
+    b"x-stainless-read-timeout": 1.0,  # The clients of OpenAI and of Anthropic send this.
+    b"x-stainless-timeout": 1.0,
+    b"x-envoy-expected-rq-timeout-ms": 1e-3,
+}
+_MOST_NAME_BYTES = 256
+_CALL: ContextVar[Call | None] = ContextVar("wakman_call", default=None)
+
+
+def timeout_in(headers: Iterable[tuple[bytes, bytes]], default: float | None) -> float:
+    """Return the least of the timeouts that these headers give, and the operator's."""
+    least = default or math.inf
+    for name, text in headers:
+        if name in _TIMEOUTS:
+            with suppress(ValueError):
+                if (seconds := float(text) * _TIMEOUTS[name]) > 0:  # To Envoy, 0 means none.
+                    least = min(least, seconds)
+    return least
+
+
+def tenant_in(headers: Iterable[tuple[bytes, bytes]], source: str) -> str:
+    """Return the label of a call's tenant, if the setting `tenant` has a header name it."""
+    kind, _, header = source.partition(":")
+    if kind == HEADER:
+        return dict(headers).get(header.lower().encode(), b"")[:_MOST_NAME_BYTES].decode("latin-1")
+    if kind != API_KEY:
+        return ""
+    given = dict(headers)
+    key = given.get(b"authorization", b"").partition(b" ")[2] or given.get(b"x-api-key")
+    return digest_of(key.strip().decode("latin-1")) if key else ""
+
+
+def note_surplus() -> None:
+    """The current call, if there is one, has found the queue at its limit."""
+    if call := _CALL.get():
+        call.note_surplus()
+
+
+class Calls:
+    """Wraps an `AsyncLLM`, whose methods run in the context of the call that they serve."""
+
+    def __init__(self, client: Any, settings: Settings, poller: StatusPoller) -> None:
+        self._settings, self._poller, self._logs = settings, poller, client.log_requests
+        wrap = Patches().wrap
+        self._stock_generate = wrap(client, "generate", self._generate)
+        self._stock_add = wrap(client.engine_core, "add_request_async", self._add_request)
+
+    async def serve(self, app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
+        headers, now = scope["headers"], asyncio.get_running_loop().time()
+        deadline = now + timeout_in(headers, self._settings.deadline)
+        tenant = tenant_in(headers, self._settings.tenant)
+        call = Call(send, deadline, tenant, self._poller.hold_of, self._logs)
+        token = _CALL.set(call)
+        try:
+            await app(scope, receive, call.send)
+        finally:
+            call.close()
+            _CALL.reset(token)
+
+    def _generate(self, prompt: Any, sampling_params: Any, *more: Any, **named: Any) -> Any:
+        outputs = self._stock_generate(prompt, sampling_params, *more, **named)
+        call = _CALL.get()
+        # Any other stream is never refused, and is spared a further step for each token.
+        if call and (call.is_surplus or _is_whole(sampling_params)):
+            return _watched(outputs, call)
+        return outputs
+
+    def _add_request(self, request: Any, *more: Any, **named: Any) -> Awaitable[None]:
+        if call := _CALL.get():
+            call.requests.append(request.request_id)
+            params = request.sampling_params
+            timeout = call.seconds_left() if _is_whole(params) else math.inf
+            if ours := Labels(timeout, call.tenant, call.is_surplus and bool(params)).as_headers():
+                request.trace_headers = {**(request.trace_headers or {}), **ours}
+        return self._stock_add(request, *more, **named)
+
+
+def _is_whole(sampling_params: Any) -> bool:
+    """Tell whether a reply is generated, and reaches its client only once it has ended."""
+    return sampling_params is not None and sampling_params.output_kind.name == "FINAL_ONLY"
+
+
+async def _watched(outputs: AsyncGenerator[Any, None], call: Call) -> AsyncGenerator[Any, None]:
+    try:
+        async with aclosing(outputs):
+            async for output in outputs:
+                call.note_output()
+                yield output
+    except Exception as error:
+        if retry_after := retry_after_in(str(error)):
+            call.note_refusal(str(error), retry_after)
+        raise
