@@ -25,7 +25,7 @@ test: export PYTHONDONTWRITEBYTECODE =
 test: export OMP_NUM_THREADS = 1
 test: $(VENV)/.all
 	$(BIN)/python tests/helpers/compile_kernels.py drivers & \
-	$(BIN)/python tests/helpers/browser.py && $(BIN)/python tests/helpers/prometheus.py && $(MAKE) lint && \
+	$(BIN)/python tests/helpers/browser.py && $(BIN)/python tests/helpers/programs.py && $(MAKE) lint && \
 	$(BIN)/python tests/helpers/compile_kernels.py policies; status=$$?; wait $$! && exit $$status
 	$(BIN)/pytest -m "vllm and not no_engine and not gpu" -p no:cacheprovider $(ARGS) \
 		> build/vllm-tests.log 2>&1 & \
@@ -38,7 +38,7 @@ test-previous-vllm: export PYTHONDONTWRITEBYTECODE =
 test-previous-vllm: export OMP_NUM_THREADS = 1
 test-previous-vllm:
 	$(MAKE) VENV=.venv-previous VLLM=$(PREVIOUS_VLLM) BYTECODE= .venv-previous/.all
-	.venv-previous/bin/python tests/helpers/prometheus.py
+	.venv-previous/bin/python tests/helpers/programs.py
 	.venv-previous/bin/pytest -m "vllm and not gpu" $(ARGS)
 
 ## The tests to run while working: the core, with no vLLM, browser or training.

@@ -23,8 +23,11 @@ from wakman.scripts.main import main as wakman_main
 from wakman.scripts.research.results_page import render
 from wakman.scripts.research.studies import (
     admission_mixes,
+    clients,
     cost_oracle,
+    demand,
     harm,
+    harm_timeouts,
     loads,
     stress,
     warm_start,
@@ -41,7 +44,11 @@ STUDIES: dict[str, ModuleType] = {
     "admission_mixes": admission_mixes,
     "loads": loads,
     "harm": harm,
+    "clients": clients,
+    "harm_timeouts": harm_timeouts,
+    "demand": demand,
 }
+_ON_TRACES = ("trace-", "cost_oracle", "loads", "clients", "demand")
 
 
 def run_study(study: ModuleType, path: Path) -> None:
@@ -64,7 +71,7 @@ def main(names: Sequence[str]) -> int:
         table = FOLDER / "studies" / f"{name}.csv"
         if table.exists() or record_in(FOLDER / name).get("finished"):
             continue
-        if name.startswith(("trace-", "cost_oracle", "loads")) and not Path("traces").is_dir():
+        if name.startswith(_ON_TRACES) and not Path("traces").is_dir():
             print(f"Leaving out {name}: there is no folder named traces; `wakman fetch` makes it.")
         elif name in STUDIES:
             run_study(STUDIES[name], table)

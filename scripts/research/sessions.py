@@ -39,13 +39,11 @@ class Contender(NamedTuple):
 
 
 @cache
-def _trace(path: str) -> Trace:
+def trace_at(path: str) -> Trace:
     return with_turns(read_trace(path, replies="rewritten"))
 
 
-@cache
-def serve(setting: Setting, contender: Contender, seed: int) -> Row:
-    """Return the columns of a comparison's `results.csv`."""
+def spec_of(setting: Setting, contender: Contender, seed: int) -> RunSpec:
     seconds = 3600 * setting.hours
     warm_up = seconds / (6 if setting.hours == 2 else 4)
     replica = ReplicaConfig(
@@ -54,9 +52,15 @@ def serve(setting: Setting, contender: Contender, seed: int) -> Row:
         tier=CpuTier(setting.tier_pools * POOL_TOKENS) if setting.tier_pools else None,
         admission=AdmissionConfig(max_hold=contender.max_hold),
     )
-    spec = RunSpec(
+    return RunSpec(
         replica, Load(setting.users, seconds=seconds, warm_up_seconds=warm_up), seed=seed
     )
+
+
+@cache
+def serve(setting: Setting, contender: Contender, seed: int) -> Row:
+    """Return the columns of a comparison's `results.csv`."""
+    spec = spec_of(setting, contender, seed)
     agent, engine = make_agent(contender.agent, parse_arms("serving")), SimEngine()
-    evaluate(agent, engine, _trace(setting.trace), spec)
+    evaluate(agent, engine, trace_at(setting.trace), spec)
     return service_of(engine, spec.load, spec.slo).columns

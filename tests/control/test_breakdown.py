@@ -100,11 +100,11 @@ def test_tenants_that_stay_get_names_until_there_is_no_room():
 def test_a_tenants_name_is_keyed_as_the_manual_says():
     key = TenantKeyer("a secret")
     assert (
-        tenant_name(key("acme", "sql"))
+        tenant_name(key("salt", "acme"))
         == hmac.digest(b"a secret", b"salt:acme", "sha256")[:6].hex()
     )
-    others = {key(None, "acme"), key("\ud800", None), TenantKeyer("another")("acme", None)}
-    assert len(others | {key("acme", None)}) == 4 and tenant_name(key(None, None)) == "none"
+    others = {key("adapter", "acme"), key("salt", "\ud800"), TenantKeyer("another")("salt", "acme")}
+    assert len(others | {key("salt", "acme")}) == 4
 
 
 @pytest.mark.parametrize("value", ["-1", "2.5", "many", True])

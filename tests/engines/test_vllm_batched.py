@@ -54,10 +54,12 @@ class TestEngine:
         [
             (FULL, Load()),
             (FULL, Load(timeout=1.5, retries=1)),
+            (FULL, Load(timeout=1.5, retries=1, stream=False)),
             (FULL, Load(users=4, seconds=42)),
+            (FULL, Load(users=12, seconds=150, tenants=[1, 11])),
             (HYBRIDS[1], Load()),
         ],
-        ids=["open", "timeouts", "users", "windows"],
+        ids=["open", "timeouts", "deadlines", "users", "tenants", "windows"],
     )
     def test_requests_start_as_in_the_simulator_under_switches_of_admission(
         self, vllm, layout, load
@@ -76,6 +78,8 @@ class TestEngine:
         assert vllm.stats()._asdict() == pytest.approx(simulator.stats()._asdict(), rel=0.02)
         assert load.users or simulator.stats().held > 10
         assert simulator.waiting.progress["timeouts"].any() == bool(load.timeout)
+        assert simulator.waiting.progress["refusals"].any() == (load.stream is False)
+        assert simulator.gate.compiled.queue.tickets["has_yielded"].any() == bool(load.tenants)
 
     def test_a_first_token_is_dated_to_the_step_in_which_vllm_sampled_it(self, vllm, monkeypatch):
         vllm.reset(crowded_trace(1, count=60), spec_of(POOL_TOKENS, TIMING))

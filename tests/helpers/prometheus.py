@@ -1,31 +1,16 @@
-"""A real Prometheus, on loopback. As a script, it unpacks Debian's if the PATH has none."""
+"""A real Prometheus, on loopback."""
 
 import json
-import os
-import shutil
-import socket
 import subprocess
-import sys
 from contextlib import contextmanager
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from urllib.parse import urlencode
 from urllib.request import urlopen
 
+from programs import free_port, program
+
 ROOT = Path(__file__).parents[2]
-UNPACKED = ROOT / "build" / "prometheus"
 ALERTS = ROOT / "docs" / "monitoring" / "alerts.yaml"
-PROGRAMS = ("prometheus", "promtool")
-
-
-def find(program):
-    return shutil.which(program) or shutil.which(program, path=UNPACKED / "usr" / "bin")
-
-
-def program(name):
-    found = find(name)
-    assert found, f"this test needs {name}; `python tests/helpers/prometheus.py` gets it"
-    return found
 
 
 @contextmanager
@@ -40,8 +25,7 @@ def scraping(port, rules, folder):
         ],
     }
     (folder / "prometheus.yaml").write_text(json.dumps(config))
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    address = f"127.0.0.1:{free_port()}"
     command = [program("prometheus"), "--config.file=prometheus.yaml", "--storage.tsdb.path=data"]
 
     def ask(query):
@@ -62,22 +46,3 @@ def scraping(port, rules, folder):
     finally:
         process.kill()
         process.wait()
-
-
-def unpack():
-    """To install the package would start a server on every address."""
-    with TemporaryDirectory() as folder:
-        download = ["apt-get", "download", "--quiet", "prometheus"]
-        if subprocess.run(download, cwd=folder).returncode and os.geteuid() == 0:
-            subprocess.run(["apt-get", "update", "--quiet"])
-            subprocess.run(download, cwd=folder)
-        UNPACKED.mkdir(parents=True, exist_ok=True)
-        for package in Path(folder).glob("*.deb"):
-            subprocess.run(["dpkg", "--extract", package, UNPACKED])
-
-
-if __name__ == "__main__":
-    if not all(map(find, PROGRAMS)) and shutil.which("apt-get"):
-        unpack()
-    if not all(map(find, PROGRAMS)):
-        sys.exit("The tests need prometheus and promtool. Put them on the PATH.")

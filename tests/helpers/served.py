@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -11,6 +10,7 @@ from contextlib import closing, contextmanager, suppress
 from http.client import HTTPConnection
 from pathlib import Path
 
+from programs import free_port
 from prometheus_client.parser import text_string_to_metric_families
 
 from wakman.rig.in_process import LOOPBACK, NO_TELEMETRY
@@ -73,8 +73,7 @@ def eventually(check, seconds=60):
 
 @contextmanager
 def served(program, arguments, folder, **variables):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     command = [Path(sys.executable).with_name(program), "serve", *map(str, arguments)]
     command += ["--host", "127.0.0.1", "--port", str(port), "--api-key", API_KEY]
     inherited = {

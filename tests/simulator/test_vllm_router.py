@@ -1,7 +1,6 @@
 """The real vllm-router, in front of two weightless servers, against the simulator's fleet."""
 
 import json
-import socket
 import subprocess
 import sys
 import time
@@ -12,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from plugged import SOAK
+from programs import free_port
 from served import API_KEY, BEARER, TOKEN, Server, eventually, served
 from support import spec_of
 
@@ -60,16 +60,12 @@ def play(router, trace, texts, users):
 
 
 @contextmanager
-def routed(servers, folder):
-    with (
-        socket.create_server(("127.0.0.1", 0)) as one,
-        socket.create_server(("127.0.0.1", 0)) as two,
-    ):
-        port, metrics_port = one.getsockname()[1], two.getsockname()[1]
+def routed(servers, folder, *options):
+    port, metrics_port = free_port(), free_port()
     command = [Path(sys.executable).with_name("vllm-router"), "--policy", "cache_aware"]
     command += ["--host", "127.0.0.1", "--port", str(port), "--api-key", API_KEY]
     command += ["--prometheus-host", "127.0.0.1", "--prometheus-port", str(metrics_port)]
-    command += ["--worker-urls", *(server.url for server in servers)]
+    command += ["--worker-urls", *(server.url for server in servers), *options]
     with (folder / "router.log").open("wb") as log:
         process = subprocess.Popen(command, stdout=log, stderr=subprocess.STDOUT)
     router = Server(port, folder / "router.log", process)
@@ -90,6 +86,7 @@ def routed(servers, folder):
 
 HOLDING = "return_time+reserve(seconds=10,slo=0.1)"
 """These small servers answer all within the usual SLO, so that would hold nothing."""
+ONE_AT_A_TIME = "lru+cap(limit=1)"
 
 
 @pytest.fixture(scope="module")
@@ -98,7 +95,15 @@ def servers(tmp_path_factory):
         (costs := (folder := tmp_path_factory.mktemp("replica")) / "costs.json").write_text(
             costs_json(COSTS)
         )
-        options = ["--weightless", "--arms", f"lru,{HOLDING}", "--costs", costs, "--max-hold", 5]
+        options = [
+            "--weightless",
+            "--arms",
+            f"lru,{HOLDING},{ONE_AT_A_TIME}",
+            "--costs",
+            costs,
+            "--max-hold",
+            5,
+        ]
         options += ["--enable-scale-out"]  # Without it, the router cannot have text tokenised.
         options += ["--num-gpu-blocks-override", POOL_BLOCKS + 1]
         return stack.enter_context(served("wakman", options, folder, WAKMAN_ADMIN_TOKEN=TOKEN))
@@ -136,3 +141,30 @@ def test_it_works_with_admission_on(servers, tmp_path):
     assert real == pytest.approx(simulated, abs=0.03 if SOAK else 0.15)
     for status in statuses:
         assert status["mode"] == "managing" and status["admission"]["tallies"]["held"]
+
+
+@pytest.mark.parametrize("options", [["--disable-retries"], []], ids=["as advised", "default"])
+def test_refusals_reach_the_clients_and_do_not_trip_the_breaker(servers, tmp_path, options):
+    def call(number):
+        body = {"model": "weightless", "prompt": f"{number}{options}".ljust(3000), "max_tokens": 20}
+        with router.connect() as connection:
+            headers = BEARER | {"X-Stainless-Read-Timeout": "2"}
+            connection.request("POST", "/v1/completions", json.dumps(body), headers)
+            response = connection.getresponse()
+            return response.status, bool(response.getheader("Retry-After"))
+
+    def counts():
+        """Return each replica's started requests, and its refusals."""
+        statuses = [server.control() for server in servers]
+        return np.array([(s["requests"], s["admission"]["tallies"]["refused"]) for s in statuses])
+
+    with routed(servers, tmp_path, *options) as router, ThreadPoolExecutor(60) as threads:
+        for server in servers:
+            server.control(policy=ONE_AT_A_TIME)
+            for length in range(1000, 4000, 1000):  # The gate learns what its steps cost.
+                server.complete(f"{length}{options}".rjust(length), 3)
+        before = counts()
+        assert set(threads.map(call, range(60))) == {(200, False), (429, True)}
+        assert np.all(((after := counts()) - before)[:, 1] > 10)  # The breaker opens at ten.
+        assert set(threads.map(call, range(100, 102))) == {(200, False)}
+        assert (counts() - after).tolist() == [[1, 0], [1, 0]]

@@ -24,7 +24,8 @@ from plugged import (
     run_for,
     serve,
 )
-from prometheus import ALERTS, program
+from programs import program
+from prometheus import ALERTS
 
 from wakman.control import worker
 from wakman.control.registry import Registry

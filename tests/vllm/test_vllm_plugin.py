@@ -296,7 +296,7 @@ def test_a_tenant_has_one_keyed_name_in_the_status_the_recording_and_its_analysi
                 vllm.llm.generate(request, parameters, use_tqdm=False)
         plugin.worker.catch_up()
         status = command(plugin)
-    name = tenant_name(TenantKeyer(secret)("acme-salt", None))
+    name = tenant_name(TenantKeyer(secret)("salt", "acme-salt"))
     blocks = {key: sums["hit_tokens"] // BLOCK for key, sums in status["tenants"].items()}
     assert blocks == {"other": 18 * 4, name: 6 * 4, "none": 0}
     assert "acme" not in str(status) and b"acme" not in path.read_bytes()

@@ -146,6 +146,9 @@ class AdmissionHooks:
             for reason, slots in holds_in(self.gate, self._clock()).items()
         }
 
+    def slots_in_use(self) -> int:
+        return _SLOTS - len(self._free_slots)
+
     def demand(self) -> float:
         self._tell(_MEASURE, 0)
         return self._demand.read(self.gate, self._clock())

@@ -58,6 +58,7 @@ class Calls:
 
     def __init__(self, client: Any, settings: Settings, poller: StatusPoller) -> None:
         self._settings, self._poller, self._logs = settings, poller, client.log_requests
+        self._open = 0
         wrap = Patches().wrap
         self._stock_generate = wrap(client, "generate", self._generate)
         self._stock_add = wrap(client.engine_core, "add_request_async", self._add_request)
@@ -67,12 +68,18 @@ class Calls:
         deadline = now + timeout_in(headers, self._settings.deadline)
         tenant = tenant_in(headers, self._settings.tenant)
         call = Call(send, deadline, tenant, self._poller.hold_of, self._logs)
-        token = _CALL.set(call)
+        token, self._open = _CALL.set(call), self._open + 1
         try:
             await app(scope, receive, call.send)
         finally:
             call.close()
             _CALL.reset(token)
+            self._open -= 1
+
+    def mend_load(self, state: Any) -> None:
+        """Set the count of `/load`, which drifts when vLLM refuses a stream or a client leaves."""
+        if getattr(state, "enable_server_load_tracking", False):
+            state.server_load_metrics = self._open
 
     def _generate(self, prompt: Any, sampling_params: Any, *more: Any, **named: Any) -> Any:
         outputs = self._stock_generate(prompt, sampling_params, *more, **named)

@@ -1,18 +1,20 @@
-"""Gives a refused stream of `/v1/responses` its error event.
+"""Mends what vLLM does with a refused request, in a stream of `/v1/responses` and in its log.
 
-vLLM's other streams send one. This one fails while it writes its own, and drops the connection.
-It also stays in the count of `/load` for good.
+vLLM's other streams end with an error event. That one drops the connection.
 """
 
 import json
+import logging
 from typing import Any
 
 from pydantic import ValidationError
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from wakman.vllm.labels import retry_after_in
+
 
 async def with_error_event(app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
-    """Run a call to `/v1/responses`, and end its stream in order if the engine refuses it."""
+    """Run a call to `/v1/responses`, and end its stream in order if it is refused."""
     events = 0
 
     async def count(message: Message) -> None:
@@ -25,9 +27,6 @@ async def with_error_event(app: ASGIApp, scope: Scope, receive: Receive, send: S
     except Exception as error:
         if not (events and (cause := _unsent_error(error.__cause__))):
             raise
-        state = scope["app"].state
-        if getattr(state, "enable_server_load_tracking", False):
-            state.server_load_metrics -= 1
         # OpenAI's client raises only on an event that has an `error`.
         fields = {"code": str(cause.get("code")), "message": cause.get("message"), "param": None}
         event = json.dumps({"type": "error", "sequence_number": events, **fields, "error": cause})
@@ -36,6 +35,16 @@ async def with_error_event(app: ASGIApp, scope: Scope, receive: Receive, send: S
 
 
 def _unsent_error(failure: BaseException | None) -> dict[str, Any] | None:
-    """Return the error that vLLM meant to send, if `failure` is that of checking its event."""
+    """Return the error that vLLM meant to send, if `failure` is a refusal or the check of one."""
+    if status := getattr(failure, "http_status", None):  # A full queue has this.
+        return {"code": int(status), "message": str(failure)}
     given = failure.errors()[0]["input"] if isinstance(failure, ValidationError) else None
     return given.get("error") if isinstance(given, dict) else None
+
+
+def keep_refusals_out_of_the_log() -> None:
+    """Some of vLLM's handlers would log a traceback for each of ours, as if it were a fault."""
+    for handler in logging.getLogger("vllm").handlers:
+        handler.addFilter(
+            lambda record: not (record.exc_info and retry_after_in(str(record.exc_info[1])))
+        )

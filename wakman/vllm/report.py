@@ -45,6 +45,7 @@ def _report_on_gate(hooks: AdmissionHooks, now: float) -> Status:
     return {
         "max_hold": gate.config.max_hold,
         "bound_seconds": bound,
+        "requests": hooks.slots_in_use(),
         "holding": len(held),
         "holding_tokens": int(held["prompt_tokens"].sum()),
         "longest_hold_seconds": round(now - min(held["arrived"].tolist(), default=now), 3),

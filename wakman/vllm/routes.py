@@ -21,7 +21,7 @@ from wakman.vllm.calls import Calls, note_surplus
 from wakman.vllm.contract import allows, fault_in
 from wakman.vllm.internals import BACKLOG, CALLS, DRAIN, ROUTES
 from wakman.vllm.polling import StatusPoller
-from wakman.vllm.refusals import with_error_event
+from wakman.vllm.refusals import keep_refusals_out_of_the_log, with_error_event
 from wakman.vllm.shutdown import refuse_held_before_leaving
 
 PATH = "/v1/wakman"  # Under /v1, so that vLLM's --api-key guards it too.
@@ -60,6 +60,8 @@ class Routes:
             path = scope["path"].removeprefix(scope.get("root_path", "")).rstrip("/")
             method = scope["method"]
         app = partial(with_error_event, self._app) if path == "/v1/responses" else self._app
+        if path == "/load" and self._calls:
+            self._calls.mend_load(scope["app"].state)
         if (method, path) == ("GET", "/metrics"):
             await self._extend_metrics(scope, receive, send)
         elif method == "POST" and self._calls:
@@ -78,6 +80,7 @@ class Routes:
         if not fault_in(DRAIN) and client.engine_core.client_count > 1:
             refuse_held_before_leaving(client, self._poller.is_admitting)
         if allows(CALLS):
+            keep_refusals_out_of_the_log()
             with suppress(WakmanError):  # The engine has told of bad settings, and serves as stock.
                 given = given_settings(app.state.vllm_config.additional_config)
                 self._calls = Calls(client, parse_settings(given), self._poller)

@@ -36,12 +36,16 @@ class Outcome(NamedTuple):
     p99_by_kind: dict[str, float]
 
 
-def serve(server: RandomServer, agent: Agent) -> Outcome:
+def run_on(server: RandomServer, agent: Agent) -> SimEngine:
     tier = CpuTier(server.cpu_tokens) if server.cpu_tokens else None
     replica = ReplicaConfig(server.cache_tokens, server.timing, server.layout, tier)
-    engine, spec = SimEngine(), RunSpec(replica, server.load)
-    evaluate(agent, engine, server.trace, spec)
-    columns = service_of(engine, spec.load, spec.slo).columns
+    evaluate(agent, engine := SimEngine(), server.trace, RunSpec(replica, server.load))
+    return engine
+
+
+def serve(server: RandomServer, agent: Agent) -> Outcome:
+    engine = run_on(server, agent)
+    columns = service_of(engine, server.load, engine.spec.slo).columns
     assert engine.waiting
     progress, end = engine.waiting.progress, columns["seconds"]
     sent = progress["sent"] <= end

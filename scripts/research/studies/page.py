@@ -12,7 +12,7 @@ from wakman.display.table import Estimate, Table
 from wakman.display.wording import duration
 from wakman.experiments.report.intervals import half_width
 from wakman.experiments.runs.tables import read_table
-from wakman.scripts.research.studies import load_tables
+from wakman.scripts.research.studies import clients, demand, harm_timeouts, load_tables
 
 _WORST = 8
 
@@ -118,6 +118,9 @@ def _ratios(mixes: Sequence[Counter[str]], agent: str, measure: str) -> str:
 _SECTIONS = {
     "loads": ("Admission at any load, against its rivals", load_tables.loads),
     "harm": ("Admission, on servers drawn at random", load_tables.harms),
+    "clients": ("Admission, with timeouts, tenants and routers", clients.tables),
+    "harm_timeouts": ("Timeouts, on servers drawn at random", harm_timeouts.tables),
+    "demand": ("The gauge of demand", demand.tables),
     "admission_mixes": ("Admission, on the 20 mixes", _admission_mixes),
     "stress": ("Servers drawn at random", _stress),
     "warm_start": ("The 20 mixes from a saved predictor", _warm_start),
