@@ -41,7 +41,13 @@ _OWN_TRAFFIC = (
     *("load.users", "load.scale", "load.seconds", "load.warm_up_seconds", "engine.model"),
     "engine.url",
 )
-_FREE_FORM = ("engine.options.", "parameters.", "workload.parameters.", "timing.costs.")
+_FREE_FORM = (
+    "engine.options.",
+    "parameters.",
+    "workload.parameters.",
+    "timing.costs.",
+    "tenant_weights.",
+)
 _YAML = (".yaml", ".yml")
 
 

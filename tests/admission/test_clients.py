@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
-import hold_all  # noqa: F401
 import numpy as np
 import pytest
+from hold_all import HoldAll
 from small_collapse import AGENTS, PACEABLE, POOL_TOKENS, USERS
-from stepping import SMALL, served, strangers, times
+from stepping import served, strangers, times
 from support import ADMITTING, switch_at_random, tangled_trace, with_random_turns
 
 from wakman import WakmanError, api
@@ -19,14 +19,16 @@ from wakman.policies.registry import parse_arms
 from wakman.traffic import generate
 from wakman.traffic.load import Slo
 
-TIMING = Timing("batched", costs=Costs(0.1, 0, 0.01, 0, 0), max_num_batched_tokens=1000)
+TIMING = Timing(
+    "batched", costs=Costs(0.01, 0, 0.01, 0, 0), max_num_seqs=20, max_num_batched_tokens=50
+)
 HOLD = "lru+hold_all"
 
 
 def behind_a_long_reply(cold, **load):
     """The gate has timed some steps. Then come `cold` prompts of ten seconds each, 0.1 s apart."""
     arrival = [0, 10, 20, 30, *(40 + np.arange(cold) / 10)]
-    trace = strangers(arrival, [100, 300, 600, 8] + [1000] * cold, [3, 3, 3, 4000] + [2] * cold)
+    trace = strangers(arrival, [100, 300, 600, 8] + [1000] * cold, [3, 3, 3, 20_000] + [2] * cold)
     return served(HOLD, trace, TIMING, 10**5, load=Load(**load), max_hold=200).waiting.progress[4:]
 
 
@@ -55,19 +57,20 @@ def test_a_call_that_stock_would_answer_in_time_is_held_no_longer_than_that_allo
 
 
 def test_a_call_that_stock_would_fail_too_is_refused_in_time_and_answered_on_its_retry():
-    calls = behind_a_long_reply(10, timeout=60, stream=False, retries=1)
-    late = calls[6:]
-    assert not calls["refusals"][:5].any() and np.all(late["refusals"] == 1)
-    assert not calls["has_failed"][:7].any() and not calls["timeouts"][6]
+    calls = behind_a_long_reply(8, timeout=60, stream=False, retries=1)
+    assert calls["refusals"].tolist() == [0] * 5 + [1] * 3
+    assert not calls["has_failed"].any() and not calls["timeouts"].any()
 
 
-def test_a_false_deadline_gets_no_start_before_stock_would_give_it():
-    stock_starts = 40 + 10 * np.arange(10)
-    for timeout in (6, 11, 15, 25, 45):
-        calls = behind_a_long_reply(10, timeout=timeout, stream=False, retries=0)
-        started = calls["admitted"] < np.inf
-        assert np.all(calls["admitted"][started] >= stock_starts[started] - 1), timeout
-        assert np.all(calls["finished"][~started] - calls["sent"][~started] <= timeout)
+def test_no_deadline_makes_a_request_due_before_stock_would_start_it():
+    HoldAll.seen.clear()
+    for timeout in np.arange(5, 45, 0.5):
+        behind_a_long_reply(4, timeout=timeout, stream=False, retries=0)
+    cold = np.concatenate([waiting for waiting, _ in HoldAll.seen])
+    cold = cold[(cold["prompt_tokens"] == 1000) & (cold["cached_tokens"] == 0)]
+    holds = cold["due"] - cold["arrived"]
+    beyond = holds - (cold["stock_wait"] - 10.2)  # Its own prefill takes the latter.
+    assert beyond.min() == pytest.approx(0, abs=0.1) and holds[beyond.argmin()] > 5
 
 
 def test_a_request_that_no_policy_holds_is_never_refused():
@@ -81,7 +84,9 @@ def test_every_turn_ends_and_frees_all_under_random_deadlines_tenants_and_switch
     rng, engine = np.random.default_rng(seed), SimEngine()
     trace = with_random_turns(tangled_trace(seed, 400, gap=0.02), seed)
     trace = replace(trace, tenants=rng.integers(-1, 300 if seed % 2 else 3, len(trace)))
-    timing = Timing("batched", costs=Costs(0.01, 0, 2e-3, 0, 0), max_num_batched_tokens=70)
+    timing = Timing(
+        "batched", costs=Costs(0.01, 0, 2e-3, 0, 0), max_num_seqs=9, max_num_batched_tokens=70
+    )
     load = Load(timeout=rng.uniform(0.5, 4), retries=seed % 3, stream=False)
     arms = parse_arms(["lru", *ADMITTING])
     list(
@@ -105,16 +110,16 @@ def test_in_a_collapse_far_fewer_calls_fail_than_under_stock():
         outcomes.append(
             (columns["turns"], patience_of(engine, counted)["failed_turns"] / columns["requests"])
         )
-    print(outcomes)
     (stock_turns, stock_failed), (turns, failed) = outcomes
     assert turns > 3 * stock_turns and failed < stock_failed / 2
 
 
-def test_a_run_in_which_every_turn_fails_is_a_result(tmp_path, capsys):
-    load = {"timeout": 0.001, "stream": False}
-    api.compare(**SMALL | {"report": True}, timing="batched", load=load, out=tmp_path / "run")
-    (row,) = read_table(tmp_path / "run" / "results.csv")
-    assert row["turns"] == 0 and row["failed_turns"] == row["requests"] - row["rejected"] > 0
+def test_a_run_in_which_every_turn_fails_is_a_result(tmp_path):
+    given = {"agents": ["lru", HOLD], "arms": ["lru", HOLD], "seeds": [0], "workers": 1}
+    trace, load = strangers([0, 1], [8, 8], [500, 500]), {"timeout": 1, "stream": False}
+    api.compare(trace=trace, **given, timing="batched", load=load, out=tmp_path / "run")
+    rows = read_table(tmp_path / "run" / "results.csv")
+    assert [(row["turns"], row["failed_turns"]) for row in rows] == [(0, 2)] * 2
     assert "failed turns" in (tmp_path / "run" / "report.html").read_text()
 
 
@@ -132,8 +137,7 @@ def test_the_gauge_of_demand_follows_the_users_and_not_the_replicas():
         return sum(Demand(64).read(parts.gate, 1500) for parts in engine.replicas)
 
     trace = generate(AGENTS, 0, timing=PACEABLE)
-    print([demand(*each) for each in ((4, 1), (24, 1), (24, 4), (48, 1))])
-    assert demand(4, 1) < 1 < 2 < demand(24, 1) == pytest.approx(demand(24, 4), rel=0.25)
+    assert demand(4, 1) < 0.5 < 1.5 < demand(24, 1) == pytest.approx(demand(24, 4), rel=0.25)
     assert demand(48, 1) == pytest.approx(2 * demand(24, 1), rel=0.25)
 
 

@@ -62,9 +62,8 @@ def test_a_small_tenant_keeps_much_of_its_service_beside_a_large_one():
         return firsts, columns["turns"]
 
     trace = generate(AGENTS, 0, timing=PACEABLE)
-    (unfair, total), (fair, fair_total) = turns(24), turns(24, [2, 22])
-    print(unfair, total, fair, fair_total)
-    assert fair > 2 * unfair and fair_total > 0.93 * total
+    (_, total), (fair, fair_total) = turns(36), turns(36, [2, 34])
+    assert fair > 2 * total * 2 / 36 and fair_total > 0.93 * total
 
 
 def test_a_logs_tenants_are_served_by_their_names(tmp_path):
@@ -93,15 +92,14 @@ def test_a_logs_tenants_are_served_by_their_names(tmp_path):
             "timestamp": number / 2,
             "input_length": 30_720,
             "output_length": 5,
-            "tenant": ("007", "=b")[number % 2],
+            "tenant": ("007.com", "=b")[number % 2],
         }
         | {"hash_ids": list(range(60 * number, 60 * number + 60))}
         for number in range(60)
     ]
     (log := tmp_path / "log.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    even, weighted = compare(), compare(**{"007": 9})
-    print(even, weighted)
-    assert len(even) == 2 and weighted["007"] < 0.6 * even["007"]
+    even, weighted = compare(), compare(**{"007.com": 9})
+    assert len(even) == 2 and weighted["007.com"] < 0.6 * even["007.com"]
     with pytest.raises(WakmanError, match="unknown tenant in tenant_weights 'c'"):
         compare(c=2)
 

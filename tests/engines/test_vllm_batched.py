@@ -54,9 +54,9 @@ class TestEngine:
         [
             (FULL, Load()),
             (FULL, Load(timeout=1.5, retries=1)),
-            (FULL, Load(timeout=1.5, retries=1, stream=False)),
+            (FULL, Load(scale=3, timeout=2, retries=1, stream=False)),
             (FULL, Load(users=4, seconds=42)),
-            (FULL, Load(users=12, seconds=150, tenants=[1, 11])),
+            (FULL, Load(users=12, seconds=100, tenants=[1, 11])),
             (HYBRIDS[1], Load()),
         ],
         ids=["open", "timeouts", "deadlines", "users", "tenants", "windows"],

@@ -44,6 +44,8 @@ def request_of(verb: str, keywords: Mapping[str, Any]) -> Request:
             keys[name] = f"<Trace {_digest(trace)}>"
         elif name in ("layout", "tier"):
             keys |= {f"cache.{key}": _plain(item) for key, item in _cache_keys(name, value).items()}
+        elif name == "tenant_weights":  # A tenant's name may have a dot.
+            keys[name] = _plain(value)
         elif name in _OBJECTS and is_dataclass(value):
             require_type(name, value, _OBJECTS[name])
             objects[name] = _plain(value)
@@ -123,6 +125,8 @@ def _digest(trace: Trace) -> str:
     digest = hashlib.sha256()
     for field in fields(trace):
         value = getattr(trace, field.name)
+        if isinstance(value, Mapping):
+            value = np.array(repr(sorted(value.items()))) if value else None
         for array in value if isinstance(value, tuple) else () if value is None else [value]:
             digest.update(field.name.encode())
             digest.update(np.ascontiguousarray(array).data)
