@@ -76,6 +76,23 @@ groups:
         annotations:
           summary: Requests queue while the server computes again what it had cached.
           description: Admission could spare that work. The server's log says how to turn it on.
+      - alert: WakmanHoldingLong
+        expr: wakman_longest_hold_seconds > 120
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: Requests are being held for over two minutes.
+          description: Add capacity. wakman_demand says how much, and wakman_holds why they wait.
+      - alert: WakmanClientsLeaving
+        expr: >
+          (sum without (cause) (rate(wakman_refused_requests_total[10m]))
+          + rate(wakman_abandoned_requests_total[10m]))
+          > 0.02 * rate(wakman_requests_total[10m])
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Held requests are being refused, or their clients are hanging up.
+          description: Add capacity. If they hang up, set WAKMAN_DEADLINE to your proxy's timeout.
       - alert: WakmanShedding
         expr: rate(wakman_shed_requests_total[5m]) > 0
         for: 15m

@@ -23,6 +23,7 @@ from wakman.scripts.benchmarks import (
     fleet,
     long_queue,
     manager,
+    middleware,
     overload,
     pool,
     replay,
@@ -41,7 +42,7 @@ _WITH_USERS = {
 }
 CASES = (
     *(*replay.PEERS, *replay.RANDOM_CASES, "vllm_manager", "env", "serving_env"),
-    *(*_WITH_USERS, "pool", "workers", "serving", "admission", "long_queue", "fleet"),
+    *(*_WITH_USERS, "pool", "workers", "serving", "admission", "long_queue", "middleware", "fleet"),
 )
 
 _MIX = "30-30-40"
@@ -62,7 +63,7 @@ def check_case(case: str) -> None:
         require_module("libcachesim", "libcachesim", f"the case {case}")
     if case == "aisimulate":
         require_module(case, aisimulate.REQUIREMENT, f"the case {case}")
-    if case in ("vllm_manager", "overload", "serving", "admission", "long_queue"):
+    if case in ("vllm_manager", "overload", "serving", "admission", "long_queue", "middleware"):
         require_extra("vllm", "vllm", f"the case {case}")
     if case == "workers" and cpu_count() < 2:
         raise WakmanError("the case workers needs two cores")
@@ -118,6 +119,8 @@ class CaseRunner:
             return fleet.race(self._selector, few), 0.0
         if case == "long_queue":
             return long_queue.race(rounds), 0.0
+        if case == "middleware":
+            return middleware.race(rounds), 0.0
         if case in ("pool", "serving", "admission"):
             own = _load(partial(generate, pool.TRAFFIC if case == "pool" else Workload(), 0, _MIX))
             if case == "pool":

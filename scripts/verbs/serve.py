@@ -4,8 +4,8 @@
 --arms SET            what it chooses from: a set's name, or a list such as lru,arc; with
                       serving, it may also reorder requests and hold them back
 --max-hold S          after this wait, no later request starts first (auto)
---deadline S          a call that does not stream is answered or refused within this time
---tenant SOURCE       what names a tenant: auto, salt, adapter, api_key or header:NAME
+--deadline S          a call that does not stream is refused if it is still held by then
+--tenant SOURCE       share an overload by tenant, which salt, adapter, api_key or header:NAME names
 --tenant-weights JSON each one's share under overload, as in {"team-a": 3}
 --parameters JSON     for a policy or the selector, as in {"auto": {"margin": 0.01}}
 --mode NAME           start to manage (the default), to observe, or off

@@ -7,7 +7,7 @@ import pytest
 from hold_all import HoldAll
 from small_collapse import AGENTS, PACEABLE, POOL_TOKENS, USERS
 from stepping import served, strangers, times
-from support import ADMITTING, switch_at_random, tangled_trace, with_random_turns
+from support import ADMITTING, spec_of, switch_at_random, tangled_trace, with_random_turns
 
 from wakman import WakmanError, api
 from wakman.admission.readings import Demand
@@ -153,3 +153,15 @@ def test_the_gauge_of_demand_follows_the_users_and_not_the_replicas():
 def test_a_load_that_makes_no_sense_is_refused(load, message):
     with pytest.raises(WakmanError, match=message):
         Load(**load)
+
+
+def test_admission_that_is_turned_on_ends_a_collapse_in_which_nearly_all_time_out():
+    load, engine = replace(USERS, timeout=120, stream=False, warm_up_seconds=0), SimEngine()
+    trace = generate(AGENTS, 0, timing=PACEABLE)
+    engine.reset(trace, spec_of(POOL_TOKENS, PACEABLE, load=load, max_hold="auto"))
+    engine.advance(1800)
+    engine.switch(parse_arms(["return_time+reserve"])[0])
+    engine.finish()
+    ends = engine.waiting.progress["finished"][engine.waiting.served()]
+    before, _, after = np.histogram(ends, [900, 1800, 2700, 3600])[0]
+    assert before < 20 and after > 200

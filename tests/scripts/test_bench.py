@@ -7,7 +7,7 @@ from support import EXAMPLES
 
 from wakman import WakmanError, api
 from wakman.scripts.benchmarks import cases as benchmark_cases
-from wakman.scripts.benchmarks import episode, fleet, long_queue, pool, serving, workers
+from wakman.scripts.benchmarks import episode, fleet, long_queue, middleware, pool, serving, workers
 from wakman.traffic import Workload
 
 SMALL = {"workload": "small", "cache": {"tokens": 2048}, "repeats": 2}
@@ -53,6 +53,13 @@ def test_the_cases_that_need_vllm_run(tmp_path, monkeypatch):
     monkeypatch.setattr(long_queue, "STEPS", 5)
     cases = ["vllm_manager", "overload", "serving", "long_queue"]
     check(api.bench(cases=cases, out=tmp_path, **SMALL), cases)
+
+
+@pytest.mark.vllm
+def test_the_middleware_is_timed_on_a_real_server(tmp_path, monkeypatch):
+    monkeypatch.setattr(middleware, "CALLS", 40)
+    monkeypatch.setattr(middleware, "SLICES", 1)
+    check(api.bench(cases=["middleware"], out=tmp_path, **SMALL), ["middleware"])
 
 
 @pytest.mark.parametrize(

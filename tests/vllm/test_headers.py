@@ -15,6 +15,7 @@ from wakman.vllm.labels import Labels
 from wakman.vllm.tenancy import Tenancy
 
 HEADERS = [(b"x-team", b"blue"), (b"authorization", b"Bearer sk-1")]
+HEADERS += [(b"x-team", b"red"), (b"authorization", b"Bearer sk-2")]  # A client has added these.
 
 
 def test_the_least_of_the_timeouts_counts():
@@ -36,7 +37,7 @@ def test_a_malformed_timeout_is_ignored(text):
 @pytest.mark.parametrize(
     ("source", "plain", "keyed"),
     [
-        ("auto", "pepper", "salt:pepper"),
+        ("salt", "pepper", "salt:pepper"),
         ("adapter", "sql", "adapter:sql"),
         ("header:X-Team", "blue", "header:blue"),
         ("api_key", "sk-1", f"api_key:{sha256(b'sk-1').hexdigest()}"),
@@ -64,6 +65,7 @@ def test_a_call_without_the_chosen_name_has_no_tenant():
     ("given", "message"),
     [
         ({"tenant": "X-Team"}, "header:NAME"),
+        ({"tenant_weights": '{"blue": 3}'}, "needs tenant"),
         ({"deadline": "0"}, "deadline"),
         ({"tenant_weights": "blue=3"}, "numbers by name"),
         ({"tenant": "salt", "max_tenants": "0"}, "tells no tenants apart"),

@@ -173,6 +173,17 @@ class TestInOrderOfArrival:
             clock.now = 10
             assert run_for(vllm, 1) == names[-2:]
 
+    @pytest.mark.parametrize(("tenant", "tenants"), [("auto", 1), ("salt", 2)])
+    def test_a_salt_gains_no_place_unless_the_operator_has_chosen_it(self, vllm, tenant, tenants):
+        with plugged(vllm, selector=HOLD, tenant=tenant) as plugin:
+            holding_one(vllm)
+            salted = {"type": "token", "prompt_token_ids": prompt(3), "cache_salt": "new"}
+            vllm.llm.llm_engine.add_request(
+                "salted", salted, vllm.llm.get_default_sampling_params()
+            )
+            assert np.count_nonzero(plugin.admission_hooks.gate.compiled.tenants.weights) == tenants
+            vllm.abort(["salted"])
+
     def test_a_policy_that_cannot_work_is_named_at_the_start(self, vllm):
         with pytest.raises(WakmanError, match=r"failed in a trial run: Says\.pick must"):
             plugged(vllm, selector="lru+says(answer=7)").__enter__()

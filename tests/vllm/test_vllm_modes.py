@@ -247,6 +247,19 @@ class TestAlerts:
         with plugged(vllm, clock := Clock(), mode="observe") as plugin:
             firing(["Thrashing"], plugin, clock, each_minute)
 
+    @pytest.mark.parametrize("alert", ["HoldingLong", "ClientsLeaving"])
+    def test_holds_that_starve_or_drive_clients_away(self, vllm, firing, alert):
+        def each_minute(minute):
+            if alert == "ClientsLeaving":
+                vllm.abort([held.pop()])
+                held.append(vllm.submit(prompt(10 + minute), [1]))
+                vllm.step()
+
+        settings = {"selector": HOLD, "max_hold": 9999, "guard_seconds": 0}
+        with plugged(vllm, clock := Clock(), **settings) as plugin:
+            held = [holding_one(vllm)]
+            firing([alert], plugin, clock, each_minute)
+
     def test_shadows_that_cannot_keep_up(self, vllm, firing, monkeypatch):
         def each_minute(_):
             with plugin.worker._working:

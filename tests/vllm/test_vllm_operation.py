@@ -73,6 +73,10 @@ def server(tmp_path_factory):
     variables = {"WAKMAN_CPU_PLATFORM": "1", "WAKMAN_ADMIN_TOKEN": TOKEN}
     variables |= {"WAKMAN_SELECTOR": HOLDING, "WAKMAN_GUARD_SECONDS": "0"}
     variables |= {"WAKMAN_TENANT": "header:X-Team", "WAKMAN_MAX_HOLD": "60"}
+    variables |= {
+        "WAKMAN_TENANT_WEIGHTS": '{"a-secret": 2}',
+        "VLLM_ENABLE_RESPONSES_API_STORE": "1",
+    }
     variables[WEIGHTLESS_COSTS] = json.dumps(Costs(0.02, 0, 1e-3, 0, 0)._asdict())
     if hasattr(envs, "_use_rust_frontend"):  # The release before takes only 0 or 1.
         variables["VLLM_USE_RUST_FRONTEND"] = "auto"
@@ -125,7 +129,7 @@ def occupied(server, waiting=0, tokens=500):
 
 def test_a_scheduler_from_a_config_file_has_its_route_and_its_metrics_from_the_start(server):
     assert server.metrics()["wakman_mode"]["0", "managing"] == 1
-    assert server.control()["policy"] == HOLDING
+    assert server.control()["policy"] == HOLDING and "a-secret" not in str(server.control())
 
 
 def test_scrapes_are_answered_while_the_engine_is_not_and_then_catch_up(server):
@@ -170,6 +174,7 @@ def test_a_call_is_refused_only_if_stock_would_be_late_too_and_its_retry_is_answ
     with occupied(server, waiting=9) as calls:  # Under stock, these would take about 4 s.
         refused = [threads.submit(ask, proxy, api, timeout=2.5) for api in APIS]
         retried = threads.submit(ask, proxy, "chat/completions", timeout=3, retries=1)
+        later = ask(proxy, "responses", timeout=2.5, background=True)[0].parse()
         for answer in refused:
             with pytest.raises((openai.RateLimitError, anthropic.RateLimitError)) as error:
                 answer.result()
@@ -178,6 +183,7 @@ def test_a_call_is_refused_only_if_stock_would_be_late_too_and_its_retry_is_answ
         for call in calls[1:]:
             call.close()
         assert retried.result()[0].retries_taken == 1
+    eventually(lambda: '"completed"' in server.call("GET", f"/v1/responses/{later.id}")[1], 20)
     server.control(max_hold=60)
     found = server.metrics()
     assert found["wakman_refused_requests_total"]["deadline", "0"] == len(APIS) + 1

@@ -126,7 +126,8 @@ class Conversations:
         return cached_block(table, key, 0) != NONE or cached_block(self.tier, key, 0) != NONE
 
     @subroutine
-    def finish(self, turn: Any, pool: CompiledPool, generated_tokens: int, now: float) -> None:
+    def finish(self, turn: Any, pool: CompiledPool, generated_tokens: int, now: float) -> int:
+        """A turn has ended. Return the serial of the pause that follows."""
         size, output = pool.table.block_size, math.log2(generated_tokens + 1)
         turn["mean_output"] = running_mean(
             turn["mean_output"], output, min(turn["turn"] + 1, _TURNS)
@@ -144,6 +145,13 @@ class Conversations:
         if self.pausing_count == len(self.pausing):
             self._recount(pool, now)
         self._count(serial, now)
+        return serial
+
+    def resume(self, serial: int, now: float) -> None:
+        """The turn before a pause has come again, as a retry."""
+        if self.forecasts.is_awaited(serial):
+            self.forecasts.end(serial, now)
+            self._add(self.last_turns[self.forecasts.row_of(serial)], -1)
 
     def look_ahead(self, pool: CompiledPool, seconds: float, now: float) -> None:
         """Bring the sums up to date, with `returning` for a return within these seconds."""

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from wakman.admission.policies.orders import is_warm
 from wakman.admission.queue import WaitingQueue
 from wakman.arrays import NONE
 from wakman.jit import jitable, subroutine
@@ -44,8 +45,8 @@ class Deadlines:
         self.next_refusal = np.full(1, math.inf)
         """No request is refused before then."""
 
-    def note_reply(self, seconds: float) -> None:
-        log = math.log1p(seconds)
+    def note_reply(self, seconds: float, has_timed_out: bool) -> None:
+        log = math.log1p(max(seconds, self.reply_seconds(0.5)) if has_timed_out else seconds)
         self.replies, self.logs = _KEPT * self.replies + 1, _KEPT * self.logs + log
         self.squares = _KEPT * self.squares + log * log
 
@@ -56,20 +57,27 @@ class Deadlines:
         return math.expm1(mean + deviations * math.sqrt(variance))
 
     @subroutine
-    def plan(self, request: Any, ticket: Any, prefill: float, stalls: float) -> None:
-        """Give a request that has just come either a latest start, or a time for its refusal.
+    def plan(
+        self, queue: WaitingQueue, place: int, prefill: float, stalls: float, share: float
+    ) -> None:
+        """Give a request that has just come a time for its refusal, and perhaps a latest start.
 
         Args:
-            request: Its record, with the arrival and stock's wait of its first attempt.
-            ticket: Its ticket, with this attempt's deadline.
+            queue: The queue.
+            place: The request, with the arrival and stock's wait of its first attempt.
             prefill: The seconds that its prompt takes.
             stalls: The seconds for which others' prefills would stall its reply under stock.
+            share: The share of a usual reply that its limit on tokens allows, or 1.
         """
+        request, ticket = queue.records[place], queue.tickets[queue.records[place]["slot"]]
         deadline, timeout = ticket["deadline"], ticket["deadline"] - ticket["sent"]
-        reply = self.reply_seconds(0.5) + SPARE_SECONDS
-        if request["stock_wait"] + stalls + self.reply_seconds(0.0) <= timeout:
+        reply = share * self.reply_seconds(0.5) + SPARE_SECONDS
+        if request["stock_wait"] + share * (stalls + self.reply_seconds(0.0)) <= timeout:
             latest = max(deadline - reply, request["arrived"] + request["stock_wait"]) - prefill
             ticket["latest"] = min(ticket["latest"], latest)
+            ticket["refuse_at"] = deadline - min(SPARE_SECONDS, timeout / 10)  # A last resort.
+            if not is_warm(request):
+                _make_way(queue, place, latest, latest + prefill)
         else:  # One that seems hopeless may yet have a short reply, so it gets half of its time.
             needed = max(_PACED * prefill + reply, timeout / 10)
             ticket["refuse_at"] = deadline - min(needed, timeout / 2)
@@ -101,6 +109,22 @@ class Deadlines:
         back = request["due"] - (ticket["refuse_at"] - ticket["sent"]) / 2
         ticket["retry_after"] = _whole_seconds((first_due if ticket["is_shed"] else back) - now)
         return Refusal(request["slot"], ticket["retry_after"], ticket["is_shed"])
+
+
+@jitable
+def _make_way(queue: WaitingQueue, place: int, start: float, end: float) -> None:
+    """Bring forward the earlier calls that would otherwise take a call's last chance.
+
+    Calls that come in a burst would all fall due together. None moves before stock would start it.
+    """
+    for earlier in range(place - 1, -1, -1):
+        request = queue.records[earlier]
+        ticket = queue.tickets[request["slot"]]
+        if ticket["latest"] < end and request["priority"] == queue.records[place]["priority"]:
+            by_stock = request["arrived"] + request["stock_wait"] - ticket["cost"]
+            start = min(request["due"], max(start - ticket["cost"], by_stock))
+            if start < request["due"]:
+                ticket["latest"] = start
 
 
 @jitable

@@ -28,10 +28,12 @@ TICKET = np.dtype(
         ("deadline", np.float64),  # When its client hangs up without the whole reply, or infinity.
         ("refuse_at", np.float64),  # It is refused if it is still held then.
         ("retry_after", np.float64),  # The seconds that its refusal has named, or 0.
+        ("pause", np.int64),  # The serial of the pause that began when it went unanswered, or 0.
         ("tenant", np.int64),
         ("cost", np.float64),  # The engine's seconds that it is expected to take.
         ("is_held", np.bool_),  # Whether it has been held back or passed.
         ("has_yielded", np.bool_),  # Whether another tenant's request has passed it.
+        ("has_replied", np.bool_),  # Whether it has had a first token.
         ("is_shed", np.bool_),  # Whether it is to be refused for the queue's limit.
     ],
     align=True,

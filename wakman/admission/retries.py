@@ -10,6 +10,7 @@ from wakman.admission.queue import TICKET
 from wakman.arrays import NONE
 
 _ROWS = 4096
+_ATTEMPTS = 3  # The clients of OpenAI and of Anthropic make this many.
 _SECONDS = 60.0  # A client's own back-off is shorter than this.
 
 
@@ -31,12 +32,15 @@ class Retries:
         self.expected[row], self.last_expected = expected, max(self.last_expected, expected)
 
     def away(self, now: float) -> tuple[int, float]:
-        """Return the blocks and the cost of the requests that have been told to come back."""
+        """Return the blocks and the cost of the requests that have been told to come back,
+        and that would be in stock's queue."""
         blocks, seconds = 0, 0.0
         for row in range(_ROWS if now < self.last_expected else 0):
-            if now < self.expected[row]:
+            ticket = self.tickets[row]
+            gives_up = ticket["sent"] + _ATTEMPTS * (ticket["deadline"] - ticket["sent"])
+            if now < min(self.expected[row], gives_up) and not ticket["is_shed"]:
                 blocks += self.entries[row]["blocks"]
-                seconds += self.tickets[row]["cost"]
+                seconds += ticket["cost"]
         return blocks, seconds
 
     def take(self, turn: Any, now: float) -> int:

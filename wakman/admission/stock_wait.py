@@ -38,6 +38,9 @@ class StockWait:
         self.reused_pairs = _KEPT * self.reused_pairs + (reused - shared) * (reused + shared) / 2
         self.replies, self.outputs = _KEPT * self.replies + 1, _KEPT * self.outputs + outputs
 
+    def usual_outputs(self) -> int:
+        return int(self.outputs / max(self.replies, 1.0))
+
     def reuse(self) -> float:
         return min(self.reused_tokens / max(self.blocks * self.block_tokens, 1.0), 1.0)
 

@@ -42,10 +42,9 @@ class Tally:
             self.sums[0]["decode_seconds"] += seconds
             self.sums[0]["decode_tokens"] += tokens - 1
 
-    def note_unstarted(self, ticket: Any) -> None:
-        """A request has ended before its start."""
+    def note_end(self, ticket: Any, has_started: bool) -> None:
         if not ticket["retry_after"]:
-            self.sums[0]["abandoned"] += ticket["is_held"]
+            self.sums[0]["abandoned"] += ticket["is_held"] and not has_started
         elif ticket["is_shed"]:
             self.sums[0]["shed"] += 1
         else:

@@ -53,7 +53,7 @@ class Tenants:
     def advance(
         self, queue: WaitingQueue, slot: int, pool_share: float, is_auto: bool, now: float
     ) -> bool:
-        """Move a new request ahead to its fair place. Return whether its tenant is favoured.
+        """Move a new request ahead to its fair place. Return whether its tenant is light.
 
         Args:
             queue: The queue, in which the request is the last of its priority.
@@ -86,7 +86,7 @@ class Tenants:
         if due < request["due"]:
             ticket["latest"] = due
         queue.move(slot, place)
-        return is_light or place < last
+        return is_light
 
     def _add_up(self, queue: WaitingQueue, last: int, now: float) -> None:
         for row in range(self.count):

@@ -92,8 +92,12 @@ class LiveSettings:
         return True
 
     def report(self) -> dict[str, Any]:
+        settings = {name: entry._asdict() for name, entry in self._entries.items()}
+        settings["tenant_weights"]["value"] = [
+            *self["tenant_weights"].values()
+        ]  # Names may be secret.
         return {
-            "settings": {name: entry._asdict() for name, entry in self._entries.items()},
+            "settings": settings,
             "settings_file": self.file
             and {"path": str(self.file.path), "problem": self.file.problem},
         }

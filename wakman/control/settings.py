@@ -64,7 +64,9 @@ class Settings(AdmissionConfig):
                 f"tenant must be auto, salt, adapter, api_key or header:NAME, not {self.tenant!r}"
             )
         super().__post_init__()
-        if not self.max_tenants and (self.tenant_weights or self.tenant != AUTO_TENANT):
+        if self.tenant_weights and self.tenant == AUTO_TENANT:
+            raise WakmanError("tenant_weights needs tenant, which says what names one")
+        if not self.max_tenants and self.tenant != AUTO_TENANT:
             raise WakmanError("max_tenants is 0, which tells no tenants apart; raise it")
         check_patience(self.guard_seconds)
 

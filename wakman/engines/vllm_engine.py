@@ -228,7 +228,7 @@ class VllmEngine(Engine):
             client = self.waiting.progress[id_]
             tenant = self.clients.tenant_names[client["tenant"]]
             timeout = float(client["deadline"] - self._now)
-            labels["trace_headers"] = Labels(timeout, tenant).as_headers()
+            labels["trace_headers"] = Labels(timeout, tenant=tenant).as_headers()
         name = self.vllm.submit(prompt, reply, None if self.waiting else pace, **labels)
         self._running[name] = id_
 

@@ -288,7 +288,7 @@ class AdmissionHooks:
             session = hash((request.cache_salt, request.session_id)) or 1
         may_hit = self._scheduler.kv_cache_manager.prefix_cache_lookup_enabled(request)
         labels, tenancy = labels_of(request), self._requests.tenancy
-        tenant = tenancy.tenant_of(request) if tenancy else NO_TENANT
+        tenant = tenancy.tenant_of(request) if tenancy and tenancy.is_chosen else NO_TENANT
         arrival = Arrival(
             slot=slot,
             prompt_tokens=tokens,
@@ -298,6 +298,7 @@ class AdmissionHooks:
             # Another engine may keep blocks for it. With no connector, that is a client's whim.
             is_due=bool(request.kv_transfer_params) and not self.may_hold,
             timeout=labels.timeout,
+            max_tokens=labels.max_tokens,
             tenant=tenant,
             weight=tenancy.weight_of(tenant) if tenancy else 1.0,
             is_surplus=labels.is_surplus,
@@ -321,7 +322,7 @@ class AdmissionHooks:
             self._preempted.discard(request)
 
     def _refuse_late(self) -> None:
-        """A refused request stays in vLLM's queue until this step ends, but is offered no more."""
+        """A refused request stays in vLLM's queue until this step ends, but leaves the gate's."""
         while self._unstarted and self.gate.refuse_at[0] <= (now := self._clock()):
             slot, retry_after, is_shed = _refuse(self._gate, now)
             if slot != NONE:

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import math
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 
@@ -14,6 +13,7 @@ from wakman.control.log import logger
 HOLD_HEADER = b"x-wakman-hold"
 
 _TICK_SECONDS = KEEP_ALIVE_SECONDS / 2  # A stream that spoke just after one tick waits for two.
+_KEPT_TICKS = 3  # A refusal can take three steps of the engine, and a step over a second.
 _START, _BODY = "http.response.start", "http.response.body"
 
 
@@ -45,7 +45,7 @@ class Call:
         self._kept: list[Message] | None = None
         """What is kept back from a stream that may yet be refused, since a 200 cannot be undone."""
         self._refusal: tuple[str, int] | None = None
-        self._reason, self._has_output = "", False
+        self._reason, self._has_output, self._ticks = "", False, 0
         self._is_open = self._is_stream = self._has_spoken = self._is_over = False
         self._was_admitting = hold_of(()) is not None
         self._loop = asyncio.get_running_loop()
@@ -53,8 +53,7 @@ class Call:
         self._beat: asyncio.Task[None] | None = None
 
     def seconds_left(self) -> float:
-        """A call that has been answered, as one for the background is at once, has no deadline."""
-        return math.inf if self._is_open else max(self._deadline - self._loop.time(), 0.0)
+        return max(self._deadline - self._loop.time(), 0.0)
 
     def note_surplus(self) -> None:
         """The queue is at its limit. That counts only while the client can still be given 429."""
@@ -110,7 +109,9 @@ class Call:
             if self._logs:
                 logger.info("wakman holds request %s: %s.", self.requests[0], reason)
         is_silent, self._has_spoken = not self._has_spoken, False
-        is_due = self._kept or (self._is_stream and (is_silent or reason) and self._was_admitting)
+        self._ticks += 1
+        is_due = self._is_stream and (is_silent or reason) and self._was_admitting
+        is_due = is_due or (self._kept and self._ticks >= _KEPT_TICKS)
         if is_due and (self._beat is None or self._beat.done()):
             self._beat = self._loop.create_task(self._keep_alive(reason))
 

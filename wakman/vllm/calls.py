@@ -7,10 +7,12 @@ from contextlib import aclosing, suppress
 from contextvars import ContextVar
 from typing import Any
 
+from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from wakman.control.settings import API_KEY, HEADER, Settings
 from wakman.vllm.call import Call
+from wakman.vllm.internals import is_background
 from wakman.vllm.labels import Labels, digest_of, retry_after_in
 from wakman.vllm.patches import Patches
 from wakman.vllm.polling import StatusPoller
@@ -20,7 +22,7 @@ _TIMEOUTS = {
     b"x-stainless-timeout": 1.0,
     b"x-envoy-expected-rq-timeout-ms": 1e-3,
 }
-_MOST_NAME_BYTES = 256
+_LONGEST_NAME = 256
 _CALL: ContextVar[Call | None] = ContextVar("wakman_call", default=None)
 
 
@@ -35,16 +37,16 @@ def timeout_in(headers: Iterable[tuple[bytes, bytes]], default: float | None) ->
     return least
 
 
-def tenant_in(headers: Iterable[tuple[bytes, bytes]], source: str) -> str:
+def tenant_in(headers: list[tuple[bytes, bytes]], source: str) -> str:
     """Return the label of a call's tenant, if the setting `tenant` has a header name it."""
     kind, _, header = source.partition(":")
-    if kind == HEADER:
-        return dict(headers).get(header.lower().encode(), b"")[:_MOST_NAME_BYTES].decode("latin-1")
-    if kind != API_KEY:
+    if kind not in (HEADER, API_KEY):
         return ""
-    given = dict(headers)
-    key = given.get(b"authorization", b"").partition(b" ")[2] or given.get(b"x-api-key")
-    return digest_of(key.strip().decode("latin-1")) if key else ""
+    given = Headers(raw=headers)  # Of a repeated header it gives the first, which vLLM checks.
+    if kind == HEADER:
+        return given.get(header, "")[:_LONGEST_NAME]
+    key = given.get("authorization", "").partition(" ")[2].strip() or given.get("x-api-key")
+    return digest_of(key) if key else ""
 
 
 def note_surplus() -> None:
@@ -92,16 +94,25 @@ class Calls:
     def _add_request(self, request: Any, *more: Any, **named: Any) -> Awaitable[None]:
         if call := _CALL.get():
             call.requests.append(request.request_id)
-            params = request.sampling_params
-            timeout = call.seconds_left() if _is_whole(params) else math.inf
-            if ours := Labels(timeout, call.tenant, call.is_surplus and bool(params)).as_headers():
+            if ours := _labels(request.sampling_params, call).as_headers():
                 request.trace_headers = {**(request.trace_headers or {}), **ours}
         return self._stock_add(request, *more, **named)
 
 
+def _labels(sampling_params: Any, call: Call) -> Labels:
+    """An embedding is never refused, and neither is a response that runs in the background."""
+    if sampling_params is None or is_background(asyncio.current_task()):
+        return Labels(tenant=call.tenant)
+    labels = Labels(tenant=call.tenant, is_surplus=call.is_surplus)
+    if _is_whole(sampling_params) and (timeout := call.seconds_left()) < math.inf:
+        most = min(sampling_params.max_tokens or labels.max_tokens, labels.max_tokens)
+        return labels._replace(timeout=timeout, max_tokens=most)
+    return labels
+
+
 def _is_whole(sampling_params: Any) -> bool:
-    """Tell whether a reply is generated, and reaches its client only once it has ended."""
-    return sampling_params is not None and sampling_params.output_kind.name == "FINAL_ONLY"
+    """Tell whether a reply reaches its client only once it has ended."""
+    return sampling_params.output_kind.name == "FINAL_ONLY"
 
 
 async def _watched(outputs: AsyncGenerator[Any, None], call: Call) -> AsyncGenerator[Any, None]:

@@ -129,7 +129,7 @@ CONTRACT: dict[str, dict[str, str]] = {
         "v1.engine.async_llm.AsyncLLM": "generate(prompt,sampling_params,request_id) log_requests",
         "v1.engine.core_client.AsyncMPClient": "add_request_async(request)",
         "v1.engine.EngineCoreRequest": "request_id sampling_params trace_headers",
-        "sampling_params.SamplingParams": "output_kind",
+        "sampling_params.SamplingParams": "max_tokens output_kind",
         "sampling_params.RequestOutputKind": "FINAL_ONLY",
     },
     ROUTES: {
@@ -228,6 +228,11 @@ def refuse(core: Any, requests: Iterable[VllmRequest], message: str) -> None:
     for client, names in by_client.items():
         core.scheduler.finish_requests(names, RequestStatus.FINISHED_ERROR)
         core._send_finish_outputs_to_client(names, client, FinishReason.ERROR, error)
+
+
+def is_background(task: Any) -> bool:
+    """Tell whether an asyncio task makes a response whose call has already been answered."""
+    return task.get_name().startswith("create_")
 
 
 def call_engines(client: Any, method: str, *arguments: object) -> list[Awaitable[Any]]:

@@ -4,36 +4,37 @@ Labels go in a request's `trace_headers`. vLLM copies only its own two headers t
 cannot forge one, as it could through `vllm_xargs`. A refusal comes back as an error's message.
 """
 
+import json
 import math
 import re
 from hashlib import sha256
 from typing import Any, NamedTuple
 
-_TIMEOUT, _TENANT, _SURPLUS = "wakman-timeout", "wakman-tenant", "wakman-surplus"
+_KEY = "wakman"
 _REFUSAL = re.compile(r"The server is overloaded, and .*\. Retry in (\d+) s\.")
 
 
 class Labels(NamedTuple):
     timeout: float = math.inf
     """The seconds after which the client hangs up without the whole reply."""
+    max_tokens: int = 2**30
+    """With a timeout, the most that the reply may have."""
     tenant: str = ""
     """The text of the header that names its tenant, or the digest of its API key."""
     is_surplus: bool = False
     """Whether it came while the queue was at its limit."""
 
     def as_headers(self) -> dict[str, str]:
-        """Return those that are set. vLLM sends them back with each token, so they are few."""
-        timeout = repr(self.timeout) if self.timeout < math.inf else ""
-        texts = {_TIMEOUT: timeout, _TENANT: self.tenant, _SURPLUS: "1" * self.is_surplus}
-        return {name: text for name, text in texts.items() if text}
+        """Return none unless a label is set, since vLLM sends them back with each token."""
+        return {} if self == _UNSET else {_KEY: json.dumps(self)}
+
+
+_UNSET = Labels()
 
 
 def labels_of(request: Any) -> Labels:
-    if not (headers := request.trace_headers):
-        return Labels()
-    return Labels(
-        float(headers.get(_TIMEOUT, "inf")), headers.get(_TENANT, ""), _SURPLUS in headers
-    )
+    text = request.trace_headers and request.trace_headers.get(_KEY)
+    return Labels._make(json.loads(text)) if text else _UNSET
 
 
 def digest_of(api_key: str) -> str:

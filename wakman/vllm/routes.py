@@ -47,7 +47,7 @@ class Routes:
     """
 
     def __init__(self, app: ASGIApp) -> None:
-        self._app = app
+        self.app = app
         self._token = os.fsencode(os.environ.get(ADMIN_TOKEN_VARIABLE, "").strip())
         self._is_on = False
         self._calls: Calls | None = None
@@ -59,7 +59,7 @@ class Routes:
         if self._is_on and scope["type"] == "http":
             path = scope["path"].removeprefix(scope.get("root_path", "")).rstrip("/")
             method = scope["method"]
-        app = partial(with_error_event, self._app) if path == "/v1/responses" else self._app
+        app = partial(with_error_event, self.app) if path == "/v1/responses" else self.app
         if path == "/load" and self._calls:
             self._calls.mend_load(scope["app"].state)
         if (method, path) == ("GET", "/metrics"):
@@ -124,7 +124,7 @@ class Routes:
 
         # Plain, unpacked text is the one form that can be added to, and every scraper takes it.
         headers = [pair for pair in scope["headers"] if not pair[0].startswith(b"accept")]
-        await self._app({**scope, "headers": headers}, receive, send_with_ours)
+        await self.app({**scope, "headers": headers}, receive, send_with_ours)
 
 
 async def _read_command(request: Request) -> dict[str, Any]:

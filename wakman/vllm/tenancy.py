@@ -16,7 +16,9 @@ class Tenancy:
 
     def __init__(self, secret: str, source: str, weights: Mapping[str, float]) -> None:
         self._key = TenantKeyer(secret)
-        self._kinds = (SALT, ADAPTER) if source == AUTO_TENANT else (source.partition(":")[0],)
+        self.is_chosen = source != AUTO_TENANT
+        """Only then does admission share by tenant, since any client can make up a salt."""
+        self._kinds = (source.partition(":")[0],) if self.is_chosen else (SALT, ADAPTER)
         self._weights = {
             self._key(kind, digest_of(name) if kind == API_KEY else name): weight
             for name, weight in weights.items()

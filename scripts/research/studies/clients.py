@@ -115,8 +115,8 @@ def tables(rows: Sequence[Row]) -> Iterator[str]:
         ["the timeout covers", *headers, "failed, %", "timeouts", "refusals"], table
     ).markdown()
     yield (
-        "Clients retry twice unless a row says otherwise. The rival `cap` runs under wakman's gate, "
-        "so it has the same bounds, keep-alives and refusals. Each figure is a mean of five seeds."
+        "Clients retry twice unless a row says otherwise. The rival `cap` runs under wakman's "
+        "gate, with the same bounds, keep-alives and refusals. Each figure is a mean of five seeds."
     )
     alone, total = (found["no timeout", users, _OURS]["turns"] for users in (2, 48))
     table = [

@@ -54,6 +54,6 @@ def tables(rows: Sequence[Row]) -> Iterator[str]:
     yield Table(headers, table).markdown()
     yield (
         "The replicas needed are the fewest with which nine turns in ten get a first token within "
-        "5 s, under `auto` behind `cache_aware`. A gauge is the sum of `wakman_demand` over a fleet "
-        "of that many replicas. Both are means of three seeds."
+        "5 s, under `auto` behind `cache_aware`. A gauge is the sum of `wakman_demand` over a "
+        "fleet of that many replicas. Both are means of three seeds."
     )

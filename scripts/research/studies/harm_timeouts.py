@@ -69,9 +69,9 @@ def tables(rows: Sequence[Row]) -> Iterator[str]:
     yield Table(headers, table).markdown()
     worse, rerun = [row for row in rows if excess(row) > 0], sum(row["runs"] > 1 for row in rows)
     yield (
-        f"Clients do not stream, and retry twice. On {rerun} of these {len(rows)} servers, a larger "
-        "share failed than under stock in the first run, and their counts are sums over five runs. "
-        f"On {len(worse)}, the share is still larger{':' if worse else '.'}"
+        f"Clients do not stream, and retry twice. On {rerun} of these {len(rows)} servers, a "
+        "larger share failed than under stock in the first run, and their counts are sums over "
+        f"five runs. On {len(worse)}, the share is still larger{':' if worse else '.'}"
     )
     if worse:
         keys = ("seed", "timeout", "stock_failed", "stock_sent", "failed", "sent")
