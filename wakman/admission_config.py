@@ -25,7 +25,7 @@ class AdmissionConfig:
     max_hold: Any = AUTO
     """No policy may hold a request, or let later ones pass it, for more seconds than this. With
     `auto`, each request has its own bound: about twice its wait under stock vLLM, or 5 s."""
-    tenant_weights: Any = field(default_factory=dict, hash=False)
+    tenant_weights: Any = field(default=None, hash=False)
     """By a tenant's name, its share of an overloaded engine. A tenant that is not named has 1."""
 
     def __post_init__(self) -> None:
@@ -42,7 +42,7 @@ class AdmissionConfig:
 def _checked_weights(given: Any) -> dict[str, float]:
     """Return the weights by name, from a mapping or its JSON."""
     try:
-        items = (json.loads(given) if isinstance(given, str) else given).items()
+        items = (json.loads(given) if isinstance(given, str) else given or {}).items()
         weights = {str(name): float(weight) for name, weight in items}
     except (AttributeError, TypeError, ValueError):
         # The names may be secrets, so the message leaves them out.

@@ -262,7 +262,7 @@ def test_a_client_sends_again_and_then_goes_on_to_its_next_turn():
     assert times(engine, "timeouts") == [0, 3, 1] and times(engine, "finished") == [30, 19, 32]
     counted, columns = service_of(engine, load, Slo())
     assert (columns["turns"], columns["rejected"], columns["ttft_max"]) == (2, 0, 18)
-    assert patience_of(engine, counted) == {"timeouts": 4, "refusals": 0, "failed_turns": 1}
+    assert patience_of(engine, counted) == {"timeouts": 4, "failed_turns": 1}
 
 
 def test_a_prefill_that_is_hung_up_on_is_not_done_twice_nor_counted_as_a_hit():

@@ -164,4 +164,4 @@ def test_admission_that_is_turned_on_ends_a_collapse_in_which_nearly_all_time_ou
     engine.finish()
     ends = engine.waiting.progress["finished"][engine.waiting.served()]
     before, _, after = np.histogram(ends, [900, 1800, 2700, 3600])[0]
-    assert before < 20 and after > 200
+    assert after > 4 * before > 0

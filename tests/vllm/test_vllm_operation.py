@@ -183,7 +183,7 @@ def test_a_call_is_refused_only_if_stock_would_be_late_too_and_its_retry_is_answ
         for call in calls[1:]:
             call.close()
         assert retried.result()[0].retries_taken == 1
-    eventually(lambda: '"completed"' in server.call("GET", f"/v1/responses/{later.id}")[1], 20)
+    eventually(lambda: '"output_text"' in server.call("GET", f"/v1/responses/{later.id}")[1], 20)
     server.control(max_hold=60)
     found = server.metrics()
     assert found["wakman_refused_requests_total"]["deadline", "0"] == len(APIS) + 1

@@ -135,7 +135,7 @@ def parse_settings(given: Mapping[str, Any]) -> Settings:
 
 def _convert(name: str, value: Any, kind: Any) -> Any:
     """Convert a variable's text, or a value of the config, to the type of its setting."""
-    if name in vars(AdmissionConfig()):  # Those check themselves.
+    if hasattr(AdmissionConfig, name):  # Those check themselves.
         return value
     if kind in (float, float | None):
         try:

@@ -145,6 +145,8 @@ class Comparison:
             row |= {"cpu_hit_tokens": int(loaded.sum()), "cpu_tokens": replica.tier.tokens}
         if spec.fleet.replicas > 1:
             row["replicas"] = spec.fleet.replicas
+        if engine.waiting and load.stream is False:
+            row["refusals"] = int(engine.waiting.progress["refusals"][counted].sum())
         by_kind = [
             names | {"kind": KINDS[kind]} | sums(counted & (kinds == kind))
             for kind in ([] if kinds is None else np.unique(kinds[counted]))

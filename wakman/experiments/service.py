@@ -86,7 +86,6 @@ def patience_of(engine: Engine, counted: Bools) -> Row:
     load = engine.waiting
     return {
         "timeouts": int(load.progress["timeouts"][counted].sum()),
-        "refusals": int(load.progress["refusals"][counted].sum()),
         "failed_turns": int(np.count_nonzero(counted & load.fits & ~load.served())),
     }
 

@@ -110,8 +110,8 @@ class Call:
                 logger.info("wakman holds request %s: %s.", self.requests[0], reason)
         is_silent, self._has_spoken = not self._has_spoken, False
         self._ticks += 1
-        is_due = self._is_stream and (is_silent or reason) and self._was_admitting
-        is_due = is_due or (self._kept and self._ticks >= _KEPT_TICKS)
+        is_due = self._is_stream and self._was_admitting and (is_silent or bool(reason))
+        is_due |= bool(self._kept) and self._ticks >= _KEPT_TICKS
         if is_due and (self._beat is None or self._beat.done()):
             self._beat = self._loop.create_task(self._keep_alive(reason))
 

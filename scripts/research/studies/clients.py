@@ -70,6 +70,8 @@ def serve(job: Job, seed: int, trace: str = REPORTED) -> Row:
     counted, columns = service_of(engine, spec.load, spec.slo)
     first = next((own for *_, own in tenants_served(engine, counted, spec.slo)), {})
     row = {name: columns[name] for name in ("requests", "turns", "good_turns", "ttft_p99")}
+    assert engine.waiting
+    row["refusals"] = int(engine.waiting.progress["refusals"][counted].sum())
     return row | patience_of(engine, counted) | {"first_turns": first.get("turns", 0)}
 
 

@@ -19,7 +19,13 @@ STORED = {name: read_table(ROOT / "results" / "studies" / f"{name}.csv") for nam
 
 @pytest.mark.parametrize(
     ("name", "place"),
-    [("stress", 7), ("warm_start", 3), ("cost_oracle", 0), ("admission_mixes", 250)],
+    [
+        ("stress", 7),
+        ("warm_start", 3),
+        ("cost_oracle", 0),
+        ("admission_mixes", 250),
+        ("harm_timeouts", 4),
+    ],
 )
 def test_a_study_is_whole_and_a_row_comes_out_again(name, place):
     study = STUDIES[name]
