@@ -230,10 +230,14 @@ class Shell:
         parser.add_argument("-H", dest="headers", action="append", default=[])
         parser.add_argument("-X", dest="method")
         parser.add_argument("-d", dest="body", type=str.encode)
+        parser.add_argument("-N", dest="streams", action="store_true")
         asked = parser.parse_args(words)
         headers = dict(header.split(": ", 1) for header in asked.headers)
         headers["Authorization"] = f"Bearer {API_KEY}"  # The tests' server also wants an API key.
         with urlopen(Request(asked.url, asked.body, headers, method=asked.method)) as reply:
+            if asked.streams:
+                assert reply.read().endswith(b"data: [DONE]\n\n")
+                return
             status = json.load(reply)
         body = json.loads(asked.body or "{}")
         assert status["pinned"] == ("policy" in body)

@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 
 from starlette.types import Message, Send
@@ -66,23 +66,24 @@ class Call:
     def note_refusal(self, message: str, retry_after: int) -> None:
         self._refusal = message, retry_after
 
-    async def send(self, message: Message) -> None:
+    def send(self, message: Message) -> Awaitable[None]:
         self._has_spoken = True
-        if self._is_open:
-            await self._send(message)
-        elif self._is_over:
+        return self._send(message) if self._is_open else self._begin(message)
+
+    def close(self) -> None:
+        self._is_over = True
+        self._timer.cancel()
+
+    async def _begin(self, message: Message) -> None:
+        if self._is_over:
             return
-        elif self._kept is None:
+        if self._kept is None:
             await self._open([message])
         else:
             self._kept.append(message)
             is_last = message["type"] == _BODY and not message.get("more_body")
             if self._has_output or self._refusal or is_last:
                 await self._open(self._kept)
-
-    def close(self) -> None:
-        self._is_over = True
-        self._timer.cancel()
 
     async def _open(self, messages: list[Message]) -> None:
         """Send the head of the response, and any of its body that was kept back."""

@@ -25,7 +25,6 @@ class Labels(NamedTuple):
     """Whether it came while the queue was at its limit."""
 
     def as_headers(self) -> dict[str, str]:
-        """Return none unless a label is set, since vLLM sends them back with each token."""
         return {} if self == _UNSET else {_KEY: json.dumps(self)}
 
 
@@ -33,8 +32,11 @@ _UNSET = Labels()
 
 
 def labels_of(request: Any) -> Labels:
-    text = request.trace_headers and request.trace_headers.get(_KEY)
-    return Labels._make(json.loads(text)) if text else _UNSET
+    """Take the labels out of an engine's request's headers, which vLLM sends with each token."""
+    if request.trace_headers and (text := request.trace_headers.pop(_KEY, None)):
+        request.wakman_labels = Labels._make(json.loads(text))
+        request.trace_headers = request.trace_headers or None
+    return getattr(request, "wakman_labels", _UNSET)
 
 
 def digest_of(api_key: str) -> str:
