@@ -16,6 +16,7 @@ from wakman.scripts.research.sessions import REPORTED, Contender, Setting, spec_
 from wakman.traffic.fleet import ROUTERS, Fleet
 
 SEEDS = range(5)
+_MORE_SEEDS = range(5, 45)  # Two users see few conversations, so their turns vary much by seed.
 _STOCK, _OURS, _RIVAL = "lru", "auto", "lru+cap(limit=6.93,seconds=88.1)"
 
 
@@ -26,6 +27,7 @@ class Job(NamedTuple):
     load: dict[str, Any] | None = None
     fleet: Fleet = Fleet()
     first_weight: float | None = None
+    seeds: range = SEEDS
 
 
 _TIMEOUTS = {
@@ -51,6 +53,8 @@ JOBS = [
         for agent in (_STOCK, _OURS)
     ),
     Job("24 and 24, the first of weight 3", 48, _OURS, {"tenants": (24, 24)}, first_weight=3),
+    Job("alone, on more seeds", 2, _OURS, seeds=_MORE_SEEDS),
+    Job("2 and 46, on more seeds", 48, _OURS, {"tenants": (2, 46)}, seeds=_MORE_SEEDS),
     *(
         Job(router, 96, agent, fleet=Fleet(4, router))
         for router in ROUTERS
@@ -76,7 +80,7 @@ def serve(job: Job, seed: int, trace: str = REPORTED) -> Row:
 
 
 def run(job: Job) -> Row:
-    rows = [serve(job, seed) for seed in SEEDS]
+    rows = [serve(job, seed) for seed in job.seeds]
     means = {name: fmean(row[name] for row in rows) for name in rows[0]}
     for name in ("turns", "first_turns"):
         means |= {f"{end.__name__}_{name}": end(row[name] for row in rows) for end in (min, max)}
@@ -92,6 +96,7 @@ def tables(rows: Sequence[Row]) -> Iterator[str]:
     def cells(row: Row) -> list[Any]:
         stock = found[row["case"], row["users"], _STOCK]["turns"]
         gain = f"{row['turns'] / stock:.2f}" if row["turns"] < 100 * stock else "over 100"
+        gain = "" if row["agent"] == _STOCK else gain
         agent = row["agent"].partition("(")[0]
         return [
             row["case"],
@@ -131,11 +136,17 @@ def tables(rows: Sequence[Row]) -> Iterator[str]:
             round(row["ttft_p99"]),
         ]
         for row in rows
-        if row["first_turns"]
+        if row["first_turns"] and "seeds" not in row["case"]
     ]
     tenants = ["users of each tenant", "agent", "the first one's turns", "all turns"]
     yield Table([*tenants, "over auto's with no tenants", "TTFT p99"], table).markdown()
     small = found["2 and 46", 48, _OURS]["first_turns"]
-    yield f"Two users alone get {alone:,.0f} turns, so beside 46 they keep {small / alone:.0%}."
+    more_alone = found["alone, on more seeds", 2, _OURS]["turns"]
+    more_small = found["2 and 46, on more seeds", 48, _OURS]["first_turns"]
+    yield (
+        f"Two users alone get {alone:,.0f} turns, so beside 46 they keep {small / alone:.0%}. Over "
+        f"{len(_MORE_SEEDS)} further seeds they get {more_alone:,.0f} alone, and keep "
+        f"{more_small / more_alone:.0%}."
+    )
     table = [[*cells(row), round(row["ttft_p99"])] for row in rows if row["case"] in ROUTERS]
     yield Table(["four replicas behind", *headers, "TTFT p99"], table).markdown()
