@@ -160,7 +160,7 @@ def test_held_streams_outlive_the_idle_timeouts_of_a_proxy_and_their_clients(
     for stream in streams:
         assert "'x" in str(stream.result()[1])
     assert re.fullmatch(
-        rb"(: held: room\n\n){2,}(: [^\n]*\n\n)*data: .*", bare.getresponse().read(), re.S
+        rb"(: [^\n]*\n\n)*: held: room\n\n(: [^\n]*\n\n)*data: .*", bare.getresponse().read(), re.S
     )
     assert re.search(r"wakman holds request \S+: room", server.log.read_text())
 

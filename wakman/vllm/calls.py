@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import time
 from collections.abc import AsyncGenerator, Awaitable, Iterable
 from contextlib import aclosing, suppress
 from contextvars import ContextVar
@@ -10,10 +11,11 @@ from typing import Any
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from wakman.control.log import logger
 from wakman.control.settings import API_KEY, HEADER, Settings
-from wakman.vllm.call import Call
+from wakman.vllm.call import TICK_SECONDS, Call
 from wakman.vllm.internals import is_background
-from wakman.vllm.labels import Labels, digest_of, retry_after_in
+from wakman.vllm.labels import ANY_TOKENS, Labels, digest_of, refusal_in
 from wakman.vllm.patches import Patches
 from wakman.vllm.polling import StatusPoller
 
@@ -60,36 +62,42 @@ class Calls:
 
     def __init__(self, client: Any, settings: Settings, poller: StatusPoller) -> None:
         self._settings, self._poller, self._logs = settings, poller, client.log_requests
-        self._open = 0
+        self._open: set[Call] = set()
         wrap = Patches().wrap
         self._stock_generate = wrap(client, "generate", self._generate)
         self._stock_add = wrap(client.engine_core, "add_request_async", self._add_request)
+        self._ticker = asyncio.create_task(self._tick())
 
     async def serve(self, app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
-        headers, now = scope["headers"], asyncio.get_running_loop().time()
-        deadline = now + timeout_in(headers, self._settings.deadline)
-        tenant = tenant_in(headers, self._settings.tenant)
-        call = Call(send, deadline, tenant, self._poller.hold_of, self._logs)
-        token, self._open = _CALL.set(call), self._open + 1
+        headers, settings = scope["headers"], self._settings
+        deadline = time.monotonic() + timeout_in(headers, settings.deadline)
+        call = Call(send, deadline, tenant_in(headers, settings.tenant), self._poller.is_admitting)
+        token = _CALL.set(call)
+        self._open.add(call)
         try:
             await app(scope, receive, call.send)
         finally:
-            call.close()
+            self._open.remove(call)
             _CALL.reset(token)
-            self._open -= 1
 
     def mend_load(self, state: Any) -> None:
         """Set the count of `/load`, which drifts when vLLM refuses a stream or a client leaves."""
         if getattr(state, "enable_server_load_tracking", False):
-            state.server_load_metrics = self._open
+            state.server_load_metrics = len(self._open)
 
-    def _generate(self, prompt: Any, sampling_params: Any, *more: Any, **named: Any) -> Any:
-        outputs = self._stock_generate(prompt, sampling_params, *more, **named)
-        call = _CALL.get()
-        # Any other stream is never refused, and is spared a further step for each token.
-        if call and (call.is_surplus or _is_whole(sampling_params)):
-            return _watched(outputs, call)
-        return outputs
+    async def _tick(self) -> None:
+        while True:
+            await asyncio.sleep(TICK_SECONDS)
+            for call in self._open:
+                reason = self._poller.hold_of(call.requests)
+                if self._logs and reason and reason != call.reason:
+                    logger.info("wakman holds request %s: %s.", call.requests[0], reason)
+                call.tick(reason, self._poller.is_admitting)
+
+    def _generate(self, *arguments: Any, **keywords: Any) -> Any:
+        outputs, call = self._stock_generate(*arguments, **keywords), _CALL.get()
+        # No other stream is ever refused, so each is spared a further step for every token.
+        return _watched(outputs, call) if call and call.is_surplus else outputs
 
     def _add_request(self, request: Any, *more: Any, **named: Any) -> Awaitable[None]:
         if call := _CALL.get():
@@ -103,25 +111,19 @@ def _labels(sampling_params: Any, call: Call) -> Labels:
     """An embedding is never refused, and neither is a response that runs in the background."""
     if sampling_params is None or is_background(asyncio.current_task()):
         return Labels(tenant=call.tenant)
-    labels = Labels(tenant=call.tenant, is_surplus=call.is_surplus)
-    if _is_whole(sampling_params) and (timeout := call.seconds_left()) < math.inf:
-        most = min(sampling_params.max_tokens or labels.max_tokens, labels.max_tokens)
-        return labels._replace(timeout=timeout, max_tokens=most)
-    return labels
-
-
-def _is_whole(sampling_params: Any) -> bool:
-    """Tell whether a reply reaches its client only once it has ended."""
-    return sampling_params.output_kind.name == "FINAL_ONLY"
+    if call.deadline == math.inf or sampling_params.output_kind.name != "FINAL_ONLY":
+        return Labels(tenant=call.tenant, is_surplus=call.is_surplus)
+    timeout = max(call.deadline - time.monotonic(), 0.0)
+    max_tokens = min(sampling_params.max_tokens or ANY_TOKENS, ANY_TOKENS)
+    return Labels(timeout, max_tokens, call.tenant, call.is_surplus)
 
 
 async def _watched(outputs: AsyncGenerator[Any, None], call: Call) -> AsyncGenerator[Any, None]:
     try:
         async with aclosing(outputs):
             async for output in outputs:
-                call.note_output()
+                call.has_output = True
                 yield output
     except Exception as error:
-        if retry_after := retry_after_in(str(error)):
-            call.note_refusal(str(error), retry_after)
+        call.refused = refusal_in(str(error))
         raise

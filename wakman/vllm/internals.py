@@ -126,7 +126,7 @@ CONTRACT: dict[str, dict[str, str]] = {
             admission_stats scheduler_config""",
     },
     CALLS: {
-        "v1.engine.async_llm.AsyncLLM": "generate(prompt,sampling_params,request_id) log_requests",
+        "v1.engine.async_llm.AsyncLLM": "generate log_requests",
         "v1.engine.core_client.AsyncMPClient": "add_request_async(request)",
         "v1.engine.EngineCoreRequest": "request_id sampling_params trace_headers",
         "sampling_params.SamplingParams": "max_tokens output_kind",

@@ -4,20 +4,26 @@ Labels go in a request's `trace_headers`. vLLM copies only its own two headers t
 cannot forge one, as it could through `vllm_xargs`. A refusal comes back as an error's message.
 """
 
-import json
 import math
 import re
 from hashlib import sha256
 from typing import Any, NamedTuple
 
+ANY_TOKENS = 2**30
+
 _KEY = "wakman"
-_REFUSAL = re.compile(r"The server is overloaded, and .*\. Retry in (\d+) s\.")
+_REFUSAL = re.compile(r"The server is overloaded, and [\w' ]+\. Retry in (\d+) s\.")
+
+
+class Refused(NamedTuple):
+    message: str
+    retry_after: int
 
 
 class Labels(NamedTuple):
     timeout: float = math.inf
     """The seconds after which the client hangs up without the whole reply."""
-    max_tokens: int = 2**30
+    max_tokens: int = ANY_TOKENS
     """With a timeout, the most that the reply may have."""
     tenant: str = ""
     """The text of the header that names its tenant, or the digest of its API key."""
@@ -25,7 +31,8 @@ class Labels(NamedTuple):
     """Whether it came while the queue was at its limit."""
 
     def as_headers(self) -> dict[str, str]:
-        return {} if self == _UNSET else {_KEY: json.dumps(self)}
+        text = f"{self.timeout} {self.max_tokens} {self.is_surplus:d} {self.tenant}"
+        return {} if self == _UNSET else {_KEY: text}
 
 
 _UNSET = Labels()
@@ -34,7 +41,8 @@ _UNSET = Labels()
 def labels_of(request: Any) -> Labels:
     """Take the labels out of an engine's request's headers, which vLLM sends with each token."""
     if request.trace_headers and (text := request.trace_headers.pop(_KEY, None)):
-        request.wakman_labels = Labels._make(json.loads(text))
+        timeout, max_tokens, is_surplus, tenant = text.split(" ", 3)
+        request.wakman_labels = Labels(float(timeout), int(max_tokens), tenant, is_surplus == "1")
         request.trace_headers = request.trace_headers or None
     return getattr(request, "wakman_labels", _UNSET)
 
@@ -49,6 +57,6 @@ def refusal_message(retry_after: float, is_shed: bool) -> str:
     return f"The server is overloaded, and {cause}. Retry in {retry_after:.0f} s."
 
 
-def retry_after_in(message: str) -> int | None:
-    """Return the seconds that a refusal of ours names, or None for any other error."""
-    return int(found[1]) if (found := _REFUSAL.fullmatch(message)) else None
+def refusal_in(text: str) -> Refused | None:
+    """Find a refusal of ours in the text of an error."""
+    return Refused(found[0], int(found[1])) if (found := _REFUSAL.search(text)) else None

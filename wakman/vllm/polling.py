@@ -25,6 +25,7 @@ class StatusPoller:
         self._client, self._model_name = client, model_name
         self._statuses: list[Status] = []
         self._reasons: dict[str, str] = {}
+        self.is_admitting = False
         self._text: bytes | None = None
         self._scraped, self._tried = asyncio.Event(), asyncio.Event()
 
@@ -40,6 +41,7 @@ class StatusPoller:
         holds = [each["admission"].pop(HOLDS) for each in replies if each.get("admission")]
         if not any("error" in reply for reply in replies):
             self._statuses, self._text = replies, None
+            self.is_admitting = bool(holds)
             self._reasons = {id_: why for each in holds for why in each for id_ in each[why]}
         return replies
 
@@ -50,13 +52,8 @@ class StatusPoller:
             self._text = metrics.render(self._statuses, self._model_name) if self._statuses else b""
         return self._text
 
-    def is_admitting(self) -> bool:
-        return any(each.get("admission") for each in self._statuses)
-
-    def hold_of(self, requests: Iterable[str]) -> str | None:
-        """Return why one of these requests is held, or "". While admission is off, return None."""
-        if not self.is_admitting():
-            return None
+    def hold_of(self, requests: Iterable[str]) -> str:
+        """Return why one of these requests is held, or ""."""
         return next(filter(None, map(self._reasons.get, requests)), "")
 
     def held(self, key: str) -> int:

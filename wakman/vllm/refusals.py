@@ -10,7 +10,7 @@ from typing import Any
 from pydantic import ValidationError
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from wakman.vllm.labels import retry_after_in
+from wakman.vllm.labels import refusal_in
 
 
 async def with_error_event(app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
@@ -46,5 +46,5 @@ def keep_refusals_out_of_the_log() -> None:
     """Some of vLLM's handlers would log a traceback for each of ours, as if it were a fault."""
     for handler in logging.getLogger("vllm").handlers:
         handler.addFilter(
-            lambda record: not (record.exc_info and retry_after_in(str(record.exc_info[1])))
+            lambda record: not (record.exc_info and refusal_in(str(record.exc_info[1])))
         )

@@ -78,7 +78,7 @@ class Routes:
         if not fault_in(BACKLOG):  # The engine warns of these two.
             discount_held(client, self._poller.held, note_surplus)
         if not fault_in(DRAIN) and client.engine_core.client_count > 1:
-            refuse_held_before_leaving(client, self._poller.is_admitting)
+            refuse_held_before_leaving(client, lambda: self._poller.is_admitting)
         if allows(CALLS):
             keep_refusals_out_of_the_log()
             with suppress(WakmanError):  # The engine has told of bad settings, and serves as stock.
