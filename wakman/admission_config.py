@@ -8,6 +8,8 @@ from typing import Any
 from wakman.errors import WakmanError, require_positive, unknown
 
 AUTO = "auto"
+ANY_TOKENS = 2**30
+"""No prompt or reply has more tokens, so this stands for no limit."""
 KEEP_ALIVE_SECONDS = 5.0
 """With admission on, no stream is silent for longer than this."""
 HOLD_BUCKETS = (1.0, 2.5, 5.0, 10.0, 20.0, 40.0, 60.0, 120.0, 300.0, 600.0, 1200.0, 2400.0)

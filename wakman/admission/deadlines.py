@@ -7,10 +7,11 @@ has been held for too long to be answered. So is a cold one that finds the queue
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
+from wakman.admission.arrival import Refusal
 from wakman.admission.policies.orders import is_warm
 from wakman.admission.queue import WaitingQueue
 from wakman.arrays import NONE
@@ -24,16 +25,6 @@ _SHED_SECONDS = 0.25  # A request over the limit may still start within this tim
 _ASK_SECONDS = 1.0
 _PACED = 3.0  # A paced prefill takes this many times as long.
 _KEPT = 0.5 ** (1 / 128)  # A reply's weight halves in this many later ones.
-
-
-class Refusal(NamedTuple):
-    """A waiting request that an engine is to end unanswered, and then tell the gate of."""
-
-    slot: int
-    """The request, or NONE if there is none."""
-    retry_after: float
-    is_shed: bool
-    """Whether the cause is the queue's limit, and not the request's deadline."""
 
 
 class Deadlines:

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from wakman.admission.arrival import Arrival, Decision, Refusal
 from wakman.admission.conversations import NO_SESSION
-from wakman.admission.deadlines import Refusal
-from wakman.admission.gate import Arrival, CompiledGate, Decision
+from wakman.admission.gate import CompiledGate
 from wakman.admission.gate_handle import Gate
 from wakman.admission.readings import Demand, holds_in
 from wakman.admission_config import AdmissionConfig

@@ -11,11 +11,12 @@ from typing import Any
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from wakman.admission_config import ANY_TOKENS
 from wakman.control.log import logger
 from wakman.control.settings import API_KEY, HEADER, Settings
 from wakman.vllm.call import TICK_SECONDS, Call
 from wakman.vllm.internals import is_background
-from wakman.vllm.labels import ANY_TOKENS, Labels, digest_of, refusal_in
+from wakman.vllm.labels import Labels, digest_of, refusal_in
 from wakman.vllm.patches import Patches
 from wakman.vllm.polling import StatusPoller
 

@@ -9,7 +9,7 @@ import re
 from hashlib import sha256
 from typing import Any, NamedTuple
 
-ANY_TOKENS = 2**30
+from wakman.admission_config import ANY_TOKENS
 
 _KEY = "wakman"
 _REFUSAL = re.compile(r"The server is overloaded, and [\w' ]+\. Retry in (\d+) s\.")

@@ -68,6 +68,8 @@ def run(invocation: Invocation[Planning]) -> Path:
     notes += [costs.note, *extrapolated]
     if has_pool and tier_obstacle(layout):
         notes.append("wakman cannot model a CPU tier for this model's cache, so none is tried.")
+    if settings.load.timeout:
+        notes.append("A turn that fails misses the SLO, and waits until its client gives up.")
     if settings.load.tenants or len(trace.tenant_names) > 1:
         notes.append("Admission shares among the tenants, which a server does with WAKMAN_TENANT.")
     doubts = _doubts(settings, traffic, costs) + [Doubt(name=ATTENTION)] * bool(extrapolated)
