@@ -18,8 +18,10 @@ compare: $(VENV)/.base
 
 ## Installs everything, vLLM and a browser included, then lints, type-checks and tests.
 ## The tests that start vLLM run beside the others, and report when those have ended.
-## They are the longer half, so those that need vLLM but no engine follow the others.
+## They are the longer half, so those that need no engine, and those of MOVED, follow the others.
 ## Python compiles what they import, once, which is far less than all that is installed.
+MOVED := tests/test_docs.py tests/engines/test_vllm_model.py
+ENGINES := vllm and not no_engine and not gpu
 test: BYTECODE :=
 test: export PYTHONDONTWRITEBYTECODE =
 test: export OMP_NUM_THREADS = 1
@@ -27,10 +29,11 @@ test: $(VENV)/.all
 	$(BIN)/python tests/helpers/compile_kernels.py drivers & \
 	$(BIN)/python tests/helpers/browser.py && $(BIN)/python tests/helpers/programs.py && $(MAKE) lint && \
 	$(BIN)/python tests/helpers/compile_kernels.py policies; status=$$?; wait $$! && exit $$status
-	$(BIN)/pytest -m "vllm and not no_engine and not gpu" -p no:cacheprovider $(ARGS) \
+	$(BIN)/pytest -m "$(ENGINES)" $(MOVED:%=--ignore=%) -p no:cacheprovider $(ARGS) \
 		> build/vllm-tests.log 2>&1 & \
 	$(BIN)/pytest -m "not vllm" $(ARGS); ours=$$?; \
 	$(BIN)/pytest -m no_engine $(ARGS) || ours=1; \
+	$(BIN)/pytest -m "$(ENGINES)" $(MOVED) $(ARGS) || ours=1; \
 	wait $$!; theirs=$$?; cat build/vllm-tests.log; [ $$ours = 0 ] && [ $$theirs = 0 ]
 
 ## Runs the tests that use vLLM on its previous release, in an environment of its own.

@@ -32,13 +32,14 @@ class AdmissionConfig:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "max_hold", max_hold_of(self.max_hold))
-        object.__setattr__(self, "tenant_weights", _checked_weights(self.tenant_weights))
+        object.__setattr__(self, "tenant_weights", _checked_weights(self.tenant_weights) or None)
 
     def weights_of(self, tenants: Sequence[str]) -> list[float]:
         """Return the weights of these tenants, among which must be all that have one."""
-        for name in self.tenant_weights.keys() - set(tenants):
+        weights = self.tenant_weights or {}
+        for name in weights.keys() - set(tenants):
             raise unknown("tenant in tenant_weights", name, [each for each in tenants if each])
-        return [self.tenant_weights.get(name, 1.0) for name in tenants]
+        return [weights.get(name, 1.0) for name in tenants]
 
 
 def _checked_weights(given: Any) -> dict[str, float]:

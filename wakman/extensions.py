@@ -31,7 +31,9 @@ _sources: dict[str, bytes] = {}
 def claim_name(kind: str, name: str, built_in: Container[str]) -> None:
     """Reserve a name for an extension. Policies and selectors are agents, so they share names."""
     if not (isinstance(name, str) and re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII)):
-        raise WakmanError(f"a {kind}'s name must be a letter, then letters, digits or _: {name!r}")
+        raise WakmanError(
+            f"the {kind}'s name must be a letter, then letters, digits or _: {name!r}"
+        )
     rivals = _AGENT_KINDS if kind in _AGENT_KINDS else (kind,)
     if name in built_in or any(name == old.name and old.kind in rivals for old in registrations):
         raise WakmanError(f"there is already a {' or '.join(rivals)} named {name!r}")

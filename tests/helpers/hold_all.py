@@ -23,7 +23,7 @@ class Watcher(HoldAll):
 
 @register_admission("says")
 class Says(AdmissionPolicy):
-    def __init__(self, answer):
+    def __init__(self, answer=0):
         self.answer = answer
 
     def pick(self, waiting, server):

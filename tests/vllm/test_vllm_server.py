@@ -110,7 +110,9 @@ class TestServer:
         assert "vllm:prefix_cache_hits_total" in after
         shipped = "".join(path.read_text() for path in (ROOT / "docs" / "monitoring").iterdir())
         declared = re.findall(r"# TYPE (\w+)", server.call("GET", "/metrics")[1])
-        assert set(re.findall(r"wakman_\w+", shipped)) - set(declared) == set()
+        assert (
+            set(re.findall(r"wakman_\w+", shipped.replace("_bucket", ""))) - set(declared) == set()
+        )
         manual = (ROOT / "docs" / "monitoring.md").read_text()
         assert [name for name in declared if name[:7] == "wakman_" and name not in manual] == []
 

@@ -93,9 +93,8 @@ class LiveSettings:
 
     def report(self) -> dict[str, Any]:
         settings = {name: entry._asdict() for name, entry in self._entries.items()}
-        settings["tenant_weights"]["value"] = [
-            *self["tenant_weights"].values()
-        ]  # Names may be secret.
+        if weights := self["tenant_weights"]:  # Their names may be secrets.
+            settings["tenant_weights"]["value"] = [*weights.values()]
         return {
             "settings": settings,
             "settings_file": self.file

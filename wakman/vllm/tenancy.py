@@ -14,8 +14,8 @@ _KEYED_NAME = re.compile("[0-9a-f]{12}")
 class Tenancy:
     """`source` is the setting `tenant`. `weights` are by plain names, or by keyed ones."""
 
-    def __init__(self, secret: str, source: str, weights: Mapping[str, float]) -> None:
-        self._key = TenantKeyer(secret)
+    def __init__(self, secret: str, source: str, weights: Mapping[str, float] | None) -> None:
+        self._key, weights = TenantKeyer(secret), weights or {}
         self.is_chosen = source != AUTO_TENANT
         """Only then does admission share by tenant, since any client can make up a salt."""
         self._kinds = (source.partition(":")[0],) if self.is_chosen else (SALT, ADAPTER)
