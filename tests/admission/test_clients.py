@@ -156,12 +156,12 @@ def test_a_load_that_makes_no_sense_is_refused(load, message):
 
 
 def test_admission_that_is_turned_on_ends_a_collapse_in_which_nearly_all_time_out():
-    load, engine = replace(USERS, timeout=120, stream=False, warm_up_seconds=0), SimEngine()
+    load, engine = replace(USERS, timeout=20, stream=False, warm_up_seconds=0), SimEngine()
     trace = generate(AGENTS, 0, timing=PACEABLE)
     engine.reset(trace, spec_of(POOL_TOKENS, PACEABLE, load=load, max_hold="auto"))
     engine.advance(1800)
     engine.switch(parse_arms(["return_time+reserve"])[0])
     engine.finish()
     ends = engine.waiting.progress["finished"][engine.waiting.served()]
-    before, _, after = np.histogram(ends, [900, 1800, 2700, 3600])[0]
-    assert after > 4 * before > 0
+    before, after = np.histogram(ends, [900, 1800, 3600])[0]
+    assert before < 30 and after > 450  # A gate that learned only from answers would serve half.

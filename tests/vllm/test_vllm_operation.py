@@ -162,6 +162,7 @@ def test_held_streams_outlive_the_idle_timeouts_of_a_proxy_and_their_clients(
     assert re.fullmatch(
         rb"(: [^\n]*\n\n)*: held: room\n\n(: [^\n]*\n\n)*data: .*", bare.getresponse().read(), re.S
     )
+    assert ask(server, "completions", stream=True)[0].headers["X-Accel-Buffering"] == "no"
     assert re.search(r"wakman holds request \S+: room", server.log.read_text())
 
 

@@ -69,7 +69,7 @@ class Call:
         """Return the head of the response with our headers, and take it for sent."""
         headers, self._is_open = [*start.get("headers", ())], True
         self._is_stream = dict(headers).get(b"content-type", b"").startswith(b"text/event-stream")
-        if self._is_stream and self._is_admitting:  # Or nginx would keep the comments in a buffer.
+        if self._is_stream and self._is_admitting:  # nginx may otherwise buffer the comments.
             headers.append((b"x-accel-buffering", b"no"))
         if self.reason:
             headers.append((_HOLD_HEADER, self.reason.encode()))
