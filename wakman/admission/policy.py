@@ -85,7 +85,8 @@ class AdmissionPolicy:
 
         Args:
             waiting: A read-only `WAITING` record for each request of the most urgent priority, in
-                order of arrival. There is at least one.
+                order of arrival, unless a tenant or a refused retry has moved ahead. There is at
+                least one.
             server: The state of the engine.
 
         Returns:

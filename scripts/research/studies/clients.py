@@ -105,9 +105,10 @@ def tables(rows: Sequence[Row]) -> Iterator[str]:
             ranged(row, "turns"),
             gain,
             round(row["good_turns"]),
+            round(row["ttft_p99"]),
         ]
 
-    headers = ["users", "agent", "turns", "over stock's", "good turns"]
+    headers = ["users", "agent", "turns", "over stock's", "good turns", "TTFT p99"]
     table = [
         [
             *cells(row),
@@ -123,7 +124,8 @@ def tables(rows: Sequence[Row]) -> Iterator[str]:
     ).markdown()
     yield (
         "Clients retry twice unless a row says otherwise. The rival `cap` runs under wakman's "
-        "gate, with the same bounds, keep-alives and refusals. Each figure is a mean of five seeds."
+        "gate, with the same bounds, keep-alives and refusals. Each figure is a mean of five "
+        "seeds. The TTFT of a turn that fails is the time until its client gave up."
     )
     alone, total = (found["no timeout", users, _OURS]["turns"] for users in (2, 48))
     table = [
@@ -148,5 +150,5 @@ def tables(rows: Sequence[Row]) -> Iterator[str]:
         f"{len(_MORE_SEEDS)} further seeds they get {more_alone:,.0f} alone, and keep "
         f"{more_small / more_alone:.0%}."
     )
-    table = [[*cells(row), round(row["ttft_p99"])] for row in rows if row["case"] in ROUTERS]
-    yield Table(["four replicas behind", *headers, "TTFT p99"], table).markdown()
+    table = [cells(row) for row in rows if row["case"] in ROUTERS]
+    yield Table(["four replicas behind", *headers], table).markdown()
