@@ -132,10 +132,14 @@ def assert_all_blocks_are_free(vllm, plugin=None):
     assert sorted(block.block_id for block in free) == list(range(1, pool.num_gpu_blocks))
     assert not any(block.ref_cnt for block in free)
     if plugin and plugin.pool_hooks:
+        plugin.pool_hooks.release_copied()
         table = plugin.pool_hooks.pool.table
         check_integrity(table)
         cached = [block.block_id - 1 for block in free if block.block_hash is not None]
-        assert cached == evictable_blocks(table).tolist() and not table.refs.any()
+        # A chain in mid copy reaches our table once its copy ends, so a tier changes the order.
+        arranged = sorted if plugin.tier else list
+        assert arranged(cached) == arranged(evictable_blocks(table).tolist())
+        assert not table.refs.any()
         assert np.count_nonzero(table.content == NONE) == table.counts[EMPTY]
 
 
