@@ -5,7 +5,7 @@ LinUCB (Li et al., WWW 2010) explores by optimism, and Thompson sampling (Agrawa
 
 A switch pays off minutes later, and a bandit credits only the round in which it acts. So a round
 holds its arm for several steps, and its reward is the arm's lead in that time: over the
-shadow LRU in hits, or over the baseline run in goodput.
+shadow LRU in hits, or over the baseline run in the reward.
 """
 
 from collections.abc import Sequence
@@ -14,11 +14,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from wakman.agents.curve import lead_of
-from wakman.agents.learner import Env, Learner, LearnerSettings, Network, Stage
+from wakman.agents.learner import Env, Learner, LearnerSettings, Stage
 from wakman.arrays import Float32s, Floats
 from wakman.errors import require_positive
 from wakman.selection.file import Tensors
-from wakman.selection.learned import Layer, Normalisation
+from wakman.selection.learned import Layer, Network, Normalisation
 
 
 @dataclass

@@ -7,12 +7,15 @@ import numpy as np
 
 from wakman.arrays import Floats
 
+_HOUR = 3600
 _MAX_POINTS, _MIN_STEPS = 20, 64
 _SMOOTHED_STEPS = 2048  # A point with fewer steps is too noisy, so it includes earlier ones.
 
 
 def lead_of(info: dict[str, Any], hits: str = "lead_on_best_tokens") -> tuple[float, float]:
     """Return an episode's lead so far, and the whole of which that is a share."""
+    if "lead_speed" in info:
+        return info["lead_speed"], info.get("seconds", _HOUR) / _HOUR
     if "lead_turns" in info:
         return info["lead_turns"], info["baseline_turns"]
     return info[hits], info["prompt_tokens"]

@@ -3,16 +3,16 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import gymnasium
-import numpy as np
 
 from wakman.arrays import Float32s
+from wakman.errors import WakmanError
 from wakman.selection.file import Tensors
-from wakman.selection.learned import Layer, Normalisation
+from wakman.selection.learned import Network
 
-Env = gymnasium.Env[Float32s, np.int64]
+Env = gymnasium.Env[Float32s, Any]
 
 EXPERIENCE = "experience."
 """The prefix of the tensors that suit one run only, which a run that continues it leaves out."""
@@ -29,14 +29,6 @@ class Stage(NamedTuple):
     def share_left(self, steps_taken: int) -> float:
         """Return the share of the whole run that is left once this stage has taken these steps."""
         return max(1 - (self.steps_before + steps_taken) / self.run_steps, 0)
-
-
-class Network(NamedTuple):
-    """A network that scores the arms from an observation. The best arm scores highest."""
-
-    normalisation: Normalisation
-    layers: tuple[Layer, ...]
-    activation: str = "tanh"
 
 
 class Update(NamedTuple):
@@ -70,6 +62,10 @@ class Learner(ABC):
     @abstractmethod
     def restore(self, state: Tensors) -> None:
         """Load tensors as `state` gives them. Those marked `EXPERIENCE` may be missing."""
+
+    def adopt(self, network: Network) -> None:
+        """Start from an exported network of the same shape."""
+        raise WakmanError("an export lacks a bandit's evidence; continue from its run's folder")
 
 
 @dataclass

@@ -27,10 +27,12 @@ class PpoSettings(Sb3Settings):
 
     Such a policy pays only when kept for minutes, which uniform exploration would never do.
     """
+    spread: float = 0.3
+    """In `ServingControl-v0`, the standard deviation with which each setting is first explored."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name in ("rollout_steps", "epochs", "clip_range"):
+        for name in ("rollout_steps", "epochs", "clip_range", "spread"):
             require_positive(f"agent.{name}", getattr(self, name))
         for name in ("entropy_weight", "head_start"):
             require_positive(f"agent.{name}", getattr(self, name), or_zero=True)
@@ -55,6 +57,9 @@ class PpoSettings(Sb3Settings):
             ent_coef=self.entropy_weight,
             **common,
         )
+        if hasattr(model.policy, "log_std"):
+            model.policy.log_std.data[:] = math.log(self.spread)
+            return model
         for index, arm in enumerate(common["env"].get_attr("arms", 0)[0]):
             model.policy.action_net.bias.data[index] = (
                 self.head_start * POLICIES[arm.policy].resumes

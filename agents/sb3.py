@@ -10,17 +10,18 @@ from typing import Any, SupportsFloat
 import gymnasium
 import numpy as np
 
-from wakman.agents.learner import EXPERIENCE, Env, Learner, LearnerSettings, Network, Stage, Update
+from wakman.agents.learner import EXPERIENCE, Env, Learner, LearnerSettings, Stage, Update
 from wakman.agents.wrappers import check_wrappers
 from wakman.arrays import Float32s
 from wakman.errors import WakmanError, require_extra, require_positive
 from wakman.selection.file import Tensors
-from wakman.selection.learned import ACTIVATIONS, Layer, LearnedSelector, Normalisation
+from wakman.selection.learned import ACTIVATIONS, Layer, LearnedSelector, Network, Normalisation
 
 _STATISTICS = ("mean", "var", "count")
 _BUFFER = ("observations", "next_observations", "actions", "rewards", "dones", "timeouts")
 _MIN_VARIANCE = 1e-3  # A feature that hardly moved in training must not be magnified later.
 _MIN_RATE = 0.02
+_ADOPTED_STEPS = 1e5  # An adopted normalisation counts for this many, so that it moves slowly.
 _LOGGED = ("entropy_loss", "approx_kl", "value_loss", "loss")
 _MAX_UPDATES = 32  # The updates logged for a stage, in which DQN makes a thousand.
 
@@ -130,6 +131,21 @@ class Sb3Learner(Learner):
             if name in state:
                 setattr(owner, part, state[name].copy() if state[name].ndim else state[name].item())
 
+    def adopt(self, network: Network) -> None:
+        if network.activation != (own := self.network().activation):
+            raise WakmanError(f"the network has {network.activation}, but this learner's has {own}")
+        for part, layer in zip(_parts_of(self.model.policy)[1][::2], network.layers, strict=True):
+            for tensor, values in zip((part.weight, part.bias), layer, strict=True):
+                tensor.data.copy_(tensor.new_tensor(values))
+        if target := getattr(self.model.policy, "q_net_target", None):
+            target.load_state_dict(self.model.policy.q_net.state_dict())
+        (mean, std, _), running = network.normalisation, self._envs.obs_rms
+        running.mean, running.var = (
+            mean.astype(float),
+            (std**2 - _MIN_VARIANCE).clip(0).astype(float),
+        )
+        running.count = _ADOPTED_STEPS
+
     def _tensors(self) -> dict[str, Any]:
         policy = self.model.policy
         tensors = {f"policy.{name}": tensor for name, tensor in policy.state_dict().items()}
@@ -152,7 +168,8 @@ def selector_of(model: Any) -> LearnedSelector:
 
     Args:
         model: A model with a plain MLP policy, with Tanh or ReLU between its layers. Its
-            environment must be a `PolicySwitch-v0`, with `VecNormalize` or without.
+            environment must be a `PolicySwitch-v0` or a `ServingControl-v0`, with `VecNormalize`
+            or without.
 
     Returns:
         A selector that acts as the model does when it predicts deterministically.
@@ -164,26 +181,22 @@ def selector_of(model: Any) -> LearnedSelector:
     if model.get_env() is None:
         raise WakmanError("the model has no environment to tell its arms; call set_env first")
     check_wrappers(model.get_env())
-    arms, features, step_seconds, shadow_tokens = (
-        model.get_env().get_attr(name, 0)[0]
-        for name in ("arms", "feature_names", "step_seconds", "shadow_tokens")
-    )
     provenance = {"learner": type(model).__name__.lower(), "steps": model.num_timesteps}
-    normalisation, layers, activation = network_of(model)
-    return LearnedSelector(
-        arms, features, normalisation, layers, activation, step_seconds, shadow_tokens, provenance
-    )
+    return model.get_env().env_method("selector_from", network_of(model), provenance, indices=0)[0]
+
+
+def _parts_of(policy: Any) -> tuple[Any, list[Any]]:
+    """Return a policy's extractor of features, and its layers with the activations between them."""
+    if hasattr(policy, "q_net"):
+        return policy.q_net.features_extractor, [*policy.q_net.q_net]
+    is_plain = not (hasattr(policy, "lstm_actor") or policy.squash_output)
+    if hasattr(policy, "mlp_extractor") and is_plain:
+        return policy.pi_features_extractor, [*policy.mlp_extractor.policy_net, policy.action_net]
+    raise WakmanError(f"cannot export a {type(policy).__name__}: it is no plain MLP")
 
 
 def network_of(model: Any) -> Network:
-    policy = model.policy
-    if hasattr(policy, "q_net"):
-        extractor, parts = policy.q_net.features_extractor, [*policy.q_net.q_net]
-    elif hasattr(policy, "mlp_extractor") and not hasattr(policy, "lstm_actor"):
-        extractor = policy.pi_features_extractor
-        parts = [*policy.mlp_extractor.policy_net, policy.action_net]
-    else:
-        raise WakmanError(f"cannot export a {type(policy).__name__}: it is no plain MLP")
+    extractor, parts = _parts_of(model.policy)
     activations = {type(part).__name__.lower() for part in parts[1::2]} or {"tanh"}
     if type(extractor).__name__ != "FlattenExtractor" or not activations < set(ACTIVATIONS):
         raise WakmanError("a selector file holds a plain MLP, with Tanh or ReLU between its layers")
@@ -205,7 +218,8 @@ class _RewardInPoints(gymnasium.Wrapper[Float32s, np.int64, Float32s, np.int64])
 
     def step(self, action: np.int64) -> tuple[Float32s, SupportsFloat, bool, bool, dict[str, Any]]:
         observation, reward, terminated, truncated, info = super().step(action)
-        switched, self._switches = info["switches"] > self._switches, info["switches"]
+        switches = info.get("switches", 0)
+        switched, self._switches = switches > self._switches, switches
         points = 100 * float(reward) - self._switch_cost * switched
         return observation, points, terminated, truncated, info
 

@@ -12,21 +12,25 @@ import numpy as np
 from tqdm import tqdm
 
 from wakman.agents.curve import Curve, lead_of
+from wakman.agents.held_out_curve import HeldOutCurve
 from wakman.agents.learner import EXPERIENCE, Env, Learner, LearnerSettings, Stage, Update
 from wakman.arrays import Float32s
 from wakman.engines.sim_engine import SimEngine
+from wakman.envs.base import SPEED
 from wakman.envs.paired import Paired
 from wakman.envs.policy_switch import SERVICE_REWARDS, PolicySwitchEnv
+from wakman.envs.serving_control import ServingControlEnv
 from wakman.errors import WakmanError
 from wakman.experiments.service import longest_sent
 from wakman.selection.file import Tensors, load_checkpoint, save_selector
-from wakman.selection.learned import LearnedSelector
+from wakman.selection.learned import LearnedSelector, Network
 
 EPISODE_COUNTS = (
     *("steps", "cache_tokens", "prompt_tokens", "hit_tokens", "lead_tokens", "lead_on_best_tokens"),
     *("switches", "rejected"),
 )
 SERVICE_COUNTS = ("turns", "good_turns", "lead_turns", "baseline_turns")
+SPEED_COUNTS = ("steps", "cache_tokens", SPEED, "lead_speed")
 
 _SIMULATED_STAGE, _REAL_STAGE = 8192, 256
 _RECENT_EPISODES = 100
@@ -41,7 +45,8 @@ class Training:
     def __init__(
         self,
         settings: LearnerSettings,
-        make_env: Callable[[], PolicySwitchEnv],
+        make_env: Callable[[], PolicySwitchEnv | ServingControlEnv],
+        held_out: HeldOutCurve,
         steps: int,
         seed: int,
         provenance: Mapping[str, Any],
@@ -54,7 +59,9 @@ class Training:
         self._provenance = {**provenance, "learner": settings.name, "seed": seed}
         self._by_turns = self._env.reward in SERVICE_REWARDS
         self._provenance["reward"] = self._env.reward
-        self.counts = (*EPISODE_COUNTS, *SERVICE_COUNTS * self._by_turns)
+        self._held_out = held_out
+        counts = (*EPISODE_COUNTS, *SERVICE_COUNTS * self._by_turns)
+        self.counts = SPEED_COUNTS if self._env.reward == SPEED else counts
         self.episodes: list[Episode] = []
         """The `counts` of each finished episode, with the run's `steps` by then."""
         self.updates: list[Update] = []
@@ -64,7 +71,7 @@ class Training:
         # A stage begins with new episodes, so it would never reach the end of a longer trace.
         steps_each = min(self._stage_steps, steps) // (1 + len(others))
         for env in (self._env, *others):
-            env.episode_seconds = env.episode_seconds or max(steps_each - 1, 1) * env.step_seconds
+            env.episodes.seconds = env.episodes.seconds or max(steps_each - 1, 1) * env.step_seconds
         self._envs = [
             _StepCallback(Paired(env) if self._by_turns else env, partial(self._on_step, index))
             for index, env in enumerate([self._env, *others])
@@ -73,17 +80,24 @@ class Training:
         self.learner = self._next_learner()
 
     def continue_from(self, checkpoint: Path) -> None:
-        """Start from what another run has learned."""
+        """Start from what another run has learned, or from an exported selector."""
         earlier, state = self._read(checkpoint)
-        self.learner.restore(_lasting(state))
+        if state:
+            self.learner.restore(_lasting(state))
+        else:
+            self.learner.adopt(Network(earlier.normalisation, earlier.layers, earlier.activation))
         self._provenance["continues"] = earlier.provenance
 
     def resume(self, checkpoint: Path) -> None:
         """Resume this same run from where it stopped."""
         earlier, state = self._read(checkpoint)
+        if (reward := earlier.provenance.get("reward", self._env.reward)) != self._env.reward:
+            raise WakmanError(f"{checkpoint} was trained for {reward}; add overwrite=true")
+        self._held_out.points = list(map(tuple, earlier.provenance.get("held_out", ())))
         self._provenance, self.steps_taken = earlier.provenance, earlier.provenance["steps"]
         self.episodes = [
-            dict(zip(self.counts, row, strict=True)) for row in state[_EPISODES].tolist()
+            self._counted(dict(zip(self.counts, row, strict=True)))
+            for row in state[_EPISODES].tolist()
         ]
         if _CURVE in state:  # An older release may have begun the run.
             self._curve.sums[:] = state[_CURVE]
@@ -112,27 +126,20 @@ class Training:
                 for update in self.learner.updates:
                     self.updates.append(update)
                     on_update(update)
+                self._held_out.add(self.steps_taken, self.selector())
                 counts = [[episode[name] for name in self.counts] for episode in self.episodes]
-                state = self.learner.state() | {_EPISODES: np.array(counts, np.int64)}
+                state = self.learner.state() | {_EPISODES: np.array(counts, float)}
                 state |= {_UPDATES: np.array(self.updates, float), _CURVE: self._curve.sums}
                 save_selector(self.selector(), checkpoint, state)
                 self.learner = self._next_learner(state)
 
     def selector(self) -> LearnedSelector:
-        network = self.learner.network()
-        return LearnedSelector(
-            arms=self._env.arms,
-            features=self._env.feature_names,
-            normalisation=network.normalisation,
-            layers=network.layers,
-            activation=network.activation,
-            step_seconds=self._env.step_seconds,
-            shadow_tokens=self._env.shadow_tokens,
-            provenance={**self._provenance, "steps": self.steps_taken, "curve": self.curve()},
-        )
+        facts = {**self._provenance, "steps": self.steps_taken, **self.curves()}
+        return self._env.selector_from(self.learner.network(), facts)
 
-    def curve(self) -> list[tuple[int, float]]:
-        return [*self._provenance.get("earlier_curve", ()), *self._curve.points(self.steps_taken)]
+    def curves(self) -> dict[str, list[tuple[int, float]]]:
+        curve = [*self._provenance.get("earlier_curve", ()), *self._curve.points(self.steps_taken)]
+        return {"curve": curve, "held_out": self._held_out.points}
 
     def _next_learner(self, state: Tensors | None = None) -> Learner:
         # SB3 counts up from a seed, so nearby runs would share episodes unless it is drawn.
@@ -147,8 +154,6 @@ class Training:
     def _read(self, checkpoint: Path) -> tuple[LearnedSelector, Tensors]:
         earlier, state = load_checkpoint(checkpoint)
         mine = self.selector()
-        if not state:
-            raise WakmanError(f"{checkpoint} is an export; continue from its run's folder instead")
         for what, theirs, ours in (
             ("agent", earlier.provenance.get("learner"), self._provenance["learner"]),
             ("arms", [arm.name for arm in earlier.arms], [arm.name for arm in mine.arms]),
@@ -158,7 +163,8 @@ class Training:
         ):
             if theirs != ours:
                 raise WakmanError(f"{checkpoint} has {what}={theirs}, but this run has {ours}")
-        if earlier.features != mine.features or _shapes(state) != _shapes(self.learner.state()):
+        is_alike = not state or _shapes(state) == _shapes(self.learner.state())
+        if earlier.features != mine.features or not is_alike:
             raise WakmanError(f"{checkpoint} has other features or tensors than this learner")
         return earlier, state
 
@@ -167,16 +173,18 @@ class Training:
         self.steps_taken += 1
         self._bar.update(self.steps_taken <= self._steps)
         if info["seconds"] == self._env.step_seconds:
-            self.rejected += info["rejected"]
+            self.rejected += info.get("rejected", 0)
         if ended:
             self._note_longest(self._envs[index])
-            found = {"steps": self.steps_taken, **info}
-            self.episodes.append({name: round(found[name]) for name in self.counts})
+            self.episodes.append(self._counted({"steps": self.steps_taken, **info}))
             recent = (lead_of(each, "lead_tokens") for each in self.episodes[-_RECENT_EPISODES:])
             gain = fmean(100 * lead / max(whole, 1) for lead, whole in recent)
             unit = "% on the baseline" if self._by_turns else " points on LRU"
             self._bar.set_postfix_str(f"{gain:+.2f}{unit}", False)
             self._on_episode(self.episodes[-1])
+
+    def _counted(self, found: Episode) -> Episode:
+        return {name: round(found[name], 6 if SPEED in name else None) for name in self.counts}
 
     def _note_longest(self, env: Env) -> None:
         longest = longest_sent(env.get_wrapper_attr("engine"))

@@ -7,6 +7,7 @@ import numpy as np
 
 from wakman.engines.sim_engine import SimEngine
 from wakman.envs.policy_switch import PolicySwitchEnv
+from wakman.envs.serving_control import ServingControlEnv
 from wakman.envs.snapshot import Snapshot
 from wakman.errors import WakmanError
 
@@ -14,8 +15,9 @@ _PLAIN = (
     *("VecNormalize", "VecMonitor", "VecCheckNan", "VecVideoRecorder", "Monitor", "TimeLimit"),
     *("OrderEnforcing", "PassiveEnvChecker", "RecordEpisodeStatistics", "RecordVideo"),
     *("FlattenObservation", "NormalizeReward", "TransformReward", "ClipReward"),
-    *("_RewardInPoints", "_StepCallback", "Paired"),
+    *("_RewardInPoints", "_StepCallback", "Paired", "ClipAction"),
 )
+_EXPORTED = (PolicySwitchEnv, ServingControlEnv)
 _TRIAL_STEPS = 32
 
 
@@ -28,14 +30,15 @@ def check_wrappers(vector_env: Any) -> None:
             raise _refusal(f"{names[-1]} may change its observations or actions")
         vector_env = vector_env.venv
     env = getattr(vector_env, "envs", [None])[0]
-    if env is not None and not isinstance(env.unwrapped, PolicySwitchEnv):
-        raise WakmanError("cannot export this model: its environment is no PolicySwitch-v0")
-    if env is not None and isinstance(env.unwrapped.engine, SimEngine):
+    inner, text = env and env.unwrapped, vector_env.env_method("__str__")[0]
+    if "<AdmissionEnv" in text or (env and not isinstance(inner, _EXPORTED)):
+        raise WakmanError(
+            "cannot export this model: its environment is no PolicySwitch-v0 or ServingControl-v0"
+        )
+    if isinstance(inner, PolicySwitchEnv) and isinstance(inner.engine, SimEngine):
         _check_by_stepping(env)
     else:  # Steps in this environment cannot be undone, so judge its wrappers by their classes.
-        for name in re.findall(
-            r"<(\w+)(?=<(?!PolicySwitch-v0>))", vector_env.env_method("__str__")[0]
-        ):
+        for name in re.findall(r"<(\w+)(?=<(?!\w+-v0>))", text):
             if name not in _PLAIN:
                 raise _refusal(f"{name} may change its observations or actions")
 

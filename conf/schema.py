@@ -6,6 +6,7 @@ from typing import Any
 from wakman.admission_config import AdmissionConfig, admission_of
 from wakman.agents.bandits import LinUcbSettings, ThompsonSettings
 from wakman.agents.dqn import DqnSettings
+from wakman.agents.evolution import CmaSettings, EvolutionSettings, ScorerSettings, TunedSettings
 from wakman.agents.ppo import PpoSettings
 from wakman.cache.layout import FULL
 from wakman.conf.traffic_schema import (
@@ -18,7 +19,7 @@ from wakman.conf.traffic_schema import (
 )
 from wakman.engines.settings import EngineSettings
 from wakman.engines.spec import ReplicaConfig, RunSpec
-from wakman.errors import WakmanError, check_patience, require_positive
+from wakman.errors import WakmanError, check_patience, require_positive, unknown
 from wakman.experiments.report.tracking import WandbSettings
 from wakman.experiments.runs.invocation import Output
 from wakman.names import DEFAULT_ARMS
@@ -26,6 +27,8 @@ from wakman.selection.monitor import SHADOW_TOKENS, STEP_SECONDS
 from wakman.traffic.fleet import Fleet
 from wakman.traffic.load import Load, Slo
 from wakman.traffic.timing import Timing
+
+ENVS = ("PolicySwitch-v0", "ServingControl-v0", "Admission-v0")
 
 _AGENTS = ("lru", "s3fifo", "s3fifo_drain", "arc", "return_time", "wakman", "auto", "linucb", "ppo")
 
@@ -53,6 +56,8 @@ class PolicyRunSettings(ServedSettings, TrafficSettings):
 
     engine: EngineSettings = field(default_factory=EngineSettings)
     arms: Any = DEFAULT_ARMS
+    scenarios: list[str] | None = None
+    """The part of the traffic to report on."""
     parameters: dict[str, Any] = field(default_factory=dict)
     """The parameters of each policy or selector, by its name."""
     extensions: list[str] = field(default_factory=list)
@@ -64,6 +69,7 @@ class PolicyRunSettings(ServedSettings, TrafficSettings):
         if not self.timing.batched and (self.gpu or self.timing.costs != Timing.costs):
             raise WakmanError(f"{'gpu' if self.gpu else 'timing.costs'} needs timing=batched")
         self.load.check(self.timing)
+        _require_distinct("scenarios", self.scenarios)
         if self.slo != Slo() and not self.timing.batched:
             raise WakmanError("slo.ttft needs timing=batched, which gives each turn its time")
 
@@ -107,6 +113,8 @@ class Compare(PolicyRunSettings):
 class Train(PolicyRunSettings):
     agent: Any = "???"
     """The settings of one of `LEARNERS`, which train.yaml chooses."""
+    env: str | None = None
+    """One of `ENVS`. Each learner has its own, and PPO can also take `ServingControl-v0`."""
     steps: int = 30_000
     seed: int = 0
     reward: str | None = None
@@ -121,6 +129,10 @@ class Train(PolicyRunSettings):
     def __post_init__(self) -> None:
         super().__post_init__()
         require_positive("steps", self.steps)
+        if self.env not in (None, *ENVS):
+            raise unknown("env", self.env, ENVS)
+        if self.env not in (None, *self._possible_envs()):
+            raise WakmanError(f"{self.agent.name} learns in {' or '.join(self._possible_envs())}")
         if self.fleet != Fleet():
             raise WakmanError(
                 "a selector governs one replica, so train it with no fleet keys; "
@@ -137,6 +149,16 @@ class Train(PolicyRunSettings):
             raise WakmanError(f"hold_out must be a share from 0 to below 1, not {self.hold_out}")
         if self.cache_spread is not None and not 1 <= self.cache_spread <= 1000:
             raise WakmanError(f"cache_spread must be from 1 to 1000, not {self.cache_spread}")
+
+    @property
+    def steers(self) -> bool:
+        """Tell whether the run trains a controller, and not a selector of arms."""
+        return (self.env or self._possible_envs()[0]) != ENVS[0]
+
+    def _possible_envs(self) -> tuple[str, ...]:
+        if isinstance(self.agent, EvolutionSettings):
+            return (self.agent.env,)
+        return ENVS[:2] if isinstance(self.agent, PpoSettings) else ENVS[:1]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -201,7 +223,8 @@ SCHEMAS = {
     "report": Reporting,
     "bench": Bench,
 }
-LEARNERS = (LinUcbSettings, ThompsonSettings, PpoSettings, DqnSettings)
+EVOLVED = (TunedSettings, CmaSettings, ScorerSettings)
+LEARNERS = (LinUcbSettings, ThompsonSettings, PpoSettings, DqnSettings, *EVOLVED)
 
 _NETWORKS = {"steps": 98_304, "step_seconds": 60.0, "agent.gamma": 0.85, "agent.switch_cost": 0.0}
 _BANDITS = {"steps": 32_768, "step_seconds": 60.0, "agent.hold_steps": 4}
@@ -210,6 +233,7 @@ SERVING_DEFAULTS: dict[str, dict[str, Any]] = {
     "dqn": _NETWORKS,
     "linucb": _BANDITS,
     "thompson": _BANDITS,
+    **{learner.name: {"steps": 4096, "step_seconds": 60.0} for learner in EVOLVED},
 }
 """Each learner's defaults where the arms name admission. A hold pays off within minutes and costs
 nothing to change, but one step without it lets the whole crowd in. Longer steps explore that."""

@@ -1,10 +1,8 @@
-"""Turns goodput into a reward that a learner can compare from one scenario to the next.
+"""The paired reward, which a learner can compare from one scenario to the next.
 
-One scenario has ten turns a minute, and another four hundred. So a fixed arm serves each episode
-first, in the simulator, and the learner is paid its lead on that baseline, in which the luck of the
-arrivals cancels (Mao et al., ICLR 2019). The remaining noise grows with the square root of the
-turns, so the lead is divided by that root. No action changes the baseline or the scale, so the best
-actions stay the same.
+A baseline serves each episode first, in the simulator, and the learner is paid its lead on that
+run, in which the luck of the arrivals cancels (Mao et al., ICLR 2019). No action changes the
+baseline, so the best actions stay the same.
 """
 
 import math
@@ -15,9 +13,14 @@ import numpy as np
 
 from wakman.arrays import Float32s
 from wakman.engines.sim_engine import SimEngine
-from wakman.envs.policy_switch import PolicySwitchEnv
+from wakman.engines.speed import Speeds, Standing
+from wakman.envs.base import SPEED, ServingEnv
+from wakman.envs.policy_switch import SERVICE_REWARDS, PolicySwitchEnv
 from wakman.envs.progress import Progress, progress_of
+from wakman.envs.steering import SteeredRun
+from wakman.errors import WakmanError
 from wakman.policies.registry import parse_arm
+from wakman.selection.control import the_rule
 
 BASELINE = "return_time+reserve(seconds=30)"
 
@@ -25,37 +28,75 @@ _MIN_SHARE = 0.25  # A floor on the scale, so that a hopeless overload cannot ou
 _USUAL_TURNS, _USUAL_STEPS = 30, 60  # With these, the rewards sum to a share of the turns.
 
 
-class Paired(gymnasium.Wrapper[Float32s, np.int64, Float32s, np.int64]):
-    """Pays the lead on the baseline in place of the environment's reward.
+class Paired(gymnasium.Wrapper[Float32s, Any, Float32s, Any]):
+    """Pays the lead on a baseline's run of the same episode, in place of the usual reward.
 
-    `info` gains `lead_turns`, the lead so far, and `baseline_turns`, the scale spread evenly over
-    the steps.
+    With the reward `speed`, the baseline is the rule, and the rewards sum to the logarithm of the
+    episode's score over the rule's. `info["lead_speed"]` has that sum so far.
+
+    With `goodput` or `throughput`, the baseline is a fixed arm, and the lead is divided by the root
+    of its turns, as the noise grows with that. `info` gains `lead_turns`, the lead so far, and
+    `baseline_turns`, the scale spread evenly over the steps.
+
+    Args:
+        env: Any of the three environments, with one of those rewards.
+
+    Raises:
+        WakmanError: If the environment is of another kind, or has another reward.
     """
 
-    def __init__(self, env: PolicySwitchEnv) -> None:
+    def __init__(self, env: gymnasium.Env[Float32s, Any]) -> None:
         super().__init__(env)
-        self._env = env
+        inner = env.unwrapped
+        if not (isinstance(inner, ServingEnv) and inner.reward in SERVICE_REWARDS):
+            rewards = ", ".join(SERVICE_REWARDS)
+            raise WakmanError(
+                f"Paired needs an environment of ours with one of the rewards {rewards}"
+            )
+        if inner.run_spec.fleet.replicas > 1 and inner.reward == SPEED:
+            raise WakmanError("Paired has no baseline of speed for a fleet")
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Float32s, dict[str, Any]]:
-        observation, info = self._env.reset(seed=seed, options=options)
-        self._run_baseline()
-        self._steps, self._lead = 0, 0.0
-        return observation, info | self._sums()
+        observation, info = self.env.reset(seed=seed, options=options)
+        inner: Any = self.unwrapped
+        self._lead = _SpeedLead(inner) if inner.reward == SPEED else _TurnsLead(inner)
+        return observation, info | self._lead.sums()
 
-    def step(self, action: np.int64) -> tuple[Float32s, SupportsFloat, bool, bool, dict[str, Any]]:
-        observation, reward, terminated, truncated, info = self._env.step(action)
-        lead = reward - (self._baseline[self._steps] if self._steps < len(self._baseline) else 0.0)
-        self._steps, self._lead = self._steps + 1, self._lead + lead
-        return observation, lead / self._unit, terminated, truncated, info | self._sums()
+    def step(self, action: Any) -> tuple[Float32s, SupportsFloat, bool, bool, dict[str, Any]]:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        lead = self._lead.gain(float(reward), truncated)
+        return observation, lead, terminated, truncated, info | self._lead.sums()
 
-    def _sums(self) -> dict[str, float]:
-        share = self._steps / len(self._baseline)
-        return {"lead_turns": self._lead, "baseline_turns": share * self._scale}
 
-    def _run_baseline(self) -> None:
-        env, engine, earned, progress = self._env, SimEngine(), [0.0], Progress()
+class _SpeedLead:
+    """The lead that the episode would end with, if from now on it went as the baseline's did.
+
+    Early speeds rest on few turns and swing widely, while this lead has one scale throughout.
+    """
+
+    def __init__(self, env: ServingEnv[Any]) -> None:
+        env.start(engine := SimEngine())
+        SteeredRun(engine, (rule := the_rule()).step_seconds).finish(rule)
+        self._env, self._baseline, self._lead = env, Speeds(engine), 0.0
+        self._whole = self._baseline.standing()
+
+    def gain(self, reward: float, is_over: bool) -> float:
+        now, speeds = math.inf if is_over else self._env.now, self._env.speeds
+        sums = zip(speeds.standing(now), self._whole, self._baseline.standing(now), strict=True)
+        # A failure takes back its turn's pause, so the rest of a run can earn less than nothing.
+        ending = Standing(*(own + np.maximum(whole - theirs, 0) for own, whole, theirs in sums))
+        before, self._lead = self._lead, speeds.log_speed(ending) - speeds.log_speed(self._whole)
+        return self._lead - before
+
+    def sums(self) -> dict[str, float]:
+        return {"lead_speed": self._lead}
+
+
+class _TurnsLead:
+    def __init__(self, env: PolicySwitchEnv) -> None:
+        engine, earned, progress = SimEngine(), [0.0], Progress()
         env.start(engine)
         engine.switch(parse_arm(BASELINE))
         while True:
@@ -68,3 +109,13 @@ class Paired(gymnasium.Wrapper[Float32s, np.int64, Float32s, np.int64]):
         turns = progress.earned(env.reward, wait_charge=0.0)
         self._scale = max(turns, _MIN_SHARE * progress.turns, 1.0)
         self._unit = _USUAL_STEPS * math.sqrt(_USUAL_TURNS * self._scale / len(self._baseline))
+        self._steps, self._lead = 0, 0.0
+
+    def gain(self, reward: float, is_over: bool) -> float:
+        lead = reward - (self._baseline[self._steps] if self._steps < len(self._baseline) else 0.0)
+        self._steps, self._lead = self._steps + 1, self._lead + lead
+        return lead / self._unit
+
+    def sums(self) -> dict[str, float]:
+        share = self._steps / len(self._baseline)
+        return {"lead_turns": self._lead, "baseline_turns": share * self._scale}

@@ -1,11 +1,10 @@
 """`PolicySwitch-v0`, the Gymnasium environment in which an agent switches an engine's policies."""
 
+import math
 from bisect import bisect_left
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
-import gymnasium
 import numpy as np
 from gymnasium import spaces
 
@@ -15,10 +14,11 @@ from wakman.cache.layout import FULL, Layout
 from wakman.cache.tier import CpuTier
 from wakman.engines.base import Engine
 from wakman.engines.fleet import FleetControl
-from wakman.engines.settings import EngineSettings, make_engine
+from wakman.engines.settings import EngineSettings
 from wakman.engines.sim_engine import SimEngine
 from wakman.engines.spec import ReplicaConfig, RunSpec
-from wakman.envs import episodes
+from wakman.envs.base import SPEED, ServingEnv, Transition
+from wakman.envs.episodes import Episodes, Traffic
 from wakman.envs.progress import Progress, progress_of
 from wakman.envs.snapshot import Snapshot
 from wakman.errors import WakmanError, require_positive, unknown
@@ -26,6 +26,7 @@ from wakman.names import DEFAULT_ARMS, DEFAULT_CACHE_TOKENS
 from wakman.policies.registry import Arm, ArmSpec, names_admission, parse_arms
 from wakman.selection.base import Selector
 from wakman.selection.features import feature_names
+from wakman.selection.learned import LearnedSelector, Network
 from wakman.selection.monitor import SHADOW_TOKENS, STEP_SECONDS, Monitor
 from wakman.selection.pressure import LOAD_FEATURES
 from wakman.traffic import Workload
@@ -33,13 +34,13 @@ from wakman.traffic.fleet import Fleet
 from wakman.traffic.load import Load, Slo
 from wakman.traffic.timing import Timing
 
-HIT_REWARDS, SERVICE_REWARDS = ("hit_rate", "lead", "lead_on_best"), ("goodput", "throughput")
+HIT_REWARDS = ("hit_rate", "lead", "lead_on_best")
+SERVICE_REWARDS = (SPEED, "goodput", "throughput")
 REWARDS = (*HIT_REWARDS, *SERVICE_REWARDS)
 WAIT_CHARGE = 1 / 300
-_OPTIONS = ("traffic", "cache_tokens", "scenario")
 
 
-class PolicySwitchEnv(gymnasium.Env[Float32s, np.int64]):
+class PolicySwitchEnv(ServingEnv[np.int64]):
     """Choose the eviction and admission policies of an LLM server, step by step, under traffic.
 
     ## Action
@@ -62,6 +63,8 @@ class PolicySwitchEnv(gymnasium.Env[Float32s, np.int64]):
       removes most of the noise.
     - `"lead_on_best"` subtracts the hits of whichever arm's shadow has been leading, which removes
       more of the noise.
+    - `"speed"`, in batched timing, is the step's change in the logarithm of the users' speed, so
+      the rewards sum to the logarithm of the episode's score.
     - `"throughput"`, in batched timing, is the turns that ended in the step.
     - `"goodput"`, in batched timing, counts only the turns whose first token met `slo`.
 
@@ -119,7 +122,7 @@ class PolicySwitchEnv(gymnasium.Env[Float32s, np.int64]):
 
     def __init__(
         self,
-        traffic: episodes.Traffic | None = None,
+        traffic: Traffic | None = None,
         arms: str | Sequence[ArmSpec] = DEFAULT_ARMS,
         cache_tokens: int | tuple[int, int] = DEFAULT_CACHE_TOKENS,
         timing: Timing | str = "paced",
@@ -145,9 +148,7 @@ class PolicySwitchEnv(gymnasium.Env[Float32s, np.int64]):
             raise unknown("render_mode", render_mode, self.metadata["render_modes"])
         require_positive("step_seconds", step_seconds)
         require_positive("wait_charge", wait_charge, or_zero=True)
-        if episode_seconds is not None:
-            require_positive("episode_seconds", episode_seconds)
-        self.render_mode, self.episode_seconds = render_mode, episode_seconds
+        self.render_mode = render_mode
         self.arms = parse_arms(arms)
         timing = Timing(timing) if isinstance(timing, str) else timing
         replica = ReplicaConfig(
@@ -159,22 +160,11 @@ class PolicySwitchEnv(gymnasium.Env[Float32s, np.int64]):
         )
         given = {"load": load, "fleet": fleet, "slo": slo}
         parts: dict[str, Any] = {name: part for name, part in given.items() if part is not None}
-        self.run_spec = spec = RunSpec(replica, **parts)
-        if spec.load.warm_up_seconds:
-            raise WakmanError("an episode is rewarded from its start; leave out warm_up_seconds")
+        spec = RunSpec(replica, **parts)
         if reward in SERVICE_REWARDS and not timing.batched:
             raise WakmanError(f"reward={reward} needs timing=batched, which gives a turn its time")
         traffic = Workload() if traffic is None else traffic
-        self.traffic = episodes.checked_traffic(traffic, timing, spec.load)
-        if isinstance(traffic, Workload) and traffic.suite:
-            is_sized = np.any(episodes.checked_sizes(cache_tokens) != DEFAULT_CACHE_TOKENS)
-            if is_sized or episode_seconds or timing.costs != Timing.costs:
-                raise WakmanError(
-                    f"{traffic.name} has its own pools, costs and lengths; leave out cache_tokens, "
-                    "the timing's costs and episode_seconds"
-                )
-        self.engine = engine if isinstance(engine, Engine) else make_engine(engine)
-        self.engine.check(spec)
+        super().__init__(Episodes(traffic, spec, cache_tokens, episode_seconds), engine)
         self._is_gated = self._gated(spec, self.engine).replica.has_gate
         self.step_seconds, self.shadow_tokens = step_seconds, shadow_tokens
         self.feature_names = (*feature_names(self.arms), *LOAD_FEATURES * self._is_gated)
@@ -185,12 +175,6 @@ class PolicySwitchEnv(gymnasium.Env[Float32s, np.int64]):
         )
         self.observation_space = spaces.Box(-1, 1, (*rows, len(self.feature_names)), np.float32)
         self.reward, self.wait_charge = reward, wait_charge
-        self._sizes, self._is_ready = episodes.checked_sizes(cache_tokens), False
-
-    @property
-    def scenarios(self) -> list[str]:
-        """The names that `reset` takes. `serving-random` also takes `random-N` for any other N."""
-        return list(episodes.named_scenarios(self.traffic))
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
@@ -198,7 +182,8 @@ class PolicySwitchEnv(gymnasium.Env[Float32s, np.int64]):
         """Start a new episode, with an empty pool.
 
         Args:
-            seed: The seed of the episode's draws, and of later episodes that have none.
+            seed: The seed of later episodes that have none, and of this one. A scenario then has
+                the traffic that `compare` gives it for the same seed.
             options: This episode's own `scenario` (a name or an index), `traffic` or
                 `cache_tokens`.
 
@@ -208,28 +193,10 @@ class PolicySwitchEnv(gymnasium.Env[Float32s, np.int64]):
         Raises:
             WakmanError: If an option is unknown, or the traffic does not suit the engine.
         """
-        super().reset(seed=seed)
-        self._is_ready, given, rng = False, options or {}, self.np_random
-        for name in given.keys() - _OPTIONS:
-            raise unknown("option of reset", name, _OPTIONS)
-        timing, load = self.run_spec.replica.timing, self.run_spec.load
-        traffic = given.get("traffic", self.traffic)
-        traffic = episodes.checked_traffic(traffic, timing, load)
-        scenario = episodes.choose_scenario(traffic, given.get("scenario"), rng)
-        drawn = episodes.draw_episode(scenario, timing, load, self.episode_seconds, rng)
-        sizes = given.get("cache_tokens", scenario.cache_tokens or self._sizes)
-        low, high = episodes.checked_sizes(sizes).tolist()
-        cache_tokens = round(low * (high / low) ** rng.random())
-        if drawn.load.users and seed is None:
-            seed = episodes.draw_seed(rng)
-        self._scenario, self._kinds = drawn.name, drawn.kinds
-        spec = self.run_spec.with_replica(cache_tokens=cache_tokens, timing=drawn.timing)
-        self._episode = replace(spec, load=replace(drawn.load, warm_up_seconds=0.0), seed=seed or 0)
-        self._trace = drawn.trace
-        self.start(self.engine)
+        self._begin(seed, options)
         self._agents = [
             _Agent(self.arms, self.step_seconds, self.shadow_tokens)
-            for _ in range(spec.fleet.replicas)
+            for _ in range(self.run_spec.fleet.replicas)
         ]
         self._control = FleetControl(self.engine, self._agents, every_step=True)
         if not self.engine.waiting:
@@ -244,7 +211,7 @@ class PolicySwitchEnv(gymnasium.Env[Float32s, np.int64]):
         self._progress, self._is_ready = Progress(), True
         return self.observation(), self._info()
 
-    def step(self, action: Any) -> tuple[Float32s, float, bool, bool, dict[str, Any]]:
+    def step(self, action: Any) -> Transition:
         """Serve `step_seconds` of traffic under the arm that `action` names.
 
         Returns:
@@ -265,7 +232,7 @@ class PolicySwitchEnv(gymnasium.Env[Float32s, np.int64]):
             self._policies.append((first.now, first.decision.arm.name))
         self._control.run_step()
         self.actions.append(choices if self._is_fleet else choices[0])
-        self._is_ready = True
+        self._is_ready, self.now = True, len(self.actions) * self.step_seconds
         for replica, controller in enumerate(controllers):
             totals, shadow_hits = controller.last_step
             self._admitted_tokens += int(totals.prompt_tokens)
@@ -275,7 +242,7 @@ class PolicySwitchEnv(gymnasium.Env[Float32s, np.int64]):
         reward: float
         if self.engine.waiting:
             self._progress = progress_of(self.engine, first.now, self._progress)
-            reward = self._earned() - before
+            reward = self._gain_in_speed() if self.reward == SPEED else self._earned() - before
         else:
             reward = (self._earned() - before) / max(self._prompts_before[-1], 1)
         return self.observation(), reward, False, self.engine.done, self._info()
@@ -293,7 +260,7 @@ class PolicySwitchEnv(gymnasium.Env[Float32s, np.int64]):
         if not isinstance(self.engine, SimEngine):
             raise WakmanError("only the simulator's state can be saved; use engine=sim")
         self._check_ready()
-        constants = [self.traffic, self._trace, self._episode, *self.engine.constants()]
+        constants = [self.episodes, self.traffic, self.episode, *self.engine.constants()]
         if not self.engine.waiting:
             constants += [self._arrivals, self._prompts_before]
         return Snapshot(self, [*constants, self.action_space, self.observation_space])
@@ -319,17 +286,18 @@ class PolicySwitchEnv(gymnasium.Env[Float32s, np.int64]):
 
         engine, steps = self.engine, len(self.actions)
         policies, now = self._policies or [(0.0, "lru")], max(steps, 1) * self.step_seconds
-        kinds = None if self._kinds is None else self._kinds[engine.clients.sources]
+        kinds = None if (known := self.episode.kinds) is None else known[engine.clients.sources]
         prompts, hits = engine.trace.prompt_tokens, engine.hit_tokens
         rows = timeline_rows(engine.clients.arrival, prompts, kinds, hits, policies, now, steps)
         return timeline_picture(rows)
 
-    def close(self) -> None:
-        self.engine.close()
-
     def start(self, engine: Engine) -> None:
-        """Put any engine at the start of the current episode, as for a rival's run of it."""
-        engine.reset(self._trace, self._gated(self._episode, engine))
+        engine.reset(self.episode.trace, self._gated(self.episode.spec, engine))
+
+    def selector_from(self, network: Network, provenance: dict[str, Any]) -> LearnedSelector:
+        """Return the selector that acts in a server as this network does here."""
+        timing = self.step_seconds, self.shadow_tokens
+        return LearnedSelector(self.arms, self.feature_names, *network, *timing, provenance)
 
     def _gated(self, spec: RunSpec, engine: Engine) -> RunSpec:
         has_load_features = spec.replica.timing.batched and engine.makes_gates
@@ -347,10 +315,6 @@ class PolicySwitchEnv(gymnasium.Env[Float32s, np.int64]):
         if not (is_plain or self.action_space.contains(action)):  # The space's test is slow.
             raise unknown("action", action, map(str, range(len(self.arms))))
         return [int(action)]
-
-    def _check_ready(self) -> None:
-        if not self._is_ready:
-            raise WakmanError("no episode has begun, or an error cut a step short; reset first")
 
     def _earned(self) -> float:
         """Return the rewards so far. Outside batched timing, they are still in tokens."""
@@ -377,9 +341,11 @@ class PolicySwitchEnv(gymnasium.Env[Float32s, np.int64]):
             "lead_on_best_tokens": self._tokens["lead_on_best"],
             "cache_tokens": self.engine.config.cache_tokens,
             "rejected": progress.rejected if self.engine.waiting else self.engine.clients.rejected,
-            "scenario": self._scenario,
+            "scenario": self.episode.scenario,
         }
-        if self.run_spec.replica.tier:
+        if self.reward == SPEED:
+            info["speed"] = math.exp(self._log_speed)
+        if self.engine.config.tier:
             info["cpu_hit_tokens"] = int(self.engine.cpu_hit_tokens.sum())
         if self.engine.waiting:
             names = ("ttft_mean", "turns", "good_turns", "late_seconds", "overtakes")

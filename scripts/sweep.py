@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import shutil
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
@@ -14,13 +15,14 @@ from wakman.conf.schema import PolicyRunSettings, Train
 from wakman.conf.words import Typed, words_of
 from wakman.display.rows import to_csv
 from wakman.errors import WakmanError
+from wakman.experiments.comparison import SHARED_RUNS
 from wakman.experiments.report.page import Report
 from wakman.experiments.report.publishing import publish
 from wakman.experiments.report.study import read_study
 from wakman.experiments.runs.folder import (
     CHECKPOINT,
     EPISODES,
-    find_checkpoint,
+    find_selector,
     hint_to_resume,
     make_folder,
     remove_files,
@@ -88,7 +90,7 @@ def objective_of(folder: Path) -> float:
     if not service:
         return fmean(report.summary.rates[agent].mean() for agent in agents)
     if service.by_score:
-        return fmean(service.scores(agent).mean() for agent in agents)
+        return fmean(map(service.score, agents))
     return fmean(service.overall(agent, "goodput") for agent in agents)
 
 
@@ -175,6 +177,10 @@ class _Sweep:
         self._folder = make_folder(self._settings.out, self._request.verb)
         self._stack.enter_context(locked(self._folder))
         self._stack.enter_context(hint_to_resume(self._folder))
+        # The files that a job names may change between two sweeps, so each starts with none.
+        shutil.rmtree(shared := self._folder / SHARED_RUNS, ignore_errors=True)
+        shared.mkdir()
+        self._stack.callback(shutil.rmtree, shared, ignore_errors=True)
 
     def _record(self, finished: bool) -> None:
         jobs = {name: task.fingerprint for name, task in self._tasks.items()}
@@ -218,7 +224,7 @@ def _of_another_run(path: Path) -> WakmanError:
 def _refuse_to_lose_init(jobs: Sequence[SweepJob], places: Sequence[Path]) -> None:
     doomed = {(place / CHECKPOINT).resolve() for place in places}
     for init in filter(None, (getattr(job.invocation.settings, "init", None) for job in jobs)):
-        if find_checkpoint(init).resolve() in doomed:
+        if find_selector(init).resolve() in doomed:
             raise WakmanError(f"overwrite=true would delete init={init}; choose another out")
 
 

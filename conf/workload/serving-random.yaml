@@ -6,4 +6,4 @@ defaults:
 
 workload:
   name: serving-random
-  suite: serving-random-1
+  suite: serving-random-2

@@ -6,4 +6,4 @@ defaults:
 
 workload:
   name: serving
-  suite: serving-1
+  suite: serving-2

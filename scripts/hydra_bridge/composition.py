@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,9 +13,10 @@ from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from omegaconf import DictConfig, ListConfig, OmegaConf, open_dict
 
-from wakman.conf.schema import LEARNERS, SERVING_DEFAULTS, Train
+from wakman.conf.schema import ENVS, EVOLVED, LEARNERS, SERVING_DEFAULTS, Train
 from wakman.conf.words import GROUPS, PATHS, Typed, quoted, uninterpolated, words_of
 from wakman.errors import WakmanError, one_line, require_extra, unknown
+from wakman.experiments.runs.folder import find_selector
 from wakman.experiments.runs.invocation import Invocation
 from wakman.experiments.runs.provenance import outer_key
 from wakman.extensions import load_extensions
@@ -23,6 +25,7 @@ from wakman.names import ARM_SETS
 from wakman.scripts.hydra_bridge.errors import plain_errors
 from wakman.scripts.hydra_bridge.grammar import HYDRAS_OUT, Request, parsed
 from wakman.scripts.hydra_bridge.store import SUITES, differences, register
+from wakman.selection import LearnedControl, load_selector
 from wakman.traffic.generating.workload import (
     ADDED_WORKLOADS,
     BUILT_IN_WORKLOADS,
@@ -34,7 +37,7 @@ _SWEEP_GROUPS = ("experiment", "hydra/launcher", "hydra/sweeper", "hydra/sweeper
 _PLUGIN_KEYS = ("hydra.launcher.", "hydra.sweeper.")
 _EXTRAS = {"submitit": "slurm", "optuna": "optuna"}
 _OTHER_CHOICES = {"workload": ["a mix such as 70-0-30"], "arms": ["a list such as [lru,arc]"]}
-_OPTIONAL_LISTS = ("seeds", "pool_factors", "cases")
+_OPTIONAL_LISTS = ("seeds", "scenarios", "pool_factors", "cases")
 _OWN_TRAFFIC = (
     *("workload", "trace", "experiment", "cache.tokens", "cache_spread", "timing.costs"),
     *("cache.gib", "cache.blocks"),
@@ -114,6 +117,8 @@ def _compose(request: Request, defaults: Mapping[str, Any]) -> tuple[DictConfig,
         if "arms" in config:
             config.arms = _arms(request, values.pop("arms", config.arms))
         if "agent" in config:
+            if config.agent.name == "ppo" and _learner_of_controller(values.get("init")):
+                config.env = ENVS[1]
             _fill_learners_defaults(config)
         composed: Any = OmegaConf.to_container(OmegaConf.masked_copy(config, list(request.objects)))
         of_objects = dict(differences(request.objects, composed))
@@ -135,9 +140,31 @@ def _compose(request: Request, defaults: Mapping[str, Any]) -> tuple[DictConfig,
 
 
 def _implied_choices(request: Request, defaults: Mapping[str, Any]) -> dict[str, str]:
-    """Return the groups that training on the serving arms chooses, unless the request does."""
-    if request.verb != "train" or request.keys.get("arms") != "serving":
+    """Return the groups that training with admission chooses, unless the request does."""
+    if request.verb != "train":
         return {}
+    keys, learner = request.keys, _learner_of_controller(request.keys.get("init"))
+    is_evolved = keys.get("agent", learner) in [each.name for each in EVOLVED]
+    if learner or is_evolved or keys.get("env") in ENVS[1:]:
+        return {"arms": "serving", **({"agent": learner} if learner else {})} | _batched(
+            request, defaults
+        )
+    return _batched(request, defaults) if keys.get("arms") == "serving" else {}
+
+
+def _learner_of_controller(init: Any) -> str | None:
+    """Return the learner that goes on from `init`, if that is a controller."""
+    with suppress(
+        WakmanError
+    ):  # The verb says what is wrong with the file, with extensions loaded.
+        selector = init and load_selector(find_selector(expand_home(str(init))))
+        if isinstance(selector, LearnedControl):
+            learner = selector.provenance.get("learner")
+            return learner if learner in SERVING_DEFAULTS else "scorer"
+    return None
+
+
+def _batched(request: Request, defaults: Mapping[str, Any]) -> dict[str, str]:
     named = [*request.keys, *dict(differences(request.objects, defaults))]
     is_own = any(key.startswith(_OWN_TRAFFIC) for key in named)
     if not is_own and request.keys.get("timing", "batched") == "batched":

@@ -10,6 +10,7 @@ import numpy as np
 from wakman.admission.calls import STOCK, BoundAdmission
 from wakman.admission.gate import CompiledGate, max_hold_in
 from wakman.admission.policies.orders import Fcfs
+from wakman.admission.policies.steered import Steered, Steering
 from wakman.admission.policy import AdmissionPolicy
 from wakman.admission.stats import AdmissionStats
 from wakman.admission_config import AdmissionConfig
@@ -41,19 +42,28 @@ class Gate:
         self.refuse_at = self.compiled.deadlines.next_refusal
         """A view of the time before which `refuse` need not be asked."""
         self._kept: dict[AdmissionFactory, BoundAdmission] = {}
+        self.policy: AdmissionPolicy | None = None
+        """The policy that governs."""
 
     def switch(self, policy: AdmissionFactory | None) -> None:
-        compiled, target, seconds = self.compiled, STOCK, 0.0
+        compiled, target, self.policy = self.compiled, STOCK, None
         if policy is not None:
             if policy not in self._kept:
                 buffers = compiled.queue.records, compiled.policy
                 self._kept[policy] = BoundAdmission(policy(), *buffers)
-            target, seconds = self._kept[policy].target, self._kept[policy].policy.seconds
-        compiled.policy.target[:], compiled.state["seconds"] = target, seconds
+            target, self.policy = self._kept[policy].target, self._kept[policy].policy
+        compiled.policy.target[:] = target
+        compiled.state["seconds"] = self.policy.seconds if self.policy else 0.0
         compiled.tally.needless_since[:] = math.inf
-        compiled.state["is_fcfs"] = policy is not None and type(self._kept[policy].policy) is Fcfs
+        compiled.state["is_fcfs"] = type(self.policy) is Fcfs
         compiled.reconsider()
         self.is_stock = policy is None
+
+    def steer(self, steering: Steering) -> None:
+        """Pass a controller's settings on, unless a guard or a pin has put another policy in."""
+        if isinstance(self.policy, Steered):
+            self.policy.steer(steering)
+            self.compiled.state["seconds"] = self.policy.seconds
 
     @cached_property
     def struct(self) -> Any:

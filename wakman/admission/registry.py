@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from wakman.admission.policies.caps import Aimd, Cap, ThunderAgent
 from wakman.admission.policies.orders import CachedFirst, Fcfs, LeastWork
 from wakman.admission.policies.reserve import Reserve
+from wakman.admission.policies.steered import Steered
 from wakman.admission.policy import AdmissionPolicy
 from wakman.errors import WakmanError, unknown
 from wakman.extensions import claim_name
@@ -21,6 +22,7 @@ ADMISSIONS: dict[str, type[AdmissionPolicy]] = {
     "cached_first": CachedFirst,
     "least_work": LeastWork,
     "reserve": Reserve,
+    "steered": Steered,
     "cap": Cap,
     "aimd": Aimd,
     "thunder_agent": ThunderAgent,

@@ -9,6 +9,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
+from wakman.admission.policies.steered import Steering
 from wakman.admission.stats import AdmissionStats
 from wakman.arrays import Floats, Int64s
 from wakman.cache.events import Events, disguised
@@ -60,6 +61,8 @@ class Source(Protocol):
 
     def switch(self, policy: PolicyFactory, warm: bool = True) -> None: ...
 
+    def steer(self, steering: Steering) -> None: ...
+
 
 def start_listeners(source: Source, arms: Sequence[Arm], first: Arm) -> None:
     """Let each arm that learns from events do so from the start, as it does in a server."""
@@ -87,6 +90,7 @@ class Decision(NamedTuple):
     arm: Arm
     reason: str
     warm: bool = True
+    steering: Steering | None = None
 
 
 class Controller:
@@ -181,13 +185,15 @@ class Controller:
 
     def apply(self, source: Source) -> None:
         """Make the switch that the decision calls for, if any."""
-        _, arm, _, warm = self.decision
+        _, arm, _, warm, steering = self.decision
         if arm is not self._governing and arm != self._governing:
             is_first, self._governing = self._governing is None, arm
             if is_first:
                 start_listeners(source, self._command.selector.arms, arm)
             source.switch(arm, warm or is_first)
             self.switches += not is_first
+        if steering:
+            source.steer(steering)
 
     def obey(self, command: OperatorCommand) -> None:
         """Take a new command. The shadows stay warm, unless the new selector needs others."""
@@ -241,7 +247,7 @@ class Controller:
 
     def _decide(self, arm: Arm, reason: str, warm: bool = True) -> None:
         arm = arm if self._command.admits else arm.eviction
-        self.decision = Decision(self._command, arm, reason, warm)
+        self.decision = Decision(self._command, arm, reason, warm, self._command.selector.steering)
 
     def _decide_guarded(self, arm: Arm, reason: str, warm: bool = True) -> None:
         """Each guard overrules its own half of the arm."""

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from wakman.admission.policies.steered import Steering
 from wakman.admission.stats import AdmissionStats
 from wakman.arrays import Floats, Int64s
 from wakman.cache.events import PROGRESS, Events
@@ -161,3 +162,6 @@ class _Batch:
 
     def switch(self, policy: PolicyFactory, warm: bool = True) -> None:
         """Do nothing: the scheduler's thread reads the decision, and makes the switch itself."""
+
+    def steer(self, steering: Steering) -> None:
+        """Do nothing, as for `switch`."""

@@ -26,7 +26,7 @@ _STYLE: Any = {
     "legend.frameon": False,
     "font.size": 10,
 }
-_MAX_LABEL_LENGTH = 34
+_MAX_LABEL_LENGTH = 40
 
 
 @contextmanager

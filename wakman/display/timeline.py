@@ -1,6 +1,7 @@
 """Traffic, hit rate and chosen policy over the time of one trace."""
 
 from collections.abc import Mapping, Sequence
+from itertools import cycle
 from typing import Any
 
 import numpy as np
@@ -9,11 +10,11 @@ from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
 from wakman.arrays import Floats, Int64s
-from wakman.display.drawing import PALETTE, drawing, label_of, line_style
+from wakman.display.drawing import PALETTE, drawing, label_of, line_style, room_for
 from wakman.display.rows import KIND_COLUMNS, Row
 from wakman.traffic.generating.workload import KINDS
 
-SIZE = (6.4, 6.0)
+SIZE = (6.4, 7.6)
 _BINS = 60
 _SMOOTHED_BINS = 5
 
@@ -82,15 +83,19 @@ def draw_timeline(figure: Figure, timelines: Mapping[str, Sequence[Row]]) -> Non
 
     _draw_policies(chosen, timelines)
     chosen.set(xlabel="Minutes", xlim=(0, max(_edges(rows)[-1] for rows in timelines.values())))
-    for axes in (traffic, rates, chosen):
-        axes.legend(loc="upper left", bbox_to_anchor=(1, 1), fontsize=9)
+    for axes in (traffic, rates, chosen):  # Beside the panels, long names would squeeze them.
+        is_long = room_for(axes.get_legend_handles_labels()[1]) > 0.5
+        axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=3 - is_long, fontsize=8)
 
 
 def _draw_policies(axes: Any, timelines: Mapping[str, Sequence[Row]]) -> None:
     """Draw each agent's governing policy, which is told by its height as well as its colour."""
     policies = list(dict.fromkeys(row["policy"] for rows in timelines.values() for row in rows))
     height = 0.8 / len(policies)
-    names = list(dict.fromkeys([*timelines, *policies]))  # A policy has its line's colour above.
+    # A policy that is also an agent has its line's colour, and the others take those that are left.
+    colours = {name: at for at, name in enumerate(timelines) if name in policies}
+    left = cycle(at for at in reversed(range(len(PALETTE))) if at not in colours.values())
+    colours |= {name: next(left) for name in policies if name not in colours}
     for line, rows in enumerate(timelines.values()):
         axes.axhspan(line - 0.4, line + 0.4, color="0.94", lw=0)
         for index, policy in enumerate(policies):
@@ -98,7 +103,7 @@ def _draw_policies(axes: Any, timelines: Mapping[str, Sequence[Row]]) -> None:
             bounds = _edges(rows)[np.flatnonzero(np.diff(governs, prepend=False, append=False))]
             spans = [(start, end - start) for start, end in bounds.reshape(-1, 2)]
             style = {
-                "color": line_style(names.index(policy))["color"],
+                "color": PALETTE[colours[policy]],
                 "label": None if line else label_of(policy),
             }
             axes.broken_barh(spans, (line - 0.4 + index * height, height), lw=0, **style)

@@ -11,6 +11,7 @@ from dataclasses import replace
 import numpy as np
 
 from wakman.admission.gate_handle import Gate
+from wakman.admission.policies.steered import Steering
 from wakman.admission.stats import AdmissionStats
 from wakman.arrays import Floats, Int64s
 from wakman.cache.events import ADMIT, Events
@@ -101,13 +102,24 @@ class Engine(ABC):
         self.clients.count(events.records, until, self._ids)
         return events
 
+    def serve(self, until: float) -> object:
+        """Do as `advance` does, for a caller that wants no events."""
+        return self.advance(until)
+
     def finish(self) -> None:
-        """Serve the rest, for a caller that wants no events."""
-        self.advance(math.inf)
+        self.serve(math.inf)
 
     @abstractmethod
     def switch(self, policy: PolicyFactory, warm: bool = True) -> None:
         """Hand the pool to a new policy or arm. Unless `warm`, clear its ghosts and use counts."""
+
+    def steer(self, steering: Steering) -> None:
+        if not self.gate:
+            raise WakmanError(
+                "a trained controller cannot steer a server from outside; start the server with "
+                "WAKMAN_SELECTOR set to it"
+            )
+        self.gate.steer(steering)
 
     def close(self) -> None:  # noqa: B027
         """Free what the engine holds. A later `reset` starts it again."""

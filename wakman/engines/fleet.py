@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from wakman.admission.policies.steered import Steering
 from wakman.admission.stats import AdmissionStats
 from wakman.arrays import Floats, Int64s, Records
 from wakman.cache.events import EVENT, Events
@@ -127,3 +128,7 @@ class _ReplicaSource:
 
     def switch(self, policy: PolicyFactory, warm: bool = True) -> None:
         self._engine.switch_replica(self._replica, policy, warm)
+
+    def steer(self, steering: Steering) -> None:
+        if gate := self._engine.replicas[self._replica].gate:
+            gate.steer(steering)

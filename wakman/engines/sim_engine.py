@@ -29,9 +29,6 @@ class SimEngine(Engine):
         now = max(self.clients.reached, self._simulator.clocks.item(replica))
         self.replicas[replica].switch(policy, now, warm)
 
-    def finish(self) -> None:
-        self.serve(self.clients.end)
-
     def serve(self, until: float) -> list[Records]:
         """Do as `advance` does, and return each replica's bare records."""
         until = min(until, self.clients.end)

@@ -10,6 +10,7 @@ from wakman.errors import WakmanError, check_patience, require_type, whole_numbe
 from wakman.names import DEFAULT_CACHE_TOKENS
 from wakman.traffic.fleet import Fleet
 from wakman.traffic.load import Load, Slo
+from wakman.traffic.scenario import Drawn, Scenario
 from wakman.traffic.timing import Timing
 
 
@@ -60,6 +61,18 @@ class RunSpec:
         for name, kind in (("load", Load), ("fleet", Fleet), ("slo", Slo)):
             require_type(name, getattr(self, name), kind)
         self.load.check(self.replica.timing)
+
+    def for_scenario(self, scenario: Scenario, drawn: Drawn, seed: int) -> "RunSpec":
+        """Return the run of a scenario's draw, on its own server where it has one."""
+        usual = self.replica
+        replica = replace(
+            usual,
+            cache_tokens=scenario.cache_tokens or usual.cache_tokens,
+            timing=drawn.timing,
+            layout=scenario.layout or usual.layout,
+            tier=CpuTier(scenario.cpu_tokens) if scenario.cpu_tokens else usual.tier,
+        )
+        return replace(self, replica=replica, load=drawn.load, seed=seed)
 
     def with_replica(self, **changes: Any) -> "RunSpec":
         """Return this run with other values for some fields of its `replica`."""

@@ -1,12 +1,15 @@
 """Runs several agents on the same traffic, as one job for each scenario, seed and agent."""
 
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
+import joblib
 import numpy as np
+from filelock import FileLock
 from joblib import Parallel, delayed
 
 from wakman.admission_config import AUTO
@@ -15,10 +18,12 @@ from wakman.display.timeline import timeline_rows
 from wakman.engines.base import Engine
 from wakman.engines.settings import EngineSettings, make_engine
 from wakman.engines.spec import RunSpec
+from wakman.engines.speed import speed_of
 from wakman.experiments.evaluation import Agent, arms_of, evaluate
 from wakman.experiments.runs.tables import Result
 from wakman.experiments.service import patience_of, service_of, tenants_served
 from wakman.extensions import load_extensions, registrations
+from wakman.files import write_atomically
 from wakman.policies.registry import Arm
 from wakman.selection.features import ADDED_FEATURES
 from wakman.selection.learned import LearnedSelector
@@ -27,6 +32,9 @@ from wakman.traffic.costs import load_costs
 from wakman.traffic.generating.workload import KINDS, Workload
 from wakman.traffic.prefill import modelled_prefill
 from wakman.traffic.scenario import Scenario
+
+SHARED_RUNS = ".shared"
+"""While a sweep runs, its jobs keep the results of the fixed arms in this folder beside them."""
 
 _OBSERVATIONS = 600  # A learned selector keeps about this many, over all of its runs.
 
@@ -61,6 +69,8 @@ class Comparison:
     """The leading share of each trace's requests that is served but not counted."""
     parts: Sequence[Sequence[Scenario]] = ()
     """Each seed's own scenarios. If given, they replace `scenarios`."""
+    shared: Path | None = None
+    """A folder in which other comparisons may have left the results of fixed arms."""
 
     def jobs(self) -> list[Job]:
         parts = self.parts or [self.scenarios] * len(self.seeds)
@@ -86,7 +96,27 @@ class Comparison:
             yield from parallel(delayed(light._run)(job, make_engine()) for job in jobs)
         else:
             with closing(make_engine(self.engine)) as engine:
-                yield from (self._run(job, engine) for job in jobs)
+                digests: dict[int, str] = {}
+                yield from (self._run_once(job, engine, digests) for job in jobs)
+
+    def _run_once(self, job: Job, engine: Engine, digests: dict[int, str]) -> JobResult:
+        """Run a job, unless it is a fixed arm's and another comparison has shared its result."""
+        if not (self.shared and isinstance(arm := self.agents[job.agent], Arm)):
+            return self._run(job, engine)
+        if id(job.scenario) not in digests:  # A trace is slow to digest.
+            digests[id(job.scenario)] = joblib.hash(job.scenario)
+        facts = (
+            self.spec.with_replica(guard_seconds=None),
+            self.engine,
+            self.extensions,
+            self.warm_up,
+        )
+        key = digests[id(job.scenario)], job[1:], arm.name, facts, job.seed == self.seeds[0]
+        path = self.shared / joblib.hash(repr(key))
+        with FileLock(path.with_suffix(".lock")):
+            if not path.exists():
+                write_atomically(path, json.dumps(self._run(job, engine)))
+            return JobResult(*json.loads(path.read_bytes()))
 
     def _needed_files(self) -> list[Path | None]:
         """Return the files that workers must load, with None for a name registered in no file."""
@@ -102,15 +132,15 @@ class Comparison:
 
     def _run(self, job: Job, engine: Engine) -> JobResult:
         scenario, agent = job.scenario, self.agents[job.agent]
-        replica = self.spec.replica
-        _, trace, kinds, timing, load = scenario.draw(job.seed, replica.timing, self.spec.load)
-        replica = replace(replica, cache_tokens=job.cache_tokens, timing=timing)
-        spec = replace(self.spec, replica=replica, load=load, seed=job.seed)
+        drawn = scenario.draw(job.seed, self.spec.replica.timing, self.spec.load)
+        sized = scenario._replace(cache_tokens=job.cache_tokens)
+        spec = self.spec.for_scenario(sized, drawn, job.seed)
+        (_, trace, kinds, timing, load), replica = drawn, spec.replica
         policies, observations = [(0.0, job.agent)], []
 
         def on_choice(now: float, arm: Arm, monitor: Monitor) -> None:
             policies.append((now, arm.name))
-            if isinstance(agent, LearnedSelector):
+            if isinstance(agent, LearnedSelector) and agent.features:
                 observations.append(agent.observation(monitor))
 
         switches = evaluate(agent, engine, trace, spec, on_choice)
@@ -147,6 +177,8 @@ class Comparison:
             row["replicas"] = spec.fleet.replicas
         if engine.waiting and load.stream is False:
             row["refusals"] = int(engine.waiting.progress["refusals"][counted].sum())
+        if engine.waiting and not self.engine.keeps_own_time:
+            row["speed"] = speed_of(engine)
         by_kind = [
             names | {"kind": KINDS[kind]} | sums(counted & (kinds == kind))
             for kind in ([] if kinds is None else np.unique(kinds[counted]))

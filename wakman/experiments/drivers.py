@@ -15,7 +15,6 @@ def changed_shares(selector: LearnedSelector, seen: Sequence[Sequence[float]]) -
     A feature's windows are shuffled together, and so are the flags of the current arm.
     """
     observations, rng = np.array(seen, np.float32), np.random.default_rng(0)
-    choices = np.array([selector.act(observation) for observation in observations])
     groups = defaultdict(list)
     for column, name in enumerate(selector.features):
         stem = re.sub(r"(\.fast|\.slow)?\.v\d+$", "", name)
@@ -24,5 +23,5 @@ def changed_shares(selector: LearnedSelector, seen: Sequence[Sequence[float]]) -
     for name, columns in groups.items():
         shuffled = observations.copy()
         shuffled[:, columns] = rng.permutation(observations[:, columns])
-        shares[name] = float(np.mean(choices != [selector.act(row) for row in shuffled]))
+        shares[name] = float(np.mean(list(map(selector.differs, observations, shuffled))))
     return shares

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from tqdm import tqdm
 from wakman.display.rows import Row, rows_csv
 from wakman.envs.policy_switch import SERVICE_REWARDS
 from wakman.errors import WakmanError
-from wakman.experiments.comparison import Comparison, Job, JobResult
+from wakman.experiments.comparison import SHARED_RUNS, Comparison, Job, JobResult
 from wakman.experiments.drivers import changed_shares
 from wakman.experiments.oracle import Oracle
 from wakman.experiments.report.cautions import costs_facts, costs_name
@@ -28,6 +29,7 @@ from wakman.selection.learned import LearnedSelector
 OUTPUTS = (*(f"{name}.csv" for name in TABLES), *sorted(Report.possible_files()))
 
 _JOURNAL = ".journal.jsonl"
+_LEADS = ("lead_on_best", "lead_on_baseline", "held_out")
 
 
 class Tabulation:
@@ -121,7 +123,9 @@ class Tabulation:
         heading = folder.invocation.fingerprint  # A release with other keys starts a new journal.
         lines = _whole_lines(path, heading) if folder.resumes else []
         write_atomically(path, "".join([f"{heading}\n", *lines]))
-        remaining = self._comparison.run(jobs[len(lines) :], workers)
+        shared = folder.path.parent / SHARED_RUNS
+        comparison = replace(self._comparison, shared=shared if shared.is_dir() else None)
+        remaining = comparison.run(jobs[len(lines) :], workers)
         counts = {"total": len(jobs), "initial": len(lines)}
         for outcome in tqdm(remaining, **counts, unit="run", mininterval=1, leave=False):
             lines.append(json.dumps(outcome) + "\n")
@@ -140,15 +144,16 @@ class Tabulation:
                 continue
             with suppress(TypeError, ValueError):  # A file's provenance is free in form.
                 by_turns = selector.provenance.get("reward") in SERVICE_REWARDS
-                leads = dict.fromkeys(("lead_on_best", "lead_on_baseline"))
+                columns = {"curve": _LEADS[by_turns], "held_out": "held_out"}
                 curves += [
                     {
                         "agent": name,
                         "steps": int(steps),
-                        **leads,
-                        list(leads)[by_turns]: float(lead),
+                        **dict.fromkeys(_LEADS),
+                        column: float(lead),
                     }
-                    for steps, lead in selector.provenance.get("curve", ())
+                    for key, column in columns.items()
+                    for steps, lead in selector.provenance.get(key, ())
                 ]
             seen = [
                 row for run in outcomes if run.result["agent"] == name for row in run.observations

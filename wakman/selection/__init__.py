@@ -7,6 +7,7 @@ each arm's eviction policy. At every step a `Selector` reads the monitor and cho
 from wakman.cache.events import ADMIT, FINISH, PREEMPT, RESUME, Events
 from wakman.selection.auto import Auto
 from wakman.selection.base import Selector
+from wakman.selection.control import LearnedControl
 from wakman.selection.features import register_feature
 from wakman.selection.file import load_selector, save_selector
 from wakman.selection.heuristic import Heuristic
@@ -23,6 +24,7 @@ __all__ = [
     "Events",
     "Evidence",
     "Heuristic",
+    "LearnedControl",
     "LearnedSelector",
     "Monitor",
     "Selector",

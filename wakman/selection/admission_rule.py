@@ -37,9 +37,7 @@ class AdmissionRule:
         refill = pressure.refill_seconds("slow")
         # With no evidence yet, assume a crowd. That is safe, since an empty pool holds nothing.
         is_crowded = demand > _CROWDED_DEMAND or wait > _CROWDED_WAIT or not refill
-        wanted = _HORIZON * refill or _FIRST_HORIZON
-        if pressure.pause_seconds("slow") < refill:  # Even the shortest horizon then pays.
-            wanted = max(wanted, 3 * _ORDER_ALONE)
+        wanted = horizon_for(pressure)
 
         def distance_of(choice: Admission | None) -> float:
             if not (is_crowded and (horizon := self._horizons[choice])):
@@ -54,6 +52,13 @@ class AdmissionRule:
             else "no load has been measured yet, and an empty pool holds no request back"
         )
         return list(map(distance_of, self.choices)), reason
+
+
+def horizon_for(pressure: Pressure) -> float:
+    """Return the seconds ahead for which the load makes it pay to keep room."""
+    refill = pressure.refill_seconds("slow")
+    pays_anyway = pressure.pause_seconds("slow") < refill  # Even the shortest horizon then pays.
+    return max(_HORIZON * refill or _FIRST_HORIZON, 3 * _ORDER_ALONE * pays_anyway)
 
 
 def _horizon_of(admission: Admission | None) -> float | None:

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from numbers import Integral
 
+from wakman.admission.policies.steered import Steering
 from wakman.arrays import Floats
 from wakman.cache.events import Events
 from wakman.errors import WakmanError
@@ -32,6 +33,8 @@ class Selector(ABC):
     """True to run the guard in a comparison too. In a server the guard covers every selector."""
     reason: str = ""
     """Why the last choice was made, for an operator to read."""
+    steering: Steering | None = None
+    """What a trained controller's last choice tells the admission policy `steered`."""
 
     def start(self) -> None:  # noqa: B027
         """Forget any earlier traffic, before a run begins."""

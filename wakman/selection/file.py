@@ -5,6 +5,7 @@ docs/formats.md describes it. A checkpoint is a selector file with its learner's
 
 import json
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,16 +14,18 @@ import safetensors.numpy
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
+from wakman.admission.policies.steered import WEIGHTS
 from wakman.admission.registry import Admission
 from wakman.errors import WakmanError
 from wakman.files import write_atomically
 from wakman.policies.registry import Arm, names_admission, parse_arms
+from wakman.selection.control import ACTIONS, LearnedControl
 from wakman.selection.learned import Layer, LearnedSelector, Normalisation
 from wakman.versions import check_written_version
 
 FORMAT = "wakman-selector"
-FORMAT_VERSION = 2
-"""A file whose arms name no admission policy is written as version 1, which any release reads."""
+FORMAT_VERSION = 3
+"""A file has the lowest version that can hold it: 2 for admission, and 3 for a controller."""
 
 Tensors = dict[str, NDArray[Any]]
 
@@ -48,7 +51,7 @@ def save_selector(
             tensors[f"layers.{index}.{part}"] = tensor.astype(np.float32)
     mean, std, clip = selector.normalisation
     fields = {
-        "format_version": FORMAT_VERSION if names_admission(selector.arms) else 1,
+        "format_version": 2 if names_admission(selector.arms) else 1,
         "arms": [_written(arm) for arm in selector.arms],
         "features": selector.features,
         "normalisation": {"mean": mean.tolist(), "std": std.tolist(), "clip": clip},
@@ -57,6 +60,10 @@ def save_selector(
         "shadow_tokens": selector.shadow_tokens,
         "provenance": selector.provenance,
     }
+    if isinstance(selector, LearnedControl):
+        weights = selector.scorer
+        scorer = None if weights is None else dict(zip(WEIGHTS, weights.tolist(), strict=True))
+        fields |= {"format_version": 3, "actions": ACTIONS, "scorer": scorer}
     metadata = {"format": FORMAT, **{name: json.dumps(value) for name, value in fields.items()}}
     tensors = {name: np.require(tensor, requirements="C") for name, tensor in tensors.items()}
     write_atomically(Path(path), safetensors.numpy.save(tensors, metadata))
@@ -120,13 +127,25 @@ def _check_format(metadata: Mapping[str, str]) -> None:
     check_written_version(metadata.get("format_version"), FORMAT_VERSION)
 
 
+def _control(actions: Any, scorer: Any, **parts: Any) -> LearnedControl:
+    if tuple(actions) != ACTIONS:
+        raise WakmanError(f"its actions are not those of this wakman, {', '.join(ACTIONS)}")
+    if scorer is None:
+        return LearnedControl(**parts)
+    for name in dict(scorer).keys() - WEIGHTS:
+        raise WakmanError(f"this wakman's scorer has no weight {name!r}")
+    return LearnedControl(**parts, scorer=np.array([float(scorer[name]) for name in WEIGHTS]))
+
+
 def _build(metadata: Mapping[str, str], tensors: Tensors) -> LearnedSelector:
     def field(name: str) -> Any:
         return json.loads(metadata[name])
 
     depth = sum(name.startswith("layers.") and name.endswith(".weight") for name in tensors)
     normalisation = field("normalisation")
-    return LearnedSelector(
+    is_control = field("format_version") >= 3
+    build = partial(_control, field("actions"), field("scorer")) if is_control else LearnedSelector
+    return build(
         arms=parse_arms([_read_arm(arm) for arm in field("arms")]),
         features=tuple(field("features")),
         normalisation=Normalisation(

@@ -37,6 +37,14 @@ class Normalisation(NamedTuple):
         return np.clip((features - self.mean) / self.std, -self.clip, self.clip)
 
 
+class Network(NamedTuple):
+    """The parts of a `LearnedSelector` that a learner trains."""
+
+    normalisation: Normalisation
+    layers: tuple[Layer, ...]
+    activation: str = "tanh"
+
+
 @dataclass(eq=False)
 class LearnedSelector(Selector):
     """A trained selector, which scores the arms with a small network and takes the highest.
@@ -78,17 +86,27 @@ class LearnedSelector(Selector):
 
     def act(self, features: Float32s) -> int:
         """Return the index of the best arm, given the raw values of `self.features` in order."""
-        values = self.normalisation(features)
-        for weight, bias in self.layers[:-1]:
-            values = ACTIVATIONS[self.activation](weight @ values + bias)
-        weight, bias = self.layers[-1]
-        return int(np.argmax(weight @ values + bias))
+        return int(np.argmax(self._outputs(features)))
+
+    def differs(self, features: Float32s, others: Float32s) -> bool:
+        """Tell whether it acts otherwise on these two observations."""
+        return self.act(features) != self.act(others)
 
     def choose(self, monitor: Monitor) -> int:
         return self.act(self.observation(monitor))
 
     def observation(self, monitor: Monitor) -> Float32s:
         return monitor.values(self.features)
+
+    def _outputs(self, features: Float32s) -> Float32s:
+        values = self.normalisation(features)
+        for weight, bias in self.layers[:-1]:
+            values = ACTIVATIONS[self.activation](weight @ values + bias)
+        weight, bias = self.layers[-1]
+        return weight @ values + bias
+
+    def _output_names(self) -> list[str]:
+        return [arm.name for arm in self.arms]
 
     def _check_network(self) -> None:
         mean, std, clip = self.normalisation
@@ -99,8 +117,8 @@ class LearnedSelector(Selector):
             if bias.ndim != 1 or weight.shape != (len(bias), width):
                 raise WakmanError(f"layer {index} does not take {width} inputs")
             width = len(bias)
-        if not self.layers or width != len(self.arms):
-            raise WakmanError(f"the network does not give a score to each of {len(self.arms)} arms")
+        if width != len(names := self._output_names()) or not self.layers:
+            raise WakmanError(f"the network does not give a value to each of {', '.join(names)}")
         arrays = [mean, std, *(array for layer in self.layers for array in layer)]
         if not all(np.isfinite(array).all() for array in arrays):
             raise WakmanError("the network holds numbers that are not finite")

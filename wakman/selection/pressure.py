@@ -69,6 +69,11 @@ class Pressure:
         """Write the values of `LOAD_FEATURES`."""
         _describe_all(self._sums, out)
 
+    def observation(self) -> Float32s:
+        """Return the values of `LOAD_FEATURES`."""
+        self.describe(out := np.empty(len(LOAD_FEATURES), np.float32))
+        return out
+
     def demand(self, window: str) -> float:
         """Return the blocks of all the running, waiting and returning requests, over the pool's."""
         sums = self._in(window)

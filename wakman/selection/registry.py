@@ -42,6 +42,11 @@ def _shipped(learner: str, arms: tuple[Arm, ...]) -> Selector:
     )
 
 
+def _controller(name: str, arms: tuple[Arm, ...]) -> Selector:
+    """Load a shipped controller, which brings its own arm."""
+    return load_selector(SHIPPED / f"{name}.safetensors")
+
+
 def _published(arms: tuple[Arm, ...], **parameters: Any) -> Selector:
     """Build the paper's heuristic, over the paper's own arms unless `arms` name admission."""
     return Heuristic(arms if names_admission(arms) else "paper", **parameters)
@@ -60,6 +65,8 @@ SELECTORS: dict[str, Callable[..., Selector]] = {
     "linucb": partial(_shipped, "linucb"),
     "thompson": partial(_shipped, "thompson"),
     "ppo": partial(_shipped, "ppo"),
+    "tuned": partial(_controller, "tuned"),
+    "learned": partial(_controller, "learned"),
 }
 
 

@@ -1,9 +1,10 @@
-"""Scenarios: traffic that is reported by itself, and may bring its own pool and costs."""
+"""Scenarios: traffic that is reported by itself, and may bring its own server and clients."""
 
 from dataclasses import replace
 from typing import NamedTuple
 
 from wakman.arrays import Int64s
+from wakman.cache.layout import Layout
 from wakman.errors import WakmanError
 from wakman.traffic.costs import Costs, load_costs
 from wakman.traffic.generating.blends import Blend
@@ -37,7 +38,11 @@ class Scenario(NamedTuple):
     """The first request that counts; earlier ones only fill the pool. Batched timing needs 0."""
     cache_tokens: int | None = None
     costs: Costs | None = None
-    """The scenario's own pool and costs, which replace the run's where they are given."""
+    layout: Layout | None = None
+    cpu_tokens: int | None = None
+    """The scenario's own pool, costs, cache groups and CPU tier, which replace the run's."""
+    load: Load | None = None
+    """Its own users and clients. Each field that is not at its default replaces the run's."""
 
     def draw(self, seed: int, timing: Timing, load: Load) -> Drawn:
         traffic = self.traffic
@@ -45,8 +50,13 @@ class Scenario(NamedTuple):
             raise WakmanError(f"{self.name} needs timing=batched, in which users wait for replies")
         if self.costs:
             timing = replace(timing, costs=self.costs)
+        if self.load:
+            own = vars(self.load).items()
+            load = replace(
+                load, **{key: value for key, value in own if value != getattr(Load, key)}
+            )
         if isinstance(traffic, Blend):
-            load = replace(load, seconds=traffic.seconds, warm_up_seconds=traffic.warm_up_seconds)
+            load = replace(load, seconds=traffic.seconds)
             blended, known_kinds = traffic.generate(seed, load_costs(timing.costs))
             return Drawn(self.name, blended, known_kinds, timing, load)
         if isinstance(traffic, Trace):

@@ -43,7 +43,7 @@ def run(invocation: Invocation[Compare]) -> Path:
     settings = invocation.settings
     marks = {arm.name: arm for arm in arms}  # Regret needs every arm, listed or not.
     comparison = Comparison(
-        scenarios=scenarios_of(traffic, settings.timing),
+        scenarios=scenarios_of(traffic, settings.timing, settings.scenarios),
         seeds=settings.seeds or ([0] if settings.trace else _WORKLOAD_SEEDS),
         agents=agents | marks,
         spec=settings.run_spec().with_replica(guard_seconds=settings.guard_seconds),

@@ -7,7 +7,7 @@ from wakman.errors import WakmanError
 from wakman.experiments.runs.folder import find_checkpoint
 from wakman.experiments.runs.invocation import Invocation
 from wakman.experiments.runs.new_file import new_file
-from wakman.selection import load_selector, save_selector
+from wakman.selection import LearnedControl, load_selector, save_selector
 
 
 def run(invocation: Invocation[Export]) -> Path:
@@ -21,5 +21,6 @@ def run(invocation: Invocation[Export]) -> Path:
         raise WakmanError(f"out must name a new file, and {out} is a folder or the checkpoint")
     with new_file(out, settings.overwrite) as partial:
         save_selector(selector, partial)
-    print(f"Wrote {out}, which chooses among {', '.join(arm.name for arm in selector.arms)}")
+    does = "steers" if isinstance(selector, LearnedControl) else "chooses among"
+    print(f"Wrote {out}, which {does} {', '.join(arm.name for arm in selector.arms)}")
     return out

@@ -2,6 +2,7 @@
 
 import shlex
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +11,16 @@ from joblib import cpu_count
 from wakman.admission_config import admission_of
 from wakman.advisor.costs import with_models_costs
 from wakman.agents.bandits import BanditSettings
+from wakman.agents.evolution import Evolution, EvolutionSettings
+from wakman.agents.held_out_curve import HeldOutCurve
 from wakman.agents.hold_out import hold_out
 from wakman.agents.learner import Update
 from wakman.agents.training import Training
 from wakman.conf.schema import Train
 from wakman.display.rows import to_csv
-from wakman.envs import PolicySwitchEnv
+from wakman.envs import PolicySwitchEnv, ServingControlEnv
+from wakman.envs.base import SPEED
+from wakman.envs.episodes import Traffic
 from wakman.errors import WakmanError
 from wakman.experiments.comparison import Comparison
 from wakman.experiments.evaluation import Agent
@@ -25,7 +30,7 @@ from wakman.experiments.runs.folder import (
     CHECKPOINT,
     EPISODES,
     RunFolder,
-    find_checkpoint,
+    find_selector,
     remove_files,
     resumable_folder,
 )
@@ -36,7 +41,7 @@ from wakman.experiments.tabulation import OUTPUTS, Tabulation
 from wakman.inputs.pool import is_pool_given
 from wakman.inputs.telling import tell
 from wakman.inputs.traffic import chosen_traffic, open_keys, suite_of
-from wakman.policies.registry import Arm, names_admission
+from wakman.policies.registry import LRU, Arm, names_admission
 from wakman.selection import Auto, LearnedSelector, load_selector
 from wakman.selection.registry import make_arms
 from wakman.traffic import Trace, Workload
@@ -46,7 +51,9 @@ from wakman.traffic.scenario import Scenario
 
 _UPDATES = "updates.csv"
 _PART_SEEDS = [0, 1, 2, 3, 4]
-_SIMULATED_SPREAD = 3.0  # vLLM must restart for each new size, so there the default is one size.
+_SELECTORS_SPREAD, _CONTROLLERS_SPREAD = 3.0, 1.25
+_EPISODE_SECONDS = 3600.0
+_MINUTES = 7.0  # With the reading and the judging, a run on a trace then takes under ten.
 
 _Judged = dict[int, list[Scenario]]
 """The scenarios that each judging seed is run on."""
@@ -60,6 +67,13 @@ def plan(invocation: Invocation[Train]) -> tuple[Arm, ...]:
         "lead_on_best",
     ):
         raise WakmanError(f"a bandit learns hits from reward=lead alone, not {settings.reward}")
+    if settings.steers and settings.reward not in (None, SPEED):
+        raise WakmanError(f"a controller learns from reward=speed alone, not {settings.reward}")
+    if isinstance(settings.agent, EvolutionSettings):
+        if settings.engine.name != "sim":
+            raise WakmanError(f"{settings.agent.name} needs engine=sim, for its thousands of runs")
+        if settings.checkpoint_steps:
+            raise WakmanError(f"{settings.agent.name} saves each generation; drop checkpoint_steps")
     return make_arms(settings.arms, settings.parameters, [])
 
 
@@ -69,7 +83,7 @@ def run(invocation: Invocation[Train]) -> Path:
     invocation = with_models_costs(invocation, whole)
     settings = invocation.settings
     traffic, judged = _split_traffic(invocation, whole)
-    training = _training(invocation, traffic, arms)
+    training = _training(invocation, traffic, arms, judged)
     with (
         resumable_folder(invocation, [CHECKPOINT, EPISODES, _UPDATES, *OUTPUTS]) as folder,
         tracking(settings.wandb, folder.path, "train", invocation.values) as tracker,
@@ -82,7 +96,8 @@ def run(invocation: Invocation[Train]) -> Path:
         for update in training.updates:
             tracker.log_update(update._asdict())
         training.run(checkpoint, tracker.log_episode, lambda new: tracker.log_update(new._asdict()))
-        tracker.log_curve(training.curve())
+        for name, points in training.curves().items():
+            tracker.log_curve(name, points)
         folder.write(EPISODES, to_csv(training.counts, training.episodes))
         folder.write(_UPDATES, to_csv(Update._fields, map(Update._asdict, training.updates)))
         if training.rejected:
@@ -90,11 +105,11 @@ def run(invocation: Invocation[Train]) -> Path:
 
         selector = training.selector()
         facts: dict[str, Any] = {"seed": settings.seed, "steps": training.steps_taken}
-        facts["learner"] = settings.agent.name
+        facts |= {"learner": settings.agent.name, "reward": _reward_of(settings, arms)}
         tracker.log_selector(selector)
         longest = 0 if settings.engine.keeps_own_time else training.longest_tokens
         if judged:
-            tabulation = _judging(settings, selector, judged)
+            tabulation = _judging(settings, selector, arms, judged)
             tabulation.run(folder, settings.workers or cpu_count())
             if isinstance(whole, LoadedTraffic):
                 facts |= {"held_out": settings.hold_out, "assumed": _assumed(invocation, whole)}
@@ -135,8 +150,10 @@ def _split_traffic(
         if "hold_out" in invocation.given:
             raise WakmanError("hold_out applies to a trace, and a workload draws new traffic")
         # The suite is for judging, so no learner trains on it.
-        judged = dict.fromkeys(seeds, scenarios_of(traffic))
+        judged = dict.fromkeys(seeds, scenarios_of(traffic, names=settings.scenarios))
         return Workload("serving-random") if traffic.suite else traffic, judged
+    if settings.scenarios:
+        raise WakmanError("scenarios applies to a workload; a trace is judged on what it holds out")
     if not (settings.hold_out and seeds):  # Nothing will be judged.
         return in_sequence(traffic.replicas), {}
     seeds = seeds if "judge_seeds" in invocation.given else _PART_SEEDS
@@ -152,42 +169,62 @@ def _split_traffic(
 
 
 def _training(
-    invocation: Invocation[Train], traffic: Trace | Workload, arms: tuple[Arm, ...]
-) -> Training:
-    settings = invocation.settings
-    tokens = settings.cache.tokens
-    spread = settings.cache_spread or (_SIMULATED_SPREAD if settings.engine.name == "sim" else 1)
-    sizes = max(round(tokens / spread), traffic.block_size), round(tokens * spread)
-
-    def make_env() -> PolicySwitchEnv:
-        return PolicySwitchEnv(
-            traffic,
-            arms,
-            tokens if suite_of(settings) else sizes,
-            settings.timing,
-            settings.engine,
-            reward=settings.reward or ("goodput" if names_admission(arms) else "lead_on_best"),
-            step_seconds=settings.step_seconds,
-            shadow_tokens=settings.shadow_tokens,
-            layout=settings.cache.layout(),
-            load=replace(settings.load, warm_up_seconds=0.0),
-            slo=settings.slo,
-            tier=settings.cache.tier(settings.parameters),
-            **asdict(admission_of(settings)),
-        )
-
+    invocation: Invocation[Train], traffic: Trace | Workload, arms: tuple[Arm, ...], judged: _Judged
+) -> Training | Evolution:
+    settings, agent = invocation.settings, invocation.settings.agent
+    make_env, reward = partial(_env_of, settings, arms=arms), _reward_of(settings, arms)
     origin = provenance("train", invocation.arguments) | {"fingerprint": invocation.fingerprint}
-    training = Training(
-        settings.agent,
-        make_env,
-        steps=settings.steps,
-        seed=settings.seed,
-        provenance=origin,
-        checkpoint_steps=settings.checkpoint_steps,
-    )
+    run = {"steps": settings.steps, "seed": settings.seed, "provenance": origin}
+    unseen = next(iter(judged.values()), None) if settings.trace else traffic
+    held_out = make_env(unseen).episodes if unseen and reward == SPEED else None
+    training: Training | Evolution
+    if isinstance(agent, EvolutionSettings):
+        if settings.trace:
+            agent = replace(agent, minutes=agent.minutes or _MINUTES)
+        episodes, curve = make_env(traffic).episodes, HeldOutCurve(held_out, settings.steps)
+        episodes.seconds, workers = _EPISODE_SECONDS, settings.workers or cpu_count()
+        training = Evolution(agent, episodes, curve, settings.step_seconds, workers=workers, **run)
+    else:
+        curve = HeldOutCurve(held_out, settings.steps * settings.step_seconds / _EPISODE_SECONDS)
+        stage = settings.checkpoint_steps
+        training = Training(agent, partial(make_env, traffic), curve, checkpoint_steps=stage, **run)
     if settings.init:
-        training.continue_from(find_checkpoint(settings.init))
+        training.continue_from(find_selector(settings.init))
     return training
+
+
+def _reward_of(settings: Train, arms: tuple[Arm, ...]) -> str:
+    return settings.reward or (
+        SPEED if settings.steers or names_admission(arms) else "lead_on_best"
+    )
+
+
+def _env_of(
+    settings: Train, traffic: Traffic, arms: tuple[Arm, ...]
+) -> PolicySwitchEnv | ServingControlEnv:
+    tokens, spread = settings.cache.tokens, settings.cache_spread or _usual_spread(settings)
+    block_size = (traffic[0].traffic if isinstance(traffic, list) else traffic).block_size
+    sizes = max(round(tokens / spread), block_size), round(tokens * spread)
+    common: dict[str, Any] = {
+        "cache_tokens": tokens if suite_of(settings) else sizes,
+        "timing": settings.timing,
+        "engine": settings.engine,
+        "step_seconds": settings.step_seconds,
+        "layout": settings.cache.layout(),
+        "load": replace(settings.load, warm_up_seconds=0.0),
+        "tier": settings.cache.tier(settings.parameters),
+        **asdict(admission_of(settings)),
+    }
+    if settings.steers:
+        return ServingControlEnv(traffic, **common)
+    common |= {"reward": _reward_of(settings, arms), "shadow_tokens": settings.shadow_tokens}
+    return PolicySwitchEnv(traffic, arms, slo=settings.slo, **common)
+
+
+def _usual_spread(settings: Train) -> float:
+    if settings.engine.name != "sim":  # vLLM must restart for each new size.
+        return 1
+    return _CONTROLLERS_SPREAD if settings.steers else _SELECTORS_SPREAD
 
 
 def _is_of(checkpoint: Path, folder: RunFolder) -> bool:
@@ -196,10 +233,14 @@ def _is_of(checkpoint: Path, folder: RunFolder) -> bool:
     return stored in (folder.fingerprint, folder.invocation.fingerprint)
 
 
-def _judging(settings: Train, selector: LearnedSelector, judged: _Judged) -> Tabulation:
-    """Set the selector against `auto` and every arm, on traffic that episodes never draw."""
-    arms = {arm.name: arm for arm in selector.arms}
-    agents: dict[str, Agent] = {settings.agent.name: selector, "auto": Auto(selector.arms), **arms}
+def _judging(
+    settings: Train, selector: LearnedSelector, choices: tuple[Arm, ...], judged: _Judged
+) -> Tabulation:
+    """Set the selector against `auto` and its arms, on traffic that episodes never draw."""
+    arms = {arm.name: arm for arm in ([LRU] if settings.steers else choices)}
+    agents: dict[str, Agent] = {settings.agent.name: selector, "auto": Auto(choices), **arms}
+    if settings.steers and settings.init:
+        agents["init"] = load_selector(find_selector(settings.init))
     comparison = Comparison(
         next(iter(judged.values())),
         list(judged),

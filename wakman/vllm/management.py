@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from wakman.admission.policies.steered import Steering
 from wakman.admission.readings import waits_in
 from wakman.admission.stats import AdmissionStats
 from wakman.admission_config import AdmissionConfig, hold_in_words
@@ -141,6 +142,10 @@ class Management:
         if self.admission_hooks:
             self.admission_hooks.gate.switch(arm.admission)
         self.arm = arm
+
+    def steer(self, steering: Steering | None) -> None:
+        if steering and self.admission_hooks:
+            self.admission_hooks.gate.steer(steering)
 
     def stats(self) -> AdmissionStats | None:
         """Return the gate's sums, for the worker. The gate holds the GIL while it changes them."""

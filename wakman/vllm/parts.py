@@ -66,6 +66,7 @@ def build_worker(
     )
     if management.pool_hooks:
         management.hand_over(control.controller.decision.arm)
+        management.steer(control.controller.decision.steering)
 
     def pools() -> list[Pool]:
         live = [management.pool_hooks.pool] if management.pool_hooks else []

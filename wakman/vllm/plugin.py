@@ -291,3 +291,4 @@ class Plugin:
         if decision is not self._applied and decision.command is worker.command:
             self._applied = decision
             management.switch(decision.arm, decision.reason, decision.warm)
+            management.steer(decision.steering)

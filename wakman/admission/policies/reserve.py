@@ -61,7 +61,7 @@ class Reserve(CompiledAdmissionPolicy):
         """Working space, in which late requests are binned by the time until they are due."""
 
     def pick(self, waiting: Records, server: Server) -> int:
-        room, needed = self._room(waiting, server), self._share_needed(0.0, waiting, server)
+        room, needed = self.room(waiting, server), self._share_needed(0.0, waiting, server)
         prompt = passing = cold = NONE
         first_due = least = 0
         for index in range(len(waiting)):
@@ -92,12 +92,12 @@ class Reserve(CompiledAdmissionPolicy):
         per_token = server.per_token + server.per_pair * request["cached_tokens"]
         if self._is_prompt(request, server, 1.0) or self._is_small(request, server):
             return 0
-        room, queued, is_waiting, has_prompt = self._room(waiting, server), 0, False, False
+        room, queued, is_waiting, has_prompt = self.room(waiting, server), 0, False, False
         for other in waiting:
             is_waiting |= other["slot"] == request["slot"]
             has_prompt |= self._is_prompt(other, server, 1.0) and self._fits(other, server, room)
             queued += other["blocks"]
-        left = _seconds_of(request, server)
+        left = seconds_of(request, server)
         needed = self._share_needed(left * (not is_waiting), waiting, server)
         share = max(self.share, needed, left / (request["due"] - server.now))
         # Requests that fit, and wait for this prefill alone, lend it their shares.
@@ -126,10 +126,10 @@ class Reserve(CompiledAdmissionPolicy):
     def _is_prompt(self, request: Any, server: Server, share: float) -> bool:
         """Tell whether a request would meet the SLO, with this share of the engine's time."""
         time_left = request["arrived"] + self.slo - server.now
-        return time_left > 0 and _seconds_of(request, server) <= share * time_left
+        return time_left > 0 and seconds_of(request, server) <= share * time_left
 
     @subroutine
-    def _room(self, waiting: Records, server: Server) -> float:
+    def room(self, waiting: Records, server: Server) -> float:
         """Return the blocks that a cold request may take."""
         kept = server.returning_blocks + (1 - self.fill) * server.capacity
         for request in waiting:
@@ -151,7 +151,7 @@ class Reserve(CompiledAdmissionPolicy):
             self.work[place] = self.time_left[place] = 0.0
         for request in waiting:
             if not self._is_prompt(request, server, 1.0):
-                time_left, work = request["due"] - server.now, _seconds_of(request, server)
+                time_left, work = request["due"] - server.now, seconds_of(request, server)
                 place = int((_BINS - 1) * np.sqrt(time_left / longest))
                 self.work[place] += work
                 self.time_left[place] = max(self.time_left[place], time_left)
@@ -164,7 +164,7 @@ class Reserve(CompiledAdmissionPolicy):
 
 
 @jitable
-def _seconds_of(request: Any, server: Server) -> float:
+def seconds_of(request: Any, server: Server) -> float:
     """Return the time to compute what is not cached of a prompt."""
     middle = (request["prompt_tokens"] + request["cached_tokens"]) / 2
     return work_of(request) * (server.per_token + server.per_pair * middle)

@@ -27,6 +27,7 @@ _MAX_FEATURES = 8
 _LEADS = {
     "lead_on_best": "Points ahead of the leading shadow",
     "lead_on_baseline": "Percent ahead of the baseline run",
+    "held_out": "Percent ahead of the rule, held out",
 }
 
 
@@ -50,23 +51,27 @@ def headline_figure(panels: Mapping[str, Summary], agents: Sequence[str]) -> byt
 
 
 def _draw_gains(axes: Any, summary: Summary, agents: Sequence[str]) -> None:
-    reference = summary.rates[summary.reference]
-    draw_estimates(
-        axes, summary, {name: summary.runs(name, "hit_rate") - reference for name in agents}, 0
-    )
+    grids = [summary.runs(name, "hit_rate") - summary.rates[summary.reference] for name in agents]
+    means = [(mean, mean - margin, mean + margin) for mean, margin in map(summary.estimate, grids)]
+    draw_estimates(axes, agents, [grid.mean((0, 2)) for grid in grids], means, 0)
 
 
-def draw_estimates(axes: Any, summary: Summary, grids: Mapping[str, Floats], par: float) -> None:
-    """Draw a row for each agent, from its `Summary.runs`, and a line at `par`."""
-    agents, lines = list(grids), np.arange(len(grids))
+def draw_estimates(
+    axes: Any,
+    agents: Sequence[str],
+    by_workload: Sequence[Floats],
+    intervals: Sequence[tuple[float, float, float]],
+    par: float,
+) -> None:
+    """Draw a row for each agent, and a line at `par`. An interval is a mean and its two ends."""
+    lines, each = np.arange(len(agents)), np.transpose(by_workload)
     axes.axvline(par, color="0.6", linewidth=0.8, zorder=0)
-    if len(summary.workloads) > 1:
-        each = np.array([grid.mean((0, 2)) for grid in grids.values()]).T
+    if len(each) > 1:
         heights = np.broadcast_to(lines, each.shape)
         axes.scatter(each, heights, 22, PALETTE[5], alpha=0.55, lw=0, label="a workload")
-    means, margins = np.array([summary.estimate(grid) for grid in grids.values()]).T
-    label = "mean, with its 95% interval" if summary.has_intervals else "mean"
-    margins = margins if summary.has_intervals else None
+    means, *ends = np.transpose(intervals)
+    margins = None if np.isnan(ends).all() else np.abs(ends - means)
+    label = "mean" if margins is None else "mean, with its 95% interval"
     axes.errorbar(means, lines, xerr=margins, fmt="d", color="k", ms=5, capsize=4, label=label)
     _name_rows(axes, agents)
 
@@ -143,7 +148,7 @@ def curves_figure(rows: Sequence[Row]) -> bytes:
         panels[next((key for key in _LEADS if row.get(key) is not None), "")].append(row)
     agents = list(dict.fromkeys(row["agent"] for row in rows))
     keys = [key for key in _LEADS if panels[key]]
-    with drawing(WIDTH, 3.4 * max(len(keys), 1)) as figure:
+    with drawing(WIDTH + room_for(agents), 3.4 * max(len(keys), 1)) as figure:
         for place, key in enumerate(keys, 1):
             axes = figure.add_subplot(len(keys), 1, place)
             curves: dict[tuple[str, Any], dict[int, float]] = defaultdict(dict)

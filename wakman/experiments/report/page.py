@@ -20,15 +20,18 @@ from wakman.experiments.report.cautions import (
 )
 from wakman.experiments.report.load_curves import load_figure, load_panels
 from wakman.experiments.report.service import ServiceSummary, batched_rows
+from wakman.experiments.report.speeds import SpeedSummary, summary_of
 from wakman.experiments.report.study import Study
 from wakman.experiments.report.summary import Summary
 from wakman.experiments.report.triangle import triangle_figure
 from wakman.experiments.report.verdict import Verdict, verdict_on
 from wakman.traffic.generating.workload import is_mix
 
+SCORES = "scores.csv"
+
 _SECTIONS = (
     *("service", "load", "ranking", "workloads", "triangle", "timeline", "kinds", "pools"),
-    *("curves", "drivers", "scores"),
+    *("curves", "drivers", "scores", "scenarios", "profiles"),
 )
 _MAX_LINES = _MAX_PANELS = 6
 _MIN_MIXES = 3
@@ -50,7 +53,8 @@ class Report:
         results, arms = (batched_rows(self._rows[name]) for name in ("results", "arms"))
         suites = dict.fromkeys(str(each["suite"]) for each in study.records if "suite" in each)
         is_suite = bool(suites)
-        self.service = ServiceSummary(results, arms, is_suite) if results else None
+        by_score = is_suite or any(each.get("reward") == "speed" for each in study.records)
+        self.service = summary_of(results, arms, by_score) if results else None
         """The summary of the runs in batched timing, which ranks by goodput, or None."""
         self._is_mixed = 0 < len(results) < len(self._rows["results"])
         self.overload = [] if is_suite else overload(results)  # A suite is overloaded on purpose.
@@ -59,7 +63,7 @@ class Report:
         if self.service:
             self.notes[:0] = source_of_times(study.records)
         if self.service and self.service.by_score:
-            self.notes.append(scores.DEFINITION.format(self.service.reference))
+            self.notes.append(self.service.definition())
         if is_suite:
             self.notes.append(f"The suite is {', or '.join(suites)}.")
         if any(record.get("held_out") for record in study.records):
@@ -121,7 +125,7 @@ class Report:
     @staticmethod
     def possible_files() -> set[str]:
         forms = ("figures/{}.svg", "tables/{}.csv", "tables/{}.md")
-        return {"report.html", *(form.format(name) for name in _SECTIONS for form in forms)}
+        return {"report.html", SCORES, *(each.format(name) for name in _SECTIONS for each in forms)}
 
     def _hit_rates_text(self, notes: Sequence[str]) -> str:
         parts = [tables.hit_rates(self.summary).text(), tables.ranking(self.summary).text()]
@@ -133,8 +137,9 @@ class Report:
             service = [
                 Section("service", "Ranking", "", None, service_tables.ranking(self.service))
             ]
-            if self.service.has_scores and len(self.service.workloads) > 1:
-                service.insert(not self.service.by_score, self._scores(self.service))
+            if self.service.by_score or (self.service.has_scores and len(summary.workloads) > 1):
+                place = not self.service.by_score
+                service[place:place] = self._scores(self.service)
             yield from service
             yield self._load(self.service)
             notes = summary.notes() if self._is_mixed else summary.definitions()
@@ -158,16 +163,24 @@ class Report:
         if rows := self._rows["curves"]:
             text = (
                 "The lead in training: in hits over the fixed arm whose shadow was leading, or in "
-                "goodput over a fixed arm's run of the same episode. It includes the cost of "
-                "exploring, and each line is one run."
+                "the reward over a fixed arm's run of the same episode. It includes the cost of "
+                "exploring, which the held-out score does not. Each line is one run."
             )
             yield Section("curves", "Learning curves", text, figures.curves_figure(rows))
         yield from self._drivers()
 
-    def _scores(self, service: ServiceSummary) -> Section:
-        text = "" if service.by_score else scores.DEFINITION.format(service.reference)
+    def _scores(self, service: ServiceSummary) -> Iterator[Section]:
+        text = "" if service.by_score else service.definition()
         figure, table = scores.scores_figure(service), scores.score_table(service)
-        return Section("scores", "Scores", text, figure, table)
+        yield Section("scores", "Scores", text, figure, table)
+        if isinstance(service, SpeedSummary) and service.by_score:
+            text = f"The other agents' scores are multiples of {service.rule}'s."
+            table = scores.scenario_table(service)
+            yield Section("scenarios", "Scores by scenario", text, None, table)
+            if service.agents != [service.rule]:
+                text = "A line that lies above another everywhere is the better agent's."
+                figure = scores.profile_figure(service, _shown(service))
+                yield Section("profiles", "Performance profiles", text, figure)
 
     def _load(self, service: ServiceSummary) -> Section:
         title, panels = "Throughput and TTFT against load", load_panels(service, _MAX_PANELS)
@@ -212,7 +225,7 @@ class Report:
         found = traces[workload, seed]
         switching = [name for name in found if len({row["policy"] for row in found[name]}) > 1]
         shown = [name for name in _shown(self.summary, switching) if name in found]
-        with drawing(SIZE[0] + 2 * room_for(shown), SIZE[1]) as figure:
+        with drawing(SIZE[0] + room_for(shown), SIZE[1]) as figure:
             draw_timeline(figure, {agent: found[agent] for agent in shown})
             svg = svg_of(figure)
         text = f"Traffic, hit rate and governing policy on {workload}, with seed {seed}."

@@ -33,7 +33,8 @@ def load_of(row: Row) -> tuple[str, float]:
 class ServiceSummary(Summary):
     """A summary of `batched_rows` that ranks by goodput, then by turns, and then by TTFT p99.
 
-    With `by_score` the score comes first, so that each workload counts alike.
+    With `by_score` the score comes first, so that each workload counts alike. The score here is for
+    runs that have no speeds, and `SpeedSummary` has the one for those that do.
     """
 
     def __init__(self, results: Sequence[Row], arms: Sequence[Row], by_score: bool = False) -> None:
@@ -44,7 +45,7 @@ class ServiceSummary(Summary):
         goodputs = np.array([self.grid(arm, "goodput") for arm in self.arms or self.agents])
         self._best = goodputs[goodputs.mean(2).argmax(0), np.arange(len(self.workloads))]
         """The goodputs of each workload's best arm, by workload and seed."""
-        self.has_scores = len(self.arms) > 1 and bool(self._best.mean(1).all())
+        self.has_scores = self._can_score()
         self.by_score = by_score and self.has_scores
         self.ranked = sorted(self.agents, key=self._rank)
         self._has_goodput = any(self.overall(agent, "goodput") for agent in self.contenders)
@@ -66,6 +67,24 @@ class ServiceSummary(Summary):
         self, agent: str, rival: str, measure: str, among: slice | list[int] = ALL
     ) -> Estimate:
         return self.estimate(*(self.runs(name, measure)[:, among] for name in (agent, rival)))
+
+    def score(self, agent: str) -> float:
+        return float(self.scores(agent).mean())
+
+    def worst(self, agent: str) -> float:
+        """Return the lowest of an agent's scores on a workload."""
+        return float(self.scores(agent).mean(1).min())
+
+    def by_rank(self) -> list[str]:
+        """Return the agents and the arms, with the highest score first."""
+        return sorted(dict.fromkeys([*self.agents, *self.arms]), key=lambda name: -self.score(name))
+
+    def definition(self) -> str:
+        """Say what a score is."""
+        return (
+            "A score is goodput over that of the fixed arm whose mean is best on the same "
+            "workload. The worst is that of a workload's mean."
+        )
 
     def scores(self, agent: str) -> Floats:
         """Return an agent's scores by workload and seed.
@@ -95,9 +114,9 @@ class ServiceSummary(Summary):
         )
         mark = self.reference
         if self.by_score:
-            scores, mark = self.scores(best), max(self.arms, key=lambda a: self.scores(a).mean())
+            mark = max(self.arms, key=self.score)
             claim = self._opening("has the highest score,", "scores")
-            claim += f" {scores.mean():.3f}, and {scores.mean(1).min():.2f} at worst"
+            claim += f" {self.score(best):.3f}, and {self.worst(best):.2f} at worst"
         elif good:
             claim = self._opening("has the highest goodput,", "has a goodput of")
             claim += f" {good:,.2f} of its {turns:,.2f} turns a minute"
@@ -123,8 +142,11 @@ class ServiceSummary(Summary):
             notes.append("Fewest turns are those of the user who got least in any run.")
         return notes
 
+    def _can_score(self) -> bool:
+        return len(self.arms) > 1 and bool(self._best.mean(1).all())
+
     def _rank(self, agent: str) -> tuple[float, ...]:
-        score = self.scores(agent).mean() if self.by_score else 0.0
+        score = self.score(agent) if self.by_score else 0.0
         rates = (-self.overall(agent, measure) for measure in ("goodput", "turns_per_minute"))
         return (-score, *rates, self.overall(agent, "ttft_p99"))
 

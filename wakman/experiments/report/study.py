@@ -18,9 +18,12 @@ from wakman.policies.registry import BUILT_IN_AGENTS
 
 _AGENT_KEYS = (
     *("agent", "arms", "parameters", "steps", "checkpoint_steps", "init", "extensions"),
-    *("step_seconds", "shadow_tokens", "cache_spread", "guard_seconds", "reward"),
+    *("step_seconds", "shadow_tokens", "cache_spread", "guard_seconds", "reward", "env"),
 )
-_UNNAMED_KEYS = (*NEUTRAL_KEYS, "agents", "seed", "seeds", "judge_seeds", "pool_factors")
+_UNNAMED_KEYS = (
+    *(*NEUTRAL_KEYS, "agents", "scenarios"),
+    *("seed", "seeds", "judge_seeds", "pool_factors"),
+)
 _LOAD_KEYS = ("load.users", "load.scale")
 _COUNTS = ("workload", "agent", "seed", "prompt_tokens", "hit_tokens")
 _RESULT = (*_COUNTS, "cache_tokens", "switches", "requests", "rejected")

@@ -12,7 +12,9 @@ from typing import Any
 
 from wakman.display.rows import Row
 from wakman.errors import WakmanError, require_extra, unknown
+from wakman.experiments.report.scores import profiles, scenario_table
 from wakman.experiments.report.service import MEASURES, ServiceSummary
+from wakman.experiments.report.speeds import SpeedSummary
 from wakman.experiments.report.summary import Summary
 from wakman.selection.file import save_selector
 from wakman.selection.learned import LearnedSelector
@@ -20,6 +22,7 @@ from wakman.selection.learned import LearnedSelector
 MODES = ("disabled", "offline", "online")
 STEPS, CURVES = "steps", ("hit_rate", "gain_on_lru", "lead_on_best", "switches")
 UPDATE_CURVES = ("entropy", "kl", "value_loss")
+IQM = ("iqm", "iqm_low", "iqm_high")
 TIMEOUT_SECONDS = 20
 _UPLOAD_SECONDS = 120
 
@@ -69,7 +72,12 @@ class Tracker:
         return {"wandb": {name: getattr(self._run, name) for name in names}} if self._run else {}
 
     def log_episode(self, episode: Row) -> None:
-        if self._run:
+        if self._run and "speed" in episode:
+            curves = {"train/speed": episode["speed"]}
+            if "lead_speed" in episode:
+                curves["train/lead_on_baseline"] = 100 * math.expm1(episode["lead_speed"])
+            self._run.log({STEPS: episode[STEPS], **curves})
+        elif self._run:
             scale = 100 / max(episode["prompt_tokens"], 1)
             counts = (
                 episode[name] for name in ("hit_tokens", "lead_tokens", "lead_on_best_tokens")
@@ -86,9 +94,9 @@ class Tracker:
             known = [name for name in UPDATE_CURVES if not math.isnan(update[name])]
             self._run.log({STEPS: update[STEPS], **{f"train/{n}": update[n] for n in known}})
 
-    def log_curve(self, points: Sequence[tuple[int, float]]) -> None:
+    def log_curve(self, name: str, points: Sequence[tuple[int, float]]) -> None:
         for steps, lead in points if self._run else ():
-            self._run.log({STEPS: steps, "train/curve": lead})
+            self._run.log({STEPS: steps, f"train/{name}": lead})
 
     def log_results(
         self, rows: Sequence[Row], summary: Summary, service: ServiceSummary | None = None
@@ -96,16 +104,32 @@ class Tracker:
         if self._run:
             data = [list(row.values()) for row in rows]
             self._run.log({"results": import_wandb().Table(columns=list(rows[0]), data=data)})
+            if isinstance(service, SpeedSummary):
+                self._log_speeds(service)
             for agent in summary.agents:
                 self._run.summary[f"hit_rate/{agent}"] = float(summary.rates[agent].mean())
                 self._run.summary[f"regret/{agent}"] = float(summary.regrets(agent).mean())
                 if service and service.has_scores:
-                    by_workload = service.scores(agent).mean(1)
-                    self._run.summary[f"score/{agent}"] = float(by_workload.mean())
-                    self._run.summary[f"worst_score/{agent}"] = float(by_workload.min())
+                    self._run.summary[f"score/{agent}"] = service.score(agent)
+                    self._run.summary[f"worst_score/{agent}"] = service.worst(agent)
                 for measure in MEASURES:
                     if service and not math.isnan(value := service.overall(agent, measure)):
                         self._run.summary[f"{measure}/{agent}"] = value
+
+    def _log_speeds(self, service: SpeedSummary) -> None:
+        wandb, (marks, shares) = import_wandb(), profiles(service, service.ranked)
+        for agent in service.agents:
+            for name, value in zip(IQM, service.iqm(agent, service.rule), strict=True):
+                if not math.isnan(value):
+                    self._run.summary[f"{name}/{agent}"] = value
+        headers, rows, _ = scenario_table(service)
+        logged = {"scenarios": wandb.Table(columns=list(headers), data=list(map(list, rows)))}
+        if shares:
+            lines = [share.tolist() for share in shares.values()]
+            title, axis = "Performance profiles", f"score over {service.rule}'s"
+            chart = wandb.plot.line_series(marks.tolist(), lines, list(shares), title, axis)
+            logged["profiles"] = chart
+        self._run.log(logged)
 
     def log_selector(self, selector: LearnedSelector) -> None:
         if self._run:

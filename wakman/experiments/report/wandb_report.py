@@ -6,7 +6,8 @@ from typing import Any
 from wakman.errors import WakmanError, one_line, require_extra
 from wakman.experiments.report import service_tables, tables
 from wakman.experiments.report.page import Report
-from wakman.experiments.report.scores import score_table
+from wakman.experiments.report.scores import scenario_table, score_table
+from wakman.experiments.report.speeds import SpeedSummary
 from wakman.experiments.report.tracking import (
     CURVES,
     STEPS,
@@ -46,9 +47,18 @@ class WandbReport:
         if service and service.by_score:
             measures = ("score", "worst_score", *measures)
             lead[:0] = parts.H1("Scores"), parts.MarkdownBlock(score_table(service).markdown())
+        profiles = []
+        if isinstance(service, SpeedSummary) and service.by_score:
+            measures = ("iqm", *measures)
+            by_scenario = parts.MarkdownBlock(scenario_table(service).markdown())
+            lead[2:2] = parts.H1("Scores by scenario"), by_scenario
+            fields = {"x": "step", "y": "lineVal", "groupKeys": "lineKey"}
+            texts = {"title": "Performance profiles"}
+            profiles = [parts.CustomChart.from_table("profiles_table", fields, texts)]
+            profiles[0].chart_name = "wandb/lineseries/v0"
         curves = [
             parts.LinePlot(title=name, x=STEPS, y=[f"train/{name}"], groupby="agent.name")
-            for name in ("curve", *CURVES, *UPDATE_CURVES)
+            for name in ("held_out", "curve", *CURVES, *UPDATE_CURVES)
         ]
         bars = [
             parts.BarPlot(title=measure, metrics=[f"{measure}/{agent}" for agent in agents])
@@ -57,7 +67,8 @@ class WandbReport:
         # A run set with a project of its own would look it up on the server, so it takes the
         # report's.
         runs = parts.Runset(filters=f"Group in {list(groups)!r}")
-        charts = [parts.H1("Runs"), parts.PanelGrid(runsets=[runs], panels=[*bars, *curves])]
+        panels = [*bars, *profiles, *curves]
+        charts = [parts.H1("Runs"), parts.PanelGrid(runsets=[runs], panels=panels)]
         self._report: Any = parts.Report(
             project=settings.project,
             entity=settings.entity or "",

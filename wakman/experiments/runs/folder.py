@@ -1,6 +1,7 @@
 """Makes the folder that a run writes to, and tells whether the run can resume there."""
 
 import os
+import re
 import sys
 import time
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,13 +10,14 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from wakman.errors import WakmanError
+from wakman.errors import WakmanError, unknown
 from wakman.experiments.runs.invocation import Invocation, Output
 from wakman.experiments.runs.locks import locked
 from wakman.experiments.runs.provenance import commit
 from wakman.experiments.runs.record import CONFIG, RECORD, record_in, write_record
 from wakman.experiments.runs.revisions import REVISION, check_revision, is_same_run
 from wakman.files import write_atomically
+from wakman.selection.registry import SHIPPED
 
 CHECKPOINT, EPISODES = "checkpoint.safetensors", "episodes.csv"
 
@@ -116,6 +118,16 @@ def find_checkpoint(run: str) -> Path:
     if not path.is_file():
         raise WakmanError(f"{run} is no folder from `wakman train`: it has no {CHECKPOINT}")
     return path
+
+
+def find_selector(name: str) -> Path:
+    """Return the file of a training run, of an export, or of a shipped selector with this name."""
+    shipped = {path.stem: path for path in sorted(SHIPPED.glob("*.safetensors"))}
+    if not Path(name).exists() and re.fullmatch(r"[\w-]+", name):
+        if name not in shipped:
+            raise unknown("init", name, [*shipped, "or the path of a run or a selector file"])
+        return shipped[name]
+    return find_checkpoint(name)
 
 
 def _new_folder(verb: str) -> Path:

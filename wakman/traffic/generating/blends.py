@@ -11,6 +11,7 @@ from wakman.cache.ragged import gather
 from wakman.traffic.costs import Costs
 from wakman.traffic.generating.coding import generate_agents
 from wakman.traffic.generating.generator import generate_with_kinds
+from wakman.traffic.generating.rollouts import generate_rollouts
 from wakman.traffic.generating.workload import Workload
 from wakman.traffic.kinds import AGENTIC
 from wakman.traffic.timing import Timing
@@ -28,6 +29,9 @@ class Stream(NamedTuple):
     """The number of coding agents, which start 10 s apart and work without a break to `end`."""
     start: float = 0.0
     end: float = math.inf
+    tenant: int = NONE
+    are_rollouts: bool = False
+    """Whether its `agents` are the workers of RL training, and not coding agents."""
 
 
 class Blend(NamedTuple):
@@ -35,7 +39,6 @@ class Blend(NamedTuple):
 
     streams: tuple[Stream, ...]
     seconds: float
-    warm_up_seconds: float = 0.0
 
     @property
     def block_size(self) -> int:
@@ -61,14 +64,16 @@ def _generate(
     workload = replace(stream.workload, seconds=end - stream.start)
     if stream.agents:
         starts = (_AGENT_GAP_SECONDS * np.arange(stream.agents)).tolist()
-        trace = generate_agents(workload, starts, fastest, rng)
+        generate = generate_rollouts if stream.are_rollouts else generate_agents
+        trace = generate(workload, starts, fastest, rng)
         kinds: Int64s | None = np.full(len(trace), AGENTIC)
     else:
         whole = replace(fastest, name="batched")
         trace, kinds = generate_with_kinds(workload, int(rng.integers(2**62)), timing=whole)
     assert kinds is not None
     leaves_at = np.full(len(trace), end if stream.agents else seconds)
-    return replace(trace, arrival=trace.arrival + stream.start, leaves_at=leaves_at), kinds
+    arrival, tenants = trace.arrival + stream.start, np.full(len(trace), stream.tenant)
+    return replace(trace, arrival=arrival, leaves_at=leaves_at, tenants=tenants), kinds
 
 
 def _merged(traces: tuple[Trace, ...], kinds: tuple[Int64s, ...]) -> tuple[Trace, Int64s]:
@@ -95,5 +100,6 @@ def _merged(traces: tuple[Trace, ...], kinds: tuple[Int64s, ...]) -> tuple[Trace
         traces[0].block_size,
         turns=Turns(previous, pause, awaited_by).reordered(order),
         leaves_at=joined("leaves_at")[order],
+        tenants=joined("tenants")[order],
     )
     return trace, np.concatenate(kinds)[order]

@@ -26,7 +26,8 @@ PAPER_MIXES = (
 KINDS = ("single-turn", "multi-turn", "agentic")
 ABLATIONS = ("turns", "input_length", "gap", "services")
 MIX_NAME = re.compile(r"(\d{1,3})-(\d{1,3})-(\d{1,3})")
-SERVING_SUITE, SERVING_DRAWS = "serving-1", "serving-random-1"
+SERVING_SUITE, SERVING_TRACES, SERVING_DRAWS = "serving-2", "serving-traces-2", "serving-random-2"
+_SUITES = (SERVING_SUITE, SERVING_TRACES, SERVING_DRAWS)
 
 TraceMaker = Callable[..., Trace]
 ADDED_WORKLOADS: dict[str, TraceMaker] = {}
@@ -174,6 +175,7 @@ BUILT_IN_WORKLOADS: dict[str, dict[str, Any]] = {
         "coding": Coding(enabled=True),
     },
     "serving": {"suite": SERVING_SUITE},
+    "serving-traces": {"suite": SERVING_TRACES},
     "serving-random": {"suite": SERVING_DRAWS},
 }
 """The fields that each name changes."""
@@ -210,7 +212,7 @@ class Workload:
     `name` is a built-in workload, a mix such as `70-0-30`, or a registered workload, and the fields
     that are given change that workload. Any other name is a label for the given fields, and is
     refused without them. `dataclasses.replace` keeps every other field, whatever the new name. The
-    suites `serving` and `serving-random` have fixed scenarios, and take no other field.
+    suites, whose names start with `serving`, have fixed scenarios, and take no other field.
 
     Raises:
         WakmanError: If a field is out of range, or does not apply to this workload.
@@ -314,8 +316,8 @@ class Workload:
     def _check_suite(self) -> None:
         if self.suite is None:
             return
-        if self.suite not in (SERVING_SUITE, SERVING_DRAWS):
-            raise unknown("workload.suite", self.suite, (SERVING_SUITE, SERVING_DRAWS))
+        if self.suite not in _SUITES:
+            raise unknown("workload.suite", self.suite, _SUITES)
         for name, default in vars(Workload()).items():
             if name not in ("name", "suite") and getattr(self, name) != default:
                 raise WakmanError(f"{self.suite} has fixed scenarios; leave out workload.{name}")

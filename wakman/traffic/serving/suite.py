@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
+from wakman.cache.layout import Group, plan_layout
 from wakman.traffic.costs import REFERENCE, Costs
 from wakman.traffic.generating.blends import Blend, Stream
 from wakman.traffic.generating.workload import Workload
+from wakman.traffic.load import Load
 from wakman.traffic.scenario import Scenario
 
 FAST = Costs(
@@ -20,19 +22,22 @@ FAST = Costs(
 )
 """The preset for gpt-oss-120b on four H100s, rounded, and kept here so that no refit moves it."""
 
+HYBRID = plan_layout([*[Group("state", 768, checkpoints=True)] * 3, Group("full", 768)])
+"""Three groups of states beside one with full attention, as in Qwen3.5."""
+
 BLOCK_SIZE = 256
-WARM_UP_SECONDS = 600.0
 
 _SMALL, _LARGE = 2**19, 2**20
 _HOUR, _PHASE = 3600.0, 2400.0
 
 
 def serving_suite() -> list[Scenario]:
-    """Return the 19 frozen scenarios of the serving benchmark, version 1.
+    """Return the 30 frozen scenarios of the serving benchmark, version 2.
 
-    Each scenario has a `name`, and its own pool, costs and traffic. An environment in batched
+    Each scenario has a `name`, and its own server, clients and traffic. An environment in batched
     timing takes one of them, or a list, as `traffic`.
     """
+    crowd, impatient = (_agents(20), _mix("30-30-40", 0.3)), Load(timeout=120.0, stream=False)
     return [
         _steady("agents-8", _LARGE, REFERENCE, _agents(8)),
         _steady("agents-16", _LARGE, REFERENCE, _agents(16)),
@@ -74,11 +79,31 @@ def serving_suite() -> list[Scenario]:
             [_agents(24), _mix("30-30-40", 2)],
             [_mix("30-30-40", 4)],
         ),
+        _steady("heavy-agents", _LARGE, REFERENCE, _agents(64)),
+        _steady("heavy-mix", _SMALL, REFERENCE, _mix("30-30-40", 1.8)),
+        _steady("tier-agents", _LARGE, REFERENCE, _agents(48))._replace(cpu_tokens=2 * _LARGE),
+        _steady("tier-blend", _SMALL, REFERENCE, *crowd)._replace(cpu_tokens=_LARGE),
+        _steady("hybrid-agents", _SMALL, REFERENCE, _agents(32))._replace(layout=HYBRID),
+        _steady("rollouts", _SMALL, REFERENCE, rollouts(8)),
+        _steady("rollouts-fast", _LARGE, FAST, rollouts(24)),
+        _steady("tenants-agents", _LARGE, REFERENCE, *as_tenants(_agents(30), _agents(2))),
+        _steady("tenants-blend", _LARGE, REFERENCE, *as_tenants(*crowd)),
+        _steady("timeouts-agents", _LARGE, REFERENCE, _agents(24))._replace(load=impatient),
+        _steady("timeouts-blend", _LARGE, REFERENCE, *crowd)._replace(load=impatient),
     ]
 
 
 def _agents(count: int) -> Stream:
     return Stream(Workload("coding-agents", block_size=BLOCK_SIZE), count)
+
+
+def rollouts(workers: int, length_scale: float = 1.0) -> Stream:
+    workload = Workload(block_size=BLOCK_SIZE, length_scale=length_scale)
+    return Stream(workload, workers, are_rollouts=True)
+
+
+def as_tenants(*streams: Stream) -> list[Stream]:
+    return [stream._replace(tenant=tenant) for tenant, stream in enumerate(streams)]
 
 
 def _mix(name: str, load: float) -> Stream:
@@ -87,7 +112,7 @@ def _mix(name: str, load: float) -> Stream:
 
 
 def _steady(name: str, cache_tokens: int, costs: Costs, *streams: Stream) -> Scenario:
-    blend = Blend(streams, _HOUR, WARM_UP_SECONDS)
+    blend = Blend(streams, _HOUR)
     return Scenario(name, blend, cache_tokens=cache_tokens, costs=costs)
 
 
@@ -104,4 +129,4 @@ def in_phases(phases: Sequence[Sequence[Stream]], lengths: Sequence[float]) -> B
         for phase, (start, end) in zip(phases, pairwise(times), strict=True)
         for stream in phase
     )
-    return Blend(tuple(streams), times[-1], WARM_UP_SECONDS)
+    return Blend(tuple(streams), times[-1])
