@@ -31,7 +31,7 @@ test: $(VENV)/.all
 	$(BIN)/python tests/helpers/compile_kernels.py policies; status=$$?; wait $$! && exit $$status
 	$(BIN)/pytest -m "$(ENGINES)" $(MOVED:%=--ignore=%) -p no:cacheprovider $(ARGS) \
 		> build/vllm-tests.log 2>&1 & \
-	$(BIN)/pytest -m "not vllm" $(ARGS); ours=$$?; \
+	$(BIN)/pytest -m "not vllm and not slurm" $(ARGS); ours=$$?; \
 	$(BIN)/pytest -m no_engine $(ARGS) || ours=1; \
 	$(BIN)/pytest -m "$(ENGINES)" $(MOVED) $(ARGS) || ours=1; \
 	wait $$!; theirs=$$?; cat build/vllm-tests.log; [ $$ours = 0 ] && [ $$theirs = 0 ]
@@ -55,8 +55,8 @@ quick: $(VENV)/.all
 	$(BIN)/python tests/helpers/compile_kernels.py drivers & \
 	$(BIN)/python tests/helpers/compile_kernels.py policies; status=$$?; wait $$! && exit $$status
 	mkdir -p build
-	$(BIN)/pytest -q -m "not vllm" -p no:cacheprovider $(QUICK_TWO:%=tests/%) > build/quick.log 2>&1 & \
-	$(BIN)/pytest -q -m "not vllm" $(QUICK_ONE:%=tests/%); one=$$?; \
+	$(BIN)/pytest -q -m "not vllm and not slurm" -p no:cacheprovider $(QUICK_TWO:%=tests/%) > build/quick.log 2>&1 & \
+	$(BIN)/pytest -q -m "not vllm and not slurm" $(QUICK_ONE:%=tests/%); one=$$?; \
 	wait $$!; two=$$?; cat build/quick.log; [ $$one = 0 ] && [ $$two = 0 ]
 
 # mypy cannot follow pyproject's package-dir, so it reads a tree of links laid out as installed.
@@ -89,15 +89,23 @@ STEPS_all := steps=30000
 # Over the paper's two arms it pays to switch at every step, which a cost would train away.
 OWN_ppo-paper := steps=100000 agent.switch_cost=0
 SHIPPED := $(foreach agent,linucb thompson ppo,$(foreach arms,paper classic all serving,$(agent)-$(arms)))
-OTHER_SEEDS := $(foreach arms,classic all serving,ppo-$(arms)-1 ppo-$(arms)-2)
+OTHER_SEEDS := $(foreach arms,classic all,ppo-$(arms)-1 ppo-$(arms)-2)
+# The controllers. docs/benchmark.md tells how the shipped seeds were chosen.
+SHIPPED += tuned learned
+OTHER_SEEDS += learned-1 learned-2 learned-3 learned-4 cma ppo-control
+CONTROL_tuned := agent=tuned
+CONTROL_cma := agent=cma
+CONTROL_ppo-control := agent=ppo env=ServingControl-v0 steps=122880
+CONTROL_learned := agent=scorer seed=0
 train: $(SHIPPED:%=runs/shipped/%.safetensors) $(OTHER_SEEDS:%=runs/shipped/%.safetensors)
 	cp $(SHIPPED:%=runs/shipped/%.safetensors) wakman/selection/shipped/
 	cp $(OTHER_SEEDS:%=runs/shipped/%.safetensors) results/selectors/
 
 part = $(word $(1),$(subst -, ,$*))
+switching = agent=$(call part,1) arms=$(call part,2) $(or $(OWN_$*),$(STEPS_$(call part,2))) \
+	seed=$(or $(call part,3),0)
 runs/shipped/%.safetensors: | $(VENV)/.all
-	$(BIN)/wakman train agent=$(call part,1) arms=$(call part,2) $(or $(OWN_$*),$(STEPS_$(call part,2))) \
-		seed=$(or $(call part,3),0) judge_seeds=[] $(ARGS) out=runs/shipped/$*
+	$(BIN)/wakman train $(or $(CONTROL_$*),$(switching)) judge_seeds=[] $(ARGS) out=runs/shipped/$*
 	$(BIN)/wakman export run=runs/shipped/$* out=$@
 
 $(BIN)/uv:

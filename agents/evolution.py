@@ -95,7 +95,7 @@ class CmaSettings(EvolutionSettings):
     def prepared(self, start: LearnedControl) -> LearnedControl:
         if start.features:
             return start
-        (mean, std), bias = np.float32(list(_INPUTS.values())).T, start.layers[-1].bias
+        (mean, std), bias = np.array(list(_INPUTS.values()), np.float32).T, start.layers[-1].bias
         layer = Layer(np.zeros((len(bias), len(_INPUTS)), np.float32), bias)
         scaling = Normalisation(mean, std, 2.0)
         return replace(start, features=tuple(_INPUTS), normalisation=scaling, layers=(layer,))
@@ -105,8 +105,8 @@ class CmaSettings(EvolutionSettings):
 
     def moved(self, start: LearnedControl, by: Floats) -> LearnedControl:
         *hidden, (weight, bias) = super().moved(start, by).layers
-        weight = weight + _SLOPES * by[len(bias) :].reshape(weight.shape)
-        return replace(start, layers=(*hidden, Layer(weight.astype(np.float32), bias)))
+        slopes = weight + _SLOPES * by[len(bias) :].reshape(weight.shape)
+        return replace(start, layers=(*hidden, Layer(slopes.astype(np.float32), bias)))
 
 
 @dataclass
@@ -124,6 +124,7 @@ class ScorerSettings(EvolutionSettings):
         return super().size(start) + len(WEIGHTS)
 
     def moved(self, start: LearnedControl, by: Floats) -> LearnedControl:
+        assert start.scorer is not None
         return replace(super().moved(start, by), scorer=start.scorer + by[-len(WEIGHTS) :])
 
 

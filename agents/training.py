@@ -154,6 +154,8 @@ class Training:
     def _read(self, checkpoint: Path) -> tuple[LearnedSelector, Tensors]:
         earlier, state = load_checkpoint(checkpoint)
         mine = self.selector()
+        if getattr(earlier, "scorer", None) is not None:
+            raise WakmanError(f"{checkpoint} scores single requests, which takes agent=scorer")
         for what, theirs, ours in (
             ("agent", earlier.provenance.get("learner"), self._provenance["learner"]),
             ("arms", [arm.name for arm in earlier.arms], [arm.name for arm in mine.arms]),

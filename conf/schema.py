@@ -19,6 +19,7 @@ from wakman.conf.traffic_schema import (
 )
 from wakman.engines.settings import EngineSettings
 from wakman.engines.spec import ReplicaConfig, RunSpec
+from wakman.envs import ENVS
 from wakman.errors import WakmanError, check_patience, require_positive, unknown
 from wakman.experiments.report.tracking import WandbSettings
 from wakman.experiments.runs.invocation import Output
@@ -28,7 +29,7 @@ from wakman.traffic.fleet import Fleet
 from wakman.traffic.load import Load, Slo
 from wakman.traffic.timing import Timing
 
-ENVS = ("PolicySwitch-v0", "ServingControl-v0", "Admission-v0")
+SWITCHING, STEERING, ADMITTING = ENVS
 
 _AGENTS = ("lru", "s3fifo", "s3fifo_drain", "arc", "return_time", "wakman", "auto", "linucb", "ppo")
 
@@ -153,12 +154,12 @@ class Train(PolicyRunSettings):
     @property
     def steers(self) -> bool:
         """Tell whether the run trains a controller, and not a selector of arms."""
-        return (self.env or self._possible_envs()[0]) != ENVS[0]
+        return (self.env or self._possible_envs()[0]) != SWITCHING
 
     def _possible_envs(self) -> tuple[str, ...]:
         if isinstance(self.agent, EvolutionSettings):
             return (self.agent.env,)
-        return ENVS[:2] if isinstance(self.agent, PpoSettings) else ENVS[:1]
+        return (SWITCHING, STEERING) if isinstance(self.agent, PpoSettings) else (SWITCHING,)
 
 
 @dataclass(frozen=True, kw_only=True)

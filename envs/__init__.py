@@ -1,5 +1,7 @@
 """The Gymnasium environments, the paired reward, and the types of their arguments."""
 
+from typing import Any
+
 import gymnasium
 
 from wakman.cache.layout import Group, Layout, plan_layout
@@ -31,6 +33,11 @@ __all__ = [
     "plan_layout",
 ]
 
-gymnasium.register("PolicySwitch-v0", entry_point="wakman.envs:PolicySwitchEnv")
-gymnasium.register("ServingControl-v0", entry_point="wakman.envs:ServingControlEnv")
-gymnasium.register("Admission-v0", entry_point="wakman.envs:AdmissionEnv")
+ENVS: dict[str, Any] = {
+    "PolicySwitch-v0": PolicySwitchEnv,
+    "ServingControl-v0": ServingControlEnv,
+    "Admission-v0": AdmissionEnv,
+}
+
+for _name, _class in ENVS.items():
+    gymnasium.register(_name, entry_point=f"wakman.envs:{_class.__name__}")

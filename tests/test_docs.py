@@ -195,6 +195,9 @@ class Shell:
         some_cases = ["cases=[lru]"] * (verb == "bench")  # Unless the command names its own.
         if "experiment=admission" in words:
             words = [*words, "load.users=4", "load.seconds=1800"]
+        if {"agent=scorer", "init=learned"} & set(words):
+            few = ["steps=4", "agent.population=4", "agent.episodes=1", "judge_seeds=[]"]
+            return [*words, *few, "workers=1"]
         if {"workload=serving", "arms=serving"} & set(words):  # Those scenarios have no keys.
             one_each = ["agent.envs=1", "judge_seeds=[]"] * (verb == "train")
             return [*words, *SHORTER[verb], *one_each, "workers=1"]

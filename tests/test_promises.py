@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from collections import Counter
 from functools import reduce
 from importlib import import_module
 
@@ -36,7 +37,9 @@ def test_the_objects_that_we_make_have_their_public_members():
             reduce(getattr, member.split("."), made[name])
 
 
-@pytest.mark.parametrize("folder", ["sweep", "sweep/seed=0", "compare", "analyze", "bench"])
+@pytest.mark.parametrize(
+    "folder", ["sweep", "sweep/seed=0", "compare", "analyze", "bench", "suite"]
+)
 def test_a_run_folder_of_version_1_opens_whole(folder):
     run = api.Run(SAMPLES / "runs-v1" / folder)
     assert run.record["format_version"] == 1 and run.tables
@@ -58,3 +61,16 @@ def test_runs_of_version_1_can_be_reported_exported_and_trained_on(tmp_path):
     settings = {"workload": "small", "arms": "paper", "steps": 10, "judge_seeds": []}
     continued = api.train(agent="linucb", init=trained, out=tmp_path / "more", **settings)
     assert load_selector(api.export(continued)).provenance["continues"]["steps"] == 40
+
+
+def test_a_run_of_the_first_suite_keeps_its_score(tmp_path):
+    run = api.Run(shutil.copytree(SAMPLES / "runs-v1" / "suite", tmp_path / "run"))
+    assert "The suite is serving-1" in api.report(run).read_text()
+    good = Counter()
+    for row in [*run.table("arms"), *(row for row in run.table() if row["agent"] == "auto")]:
+        good[row["workload"], row["agent"]] += row["good_turns"]
+    best = "return_time+reserve(seconds=30)"
+    scores = [good[name, "auto"] / good[name, best] for name in ("agents-24", "mix-even")]
+    (shown,) = (row for row in read_csv(run.path / "tables/scores.csv") if row["agent"] == "auto")
+    assert float(shown["score"]) == pytest.approx(sum(scores) / 2, abs=1e-4)
+    assert float(shown["worst score"]) == pytest.approx(min(scores), abs=1e-4)

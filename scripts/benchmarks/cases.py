@@ -41,7 +41,7 @@ _WITH_USERS = {
     "duration": overload.race_duration,
 }
 CASES = (
-    *(*replay.PEERS, *replay.RANDOM_CASES, "vllm_manager", "env", "serving_env"),
+    *(*replay.PEERS, *replay.RANDOM_CASES, "vllm_manager", "env", "serving_env", "control_env"),
     *(*_WITH_USERS, "pool", "workers", "serving", "admission", "long_queue", "middleware", "fleet"),
 )
 
@@ -115,6 +115,8 @@ class CaseRunner:
             return _WITH_USERS[case](with_turns(trace), cache_tokens, load, rounds), seconds
         if case == "serving_env":
             return episode.race_serving(rounds), 0.0
+        if case == "control_env":
+            return episode.race_control(few), 0.0
         if case == "fleet":
             return fleet.race(self._selector, few), 0.0
         if case == "long_queue":

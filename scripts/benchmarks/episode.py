@@ -1,23 +1,27 @@
 """An episode of the environment against the simulations in it, each run in one call."""
 
 import math
-from dataclasses import replace
 from functools import partial
+
+import numpy as np
 
 from wakman.cache.pool import Pool
 from wakman.cache.size import pool_blocks
 from wakman.engines.sim_engine import SimEngine
-from wakman.envs import Load, PolicySwitchEnv, Timing
+from wakman.envs import Load, PolicySwitchEnv, ServingControlEnv, Timing
+from wakman.envs.episodes import Episode
 from wakman.jit.structs import Struct
-from wakman.policies.registry import evictions_of
+from wakman.policies.registry import evictions_of, parse_arm
 from wakman.scripts.benchmarks.race import Race, in_turn, seconds_of
 from wakman.scripts.benchmarks.replay import simulator_of
+from wakman.selection.control import ACTIONS
 from wakman.selection.feed import Feeder
 from wakman.selection.monitor import shadow_stride
 from wakman.selection.shadow import Shadows
 from wakman.traffic import Trace, serving_suite
 
 SCENARIOS, _RESERVE = ("agents-24", "mix-even", "blend-crowded"), 4
+DRAWS, _RULE = 16, parse_arm("return_time+reserve(seconds=30)")
 
 
 def race(trace: Trace, cache_tokens: int, rounds: int) -> Race:
@@ -39,8 +43,8 @@ def race_serving(rounds: int) -> Race:
     envs, bare, suite = [], [], {scenario.name: scenario for scenario in serving_suite()}
     for scenario in map(suite.__getitem__, SCENARIOS):
         _, trace, _, timing, load = scenario.draw(0, Timing("batched"), Load())
-        drawn, load = scenario._replace(traffic=trace), replace(load, warm_up_seconds=0.0)
-        envs.append(PolicySwitchEnv(drawn, "serving", timing=timing, reward="goodput", load=load))
+        drawn = scenario._replace(traffic=trace)
+        envs.append(PolicySwitchEnv(drawn, "serving", timing=timing, reward="speed", load=load))
         envs[-1].reset(seed=0)
         envs[-1].engine.switch(envs[-1].arms[_RESERVE])
         feed = Feeder().feed(envs[-1].engine.advance(math.inf))
@@ -52,6 +56,38 @@ def race_serving(rounds: int) -> Race:
     ]
     ours, theirs = steps / in_turn(runners, rounds)
     note = f"{steps:,} steps of {', '.join(SCENARIOS)}, against the engine and its shadows alone"
+    return Race(ours, theirs, "steps a second", note)
+
+
+def race_control(rounds: int) -> Race:
+    """Play episodes of the training distribution under the rule, each with its reset.
+
+    The peer is handed the traffic that the resets drew, and serves it under `reserve` in one call.
+    """
+    env, action, episodes = ServingControlEnv(), np.zeros(len(ACTIONS)), []
+
+    def play(seed: int) -> int:
+        env.reset(seed=seed)
+        steps = 1
+        while not env.step(action)[3]:
+            steps += 1
+        return steps
+
+    def simulate(episode: Episode) -> None:
+        (engine := SimEngine()).reset(episode.trace, episode.spec.with_replica(has_gate=True))
+        engine.switch(_RULE)
+        engine.finish()
+
+    steps = 0
+    for seed in range(DRAWS):
+        steps += play(seed)
+        episodes.append(env.episode)
+    runners = [
+        lambda: sum(seconds_of(play, seed) for seed in range(DRAWS)),
+        lambda: sum(seconds_of(simulate, episode) for episode in episodes),
+    ]
+    ours, theirs = steps / in_turn(runners, rounds)
+    note = f"{steps:,} steps of {DRAWS} draws with their resets, against the engine alone"
     return Race(ours, theirs, "steps a second", note)
 
 

@@ -13,7 +13,7 @@ from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from omegaconf import DictConfig, ListConfig, OmegaConf, open_dict
 
-from wakman.conf.schema import ENVS, EVOLVED, LEARNERS, SERVING_DEFAULTS, Train
+from wakman.conf.schema import ADMITTING, EVOLVED, LEARNERS, SERVING_DEFAULTS, STEERING, Train
 from wakman.conf.words import GROUPS, PATHS, Typed, quoted, uninterpolated, words_of
 from wakman.errors import WakmanError, one_line, require_extra, unknown
 from wakman.experiments.runs.folder import find_selector
@@ -118,7 +118,7 @@ def _compose(request: Request, defaults: Mapping[str, Any]) -> tuple[DictConfig,
             config.arms = _arms(request, values.pop("arms", config.arms))
         if "agent" in config:
             if config.agent.name == "ppo" and _learner_of_controller(values.get("init")):
-                config.env = ENVS[1]
+                config.env = STEERING
             _fill_learners_defaults(config)
         composed: Any = OmegaConf.to_container(OmegaConf.masked_copy(config, list(request.objects)))
         of_objects = dict(differences(request.objects, composed))
@@ -145,7 +145,7 @@ def _implied_choices(request: Request, defaults: Mapping[str, Any]) -> dict[str,
         return {}
     keys, learner = request.keys, _learner_of_controller(request.keys.get("init"))
     is_evolved = keys.get("agent", learner) in [each.name for each in EVOLVED]
-    if learner or is_evolved or keys.get("env") in ENVS[1:]:
+    if learner or is_evolved or keys.get("env") in (STEERING, ADMITTING):
         return {"arms": "serving", **({"agent": learner} if learner else {})} | _batched(
             request, defaults
         )

@@ -248,8 +248,9 @@ def _ablations(folder: Path) -> Iterator[str]:
 
 
 _SECTIONS: dict[str, tuple[str, Callable[[Path], Iterator[str]]]] = {
-    "serving": ("The serving benchmark", serving_tables.on_the_suite),
-    "trace-serving": ("The serving benchmark, on real conversations", serving_tables.on_the_trace),
+    "serving": ("The serving benchmark", serving_tables.tables),
+    "trace-serving": ("The serving benchmark, on real traffic", serving_tables.tables),
+    "starvation": ("The serving benchmark, for policies that starve", serving_tables.starvation),
     "trace-admission": (
         "Admission, on real conversations of coding agents",
         admission_tables.by_users,

@@ -4,94 +4,56 @@ import re
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
-from typing import Any
+
+import numpy as np
 
 from wakman.display.rows import Row
-from wakman.display.table import Table
-from wakman.experiments.report.scores import DEFINITION, Score, score_table, scores_figure
-from wakman.experiments.report.service import ServiceSummary, batched_rows
+from wakman.experiments.report.scores import scenario_table, score_table, scores_figure
+from wakman.experiments.report.service import batched_rows
+from wakman.experiments.report.speeds import SpeedSummary
 from wakman.experiments.report.study import read_study
 
-_BY_SCENARIO = ("lru", "return_time+aimd", "wakman", "threshold", "auto", "linucb", "ppo", "oracle")
-_DRAWN = ("wakman", "wakman_tuned", "dither", "threshold", "auto", "linucb", "ppo", "oracle")
+_SHOWN = ("learned", "cma", "ppo-control", "auto", "ppo", "linucb", "wakman", "lru")
+_OTHER_SEED = re.compile(r"results/selectors/(.+?)(?:-serving)?(?:-(\d+))?\.safetensors")
 
 
 @cache
-def _tables(folder: Path) -> dict[str, list[Row]]:
-    return read_study(folder).tables
-
-
-def _summary(folder: Path, shipped_only: bool = False) -> ServiceSummary:
-    """Summarise a run. PPO's further training seeds count as `ppo`, which averages them."""
+def _summary(folder: Path) -> SpeedSummary:
+    """Summarise a run. A learner's further training seeds count as that learner."""
 
     def merged(row: Row) -> Row:
-        seed = re.search(r"ppo-serving-(\d+)", row["agent"])
-        return row | {"agent": "ppo", "trained": int(seed[1])} if seed else row
+        file = _OTHER_SEED.fullmatch(row["agent"])
+        return row | {"agent": file[1], "trained": file[2]} if file else row
 
-    tables = _tables(folder)
-    results = [
-        row for row in map(merged, tables["results"]) if not (shipped_only and row["trained"])
-    ]
-    return ServiceSummary(batched_rows(results), batched_rows(tables["arms"]), by_score=True)
+    tables = read_study(folder).tables
+    results = batched_rows(list(map(merged, tables["results"])))
+    return SpeedSummary(results, batched_rows(tables["arms"]), by_score=True)
 
 
-def on_the_suite(folder: Path) -> Iterator[str]:
+def tables(folder: Path) -> Iterator[str]:
     summary = _summary(folder)
-    drifts = [at for at, name in enumerate(summary.workloads) if name.startswith("drift")]
-    table = score_table(summary)
-    rows = [
-        [
-            *row,
-            Score(*summary.estimate(summary.scored_runs(row[0])[:, drifts])),
-            f"{summary.advantage('ppo', row[0]):+.3}",
-        ]
-        for row in table.rows
-    ]
-    yield Table([*table.headers, "score under drift", "ppo's lead"], rows).markdown()
-    yield f"{DEFINITION.format('lru')} Times are modelled. {_seeds_of_ppo(folder)}"
-    yield "These are the scores by scenario. Its best arm's goodput is in turns a minute."
-    rows = [
-        [name, *_best_arm(summary, at), *(summary.scores(a)[at].mean() for a in _BY_SCENARIO)]
-        for at, name in enumerate(summary.workloads)
-    ]
-    headers = ["scenario", "best arm", "goodput", "of its turns", *_BY_SCENARIO]
-    yield Table(headers, rows).markdown()
-
-
-def on_the_trace(folder: Path) -> Iterator[str]:
-    summary, shipped = _summary(folder), _summary(folder, shipped_only=True)
     yield score_table(summary).markdown()
-    yield f"The four loads are the workloads here. {_seeds_of_ppo(folder)}"
-    rows = []
-    for at, setting in enumerate(shipped.settings):
-        for agent in ("lru", "return_time+aimd", "auto", "ppo"):
-            turns, stock = (shipped.grid(name, "turns")[at] for name in (agent, "lru"))
-            spread = f"{(turns / stock).min():.2f} to {(turns / stock).max():.2f}"
-            row = [setting["load_users"], agent, round(turns.mean()), turns.mean() / stock.mean()]
-            times = [shipped.overall(agent, name, [at]) for name in ("ttft_p50", "ttft_p99")]
-            rows.append([*row, spread, shipped.scores(agent)[at].mean(), *times])
-    headers = ["users", "agent", "turns", "over lru's", "by seed", "score", "TTFT p50", "TTFT p99"]
-    yield Table(headers, rows).markdown()
-    yield "Here `ppo` is the shipped file. Turns are those of 100 minutes, and times in seconds."
+    by_seed = np.exp(summary.leads("learned", "tuned").mean((1, 2)))
+    yield (
+        f"{summary.definition()} Times are modelled. `learned` is the mean of {len(by_seed)} "
+        f"training seeds, which score {', '.join(f'{ratio:.3f}' for ratio in by_seed)} times "
+        "`tuned`; the first is shipped. A learner's intervals include its training seeds."
+    )
+    yield "By scenario, the other agents' scores are multiples of `tuned`'s."
+    yield scenario_table(summary, _SHOWN).markdown()
 
 
 def figure(folder: Path) -> bytes:
     summary = _summary(folder)
-    best_arm = max(summary.arms, key=lambda arm: summary.scores(arm).mean())
-    agents = ["lru", "return_time+aimd", best_arm, *_DRAWN]
-    return scores_figure(summary, sorted(agents, key=lambda a: -summary.scores(a).mean()))
+    agents = ["tuned", "return_time+aimd", max(summary.arms, key=summary.score), *_SHOWN]
+    return scores_figure(summary, sorted(agents, key=summary.score, reverse=True))
 
 
-def _best_arm(summary: ServiceSummary, at: int) -> list[Any]:
-    arm = max(summary.arms, key=lambda arm: summary.overall(arm, "goodput", [at]))
-    good, turns = (summary.overall(arm, name, [at]) for name in ("goodput", "turns_per_minute"))
-    return [arm.removeprefix("return_time+"), f"{good:.1f}", f"{good / turns:.0%}"]
-
-
-def _seeds_of_ppo(folder: Path) -> str:
-    scores = _summary(folder).scored_runs("ppo").mean(2)
-    shown = ", ".join(f"{each.mean():.3f} ({each.min():.2f} at worst)" for each in scores)
-    return (
-        f"`ppo` is the mean of training seeds 0 (shipped), 1 and 2, which score {shown}. "
-        "Its intervals include that variation."
+def starvation(folder: Path) -> Iterator[str]:
+    table = score_table(_summary(folder))
+    rows = [row for row in table.rows if row[0] == "auto" or "starve" in row[0]]
+    yield table._replace(rows=rows).markdown()
+    yield (
+        "`starve` holds a request until it is overdue if its prompt has over `size` tokens, if it "
+        "has over `work` tokens to compute, or once it has waited `late` seconds."
     )

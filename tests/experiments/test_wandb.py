@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import wandb
+from controllers import CROWD
 from support import read_csv
 from wandb.proto.wandb_internal_pb2 import Record
 
@@ -121,3 +122,21 @@ def test_a_run_that_cannot_go_online_is_kept_offline(key, monkeypatch, capsys):
     assert any("hit_rate/lru" in values(record.summary.update) for record in records("run"))
     assert main(["report", "runs=run", "wandb=online"]) == 2
     assert "was not saved" in capsys.readouterr().err and Path("run/report.html").exists()
+
+
+def test_a_suites_run_logs_its_iqm_its_scenarios_and_its_profiles(monkeypatch):
+    monkeypatch.setattr("wakman.traffic.serving.serving_suite", lambda: [CROWD])
+    words = ["workload=serving", "agents=[lru,tuned]", "arms=[lru]", "seeds=[0,1]", "workers=1"]
+    assert main(["compare", *words, "report=false", "wandb=offline", "out=run"]) == 0
+    summary = {}
+    for record in records("run"):
+        summary |= values(record.summary.update)
+    scores = {row["agent"]: float(row["score"]) for row in read_csv(Path("run/scores.csv"))}
+    assert summary["score/lru"] == pytest.approx(scores["lru"], abs=1e-6)
+    assert summary["iqm/lru"] == pytest.approx(scores["lru"] / scores["tuned"], abs=1e-4)
+    assert summary["iqm_low/lru"] < summary["iqm/lru"] < summary["iqm_high/lru"]
+    for name in ("scenarios", "profiles_table"):
+        assert list(Path("run").rglob(f"{name}*.table.json"))
+    assert main(["report", "runs=run", "wandb=offline"]) == 0
+    built = Path("run/wandb-report.json").read_text()
+    assert all(part in built for part in ("iqm/lru", "profiles_table", "Scores by scenario"))

@@ -34,8 +34,18 @@ def test_the_cases_that_need_no_vllm_run_and_the_others_are_named(tmp_path, monk
     monkeypatch.setattr(fleet, "REPLICAS", 3)
     monkeypatch.setattr(fleet, "SECONDS", 30)
     monkeypatch.setattr(episode, "SCENARIOS", ["agents-8"])
+    monkeypatch.setattr(episode, "DRAWS", 1)
     cases = ["lru", "s3fifo", "arc", "return_time", "lru_random", "s3fifo_random", "arc_random"]
-    cases += ["env", "serving_env", "aisimulate", "duration", "pool", "workers", "fleet"]
+    cases += [
+        "env",
+        "serving_env",
+        "control_env",
+        "aisimulate",
+        "duration",
+        "pool",
+        "workers",
+        "fleet",
+    ]
     check(api.bench(out=tmp_path, **SMALL), cases)
     assert "serving needs vllm; run: pip install 'wakman[vllm]'" in capsys.readouterr().err
 

@@ -108,6 +108,29 @@ def test_optuna_searches_for_the_highest_hit_rate_and_the_same_command_resumes(c
     assert "is from another run" in capsys.readouterr().err
 
 
+def test_a_sweeps_jobs_run_each_fixed_arm_once():
+    Path("noting.py").write_text(
+        "from wakman.experiments.comparison import Comparison\n"
+        "run = Comparison._run\n"
+        "def noting(self, job, engine):\n"
+        "    print(job.agent, job.cache_tokens, file=open('ran.txt', 'a'), flush=True)\n"
+        "    return run(self, job, engine)\n"
+        "if __import__('sys').argv[0].endswith('main.py'):\n"
+        "    Comparison._run = noting\n"
+    )
+    words = ["workload=small", "arms=paper", "agents=[auto]", "seeds=[0]", "extensions=[noting.py]"]
+    swept = ["cache.tokens=1024,2048", "parameters.auto.margin=0.1,0.2", "report=false"]
+    subprocess.run([WAKMAN, "compare", "-m", *words, *swept, "workers=2", "out=run"], check=True)
+    once = [
+        f"{agent} {size}"
+        for agent in ("auto", "auto", "lru", "s3fifo_drain")
+        for size in (1024, 2048)
+    ]
+    assert sorted(Path("ran.txt").read_text().splitlines()) == sorted(once)
+    tables = [path.read_text() for path in sorted(Path("run").glob("*/arms.csv"))]
+    assert tables[0] == tables[1] != tables[2] == tables[3] and not Path("run/.shared").exists()
+
+
 def test_a_trainings_objective_is_that_of_its_own_selector():
     run = ROOT / "tests" / "samples" / "runs-v1" / "sweep" / "seed=0"
     (row,) = (row for row in read_csv(run / "results.csv") if row["agent"] == "linucb")

@@ -18,18 +18,21 @@ from wakman.traffic.costs import REFERENCE
 from wakman.traffic.generating.blends import Blend, Stream
 from wakman.traffic.kinds import AGENTIC
 from wakman.traffic.scenario import Scenario
+from wakman.traffic.serving.suite import rollouts
 
 BATCHED = Timing("batched")
 AGENTS = Workload("coding-agents", length_scale=0.02, block_size=16)
 CHATS = Workload("0-100-0", rate=0.3, length_scale=0.05)
 
 
-def test_version_one_never_changes():
+def test_version_two_never_changes():
     digest = hashlib.sha256()
     for scenario in serving_suite():
         _, trace, _, timing, load = scenario.draw(0, BATCHED, Load())
-        facts = scenario.name, scenario.cache_tokens, timing.costs, load.seconds
-        digest.update(repr((*facts, load.warm_up_seconds, trace.block_size)).encode())
+        facts = scenario.name, scenario.cache_tokens, timing.costs, load.seconds, load.timeout
+        groups = getattr(scenario.layout, "groups", None)
+        digest.update(repr((*facts, groups, scenario.cpu_tokens, trace.block_size)).encode())
+        digest.update(trace.tenants.tobytes() + trace.turns.awaited_by.tobytes())
         times = (trace.arrival.round(3), trace.turns.pause.round(3), trace.leaves_at)
         for column in (trace.prompt_tokens, trace.output_tokens, trace.turns.previous, *times):
             digest.update(column.tobytes())
@@ -105,7 +108,8 @@ def test_an_extension_may_take_the_name_of_a_rival(tmp_path):
         (["timing.costs.step=1"], "leave out timing.costs"),
         (["workload.seconds=60"], "leave out workload.seconds"),
         (["block_size=16"], "leave out block_size"),
-        (["workload.suite=serving-9"], "serving-1"),
+        (["workload.suite=serving-9"], "serving-2"),
+        (["scenarios=[agents-9]"], "agents-8"),
         (["timing=paced", "arms=paper"], "needs timing=batched"),
     ],
 )
@@ -127,8 +131,8 @@ def test_the_suite_is_no_one_trace(capsys):
 
 def test_a_comparison_scores_each_scenario_on_its_own_pool(tmp_path, monkeypatch, capsys):
     slow = REFERENCE._replace(per_token=4e-3, step=0.05)
-    crowded = Blend((Stream(AGENTS, 24),), 900, 200)
-    chats = Blend((Stream(replace(CHATS, rate=0.9)),), 600, 100)
+    crowded = Blend((Stream(AGENTS, 24),), 900)
+    chats = Blend((Stream(replace(CHATS, rate=0.9)),), 600)
     suite = [
         Scenario("crowded", crowded, cache_tokens=16_384, costs=slow),
         Scenario("chats", chats, cache_tokens=8192, costs=slow),
@@ -137,16 +141,45 @@ def test_a_comparison_scores_each_scenario_on_its_own_pool(tmp_path, monkeypatch
     words = ["workload=serving", "agents=[lru,auto]", "seeds=[0,1]", "workers=1", "max_hold=200"]
     assert main(["compare", *words, f"out={tmp_path}"]) == 0
     printed = capsys.readouterr().out
-    assert "Over 2 workloads, " in printed and "1, but with other max_hold." in printed
+    assert "Over 2 workloads, " in printed and "2, but with other max_hold." in printed
 
-    good = {}
-    for row in read_csv(tmp_path / "results.csv")[1::2] + read_csv(tmp_path / "arms.csv"):
-        assert (row["cache_tokens"], row["seconds"]) in (("16384", "700"), ("8192", "500"))
-        turns = good.setdefault(row["workload"], {})
-        turns[row["agent"]] = turns.get(row["agent"], 0) + int(row["good_turns"])
-    scores = [turns.pop("auto") / max(turns.values()) for turns in good.values()]
-    (shown,) = (row for row in read_csv(tmp_path / "tables/scores.csv") if row["agent"] == "auto")
-    assert float(shown["score"]) == pytest.approx(np.mean(scores), abs=1e-4) != 1
-    assert float(shown["worst score"]) == pytest.approx(min(scores), abs=1e-4)
+    logs = {}
+    for row in read_csv(tmp_path / "results.csv"):
+        assert (row["cache_tokens"], row["seconds"]) in (("16384", "900"), ("8192", "600"))
+        logs.setdefault(row["agent"], []).append(np.log(float(row["speed"])))
+    (shown,) = (row for row in read_csv(tmp_path / "tables/scores.csv") if row["agent"] == "lru")
+    leads = np.subtract(logs["lru"], logs["auto"])
+    assert shown["score"] == f"{np.exp(np.mean(logs['lru'])):.3f}"
+    assert shown["over auto's"].startswith(f"{np.exp(leads.mean()):.3f} (")
+    assert shown["IQM"].startswith(f"{np.exp(np.sort(leads)[1:3].mean()):.3f} (")
+    ratios = np.exp(leads.reshape(2, 2).mean(1))
+    by_scenario = [float(row["lru"]) for row in read_csv(tmp_path / "tables/scenarios.csv")]
+    assert by_scenario == pytest.approx(ratios, abs=1e-4) and ratios.min() < 0.95
     drawn = (tmp_path / "figures/workloads.svg").read_text()
-    assert "Score" in drawn and all(f"<!-- {score:.2f} -->" in drawn for score in scores)
+    assert "Score" in drawn and all(f"<!-- {ratio:.2f} -->" in drawn for ratio in ratios)
+    assert "Runs above that" in (tmp_path / "figures/profiles.svg").read_text()
+
+
+def test_a_workers_samples_share_their_prompt_and_its_next_task_waits_for_them_all():
+    trace, _ = Blend((rollouts(2, 0.1),), 300).generate(0, REFERENCE)
+    (engine := make_engine()).reset(trace, spec_of(2**20, BATCHED, load=Load(seconds=300)))
+    engine.finish()
+    sent, finished = (engine.waiting.progress[name] for name in ("sent", "finished"))
+    previous, _, awaited_by = trace.turns
+    tasks = np.unique(awaited_by[awaited_by >= 0])
+    assert np.count_nonzero(previous == -1) == 2 and (sent[tasks] < 300).sum() > 2
+    for task in tasks[sent[tasks] < 290]:
+        assert sent[task] == finished[awaited_by == task].max()
+        samples = np.flatnonzero((previous == task) & ~np.isin(np.arange(len(trace)), tasks))
+        assert len(samples) == 8 and np.all(
+            engine.hit_tokens[samples] > trace.prompt_tokens[task] - 257
+        )
+
+
+def test_the_real_traces_are_a_second_part(public_traces, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "traces").symlink_to(public_traces)
+    words = ["workload=serving-traces", "scenarios=[sessions-8]", "agents=[lru]", "arms=[lru]"]
+    assert main(["compare", *words, "seeds=[0]", "report=false", "out=run"]) == 0
+    (row,) = read_csv(tmp_path / "run" / "results.csv")
+    assert (row["load_users"], row["seconds"]) == ("8", "7200") and 0.5 < float(row["speed"]) < 1

@@ -22,9 +22,11 @@ from wakman.api.verbs import (
     train,
 )
 from wakman.experiments.evaluation import replay
+from wakman.experiments.scoring import Score, score
 
 __all__ = [
     "Run",
+    "Score",
     "analyze",
     "bench",
     "calibrate",
@@ -36,6 +38,7 @@ __all__ = [
     "plan",
     "replay",
     "report",
+    "score",
     "selector_of",
     "train",
 ]

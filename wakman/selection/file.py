@@ -50,7 +50,7 @@ def save_selector(
         for part, tensor in layer._asdict().items():
             tensors[f"layers.{index}.{part}"] = tensor.astype(np.float32)
     mean, std, clip = selector.normalisation
-    fields = {
+    fields: dict[str, Any] = {
         "format_version": 2 if names_admission(selector.arms) else 1,
         "arms": [_written(arm) for arm in selector.arms],
         "features": selector.features,

@@ -20,7 +20,6 @@ from wakman.conf.schema import Train
 from wakman.display.rows import to_csv
 from wakman.envs import PolicySwitchEnv, ServingControlEnv
 from wakman.envs.base import SPEED
-from wakman.envs.episodes import Traffic
 from wakman.errors import WakmanError
 from wakman.experiments.comparison import Comparison
 from wakman.experiments.evaluation import Agent
@@ -174,7 +173,7 @@ def _training(
     settings, agent = invocation.settings, invocation.settings.agent
     make_env, reward = partial(_env_of, settings, arms=arms), _reward_of(settings, arms)
     origin = provenance("train", invocation.arguments) | {"fingerprint": invocation.fingerprint}
-    run = {"steps": settings.steps, "seed": settings.seed, "provenance": origin}
+    run: dict[str, Any] = {"steps": settings.steps, "seed": settings.seed, "provenance": origin}
     unseen = next(iter(judged.values()), None) if settings.trace else traffic
     held_out = make_env(unseen).episodes if unseen and reward == SPEED else None
     training: Training | Evolution
@@ -200,7 +199,7 @@ def _reward_of(settings: Train, arms: tuple[Arm, ...]) -> str:
 
 
 def _env_of(
-    settings: Train, traffic: Traffic, arms: tuple[Arm, ...]
+    settings: Train, traffic: Trace | Workload | list[Scenario], arms: tuple[Arm, ...]
 ) -> PolicySwitchEnv | ServingControlEnv:
     tokens, spread = settings.cache.tokens, settings.cache_spread or _usual_spread(settings)
     block_size = (traffic[0].traffic if isinstance(traffic, list) else traffic).block_size

@@ -80,7 +80,7 @@ class PaceFeatures(NamedTuple):
     size: float
 
 
-_PARTS = {"request": RequestFeatures, "hold": EngineFeatures, "pace": PaceFeatures}
+_PARTS: dict[str, Any] = {"request": RequestFeatures, "hold": EngineFeatures, "pace": PaceFeatures}
 WEIGHTS = tuple(f"{part}.{name}.v1" for part, kind in _PARTS.items() for name in kind._fields)
 """The names of the scorer's weights, in order."""
 _HOLD = len(RequestFeatures._fields)

@@ -96,7 +96,7 @@ def profile_figure(service: SpeedSummary, agents: Sequence[str]) -> bytes:
         axes = figure.subplots()
         axes.axvline(1, color="0.6", linewidth=0.8, zorder=0)
         for index, (agent, share) in enumerate(shares.items()):
-            style = line_style(index) | {"markevery": (2 * index, 10)}
+            style: dict[str, Any] = line_style(index) | {"markevery": (2 * index, 10)}
             axes.plot(marks, 100 * share, label=label_of(agent), **style)
         axes.set(xlabel=f"Score over {label_of(service.rule)}'s", ylabel="Runs above that, %")
         figure.legend(loc="outside right upper")

@@ -52,7 +52,7 @@ class WandbReport:
             measures = ("iqm", *measures)
             by_scenario = parts.MarkdownBlock(scenario_table(service).markdown())
             lead[2:2] = parts.H1("Scores by scenario"), by_scenario
-            fields = {"x": "step", "y": "lineVal", "groupKeys": "lineKey"}
+            fields = {name: name for name in ("step", "lineKey", "lineVal")}
             texts = {"title": "Performance profiles"}
             profiles = [parts.CustomChart.from_table("profiles_table", fields, texts)]
             profiles[0].chart_name = "wandb/lineseries/v0"

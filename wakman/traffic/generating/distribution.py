@@ -10,6 +10,8 @@ import numpy as np
 from wakman.arrays import Floats, Int64s
 from wakman.errors import WakmanError
 
+_NUMBERS = (int, float, np.number)
+
 
 @dataclass
 class Distribution:
@@ -38,11 +40,13 @@ class Distribution:
             )
 
     def draw(self, rng: np.random.Generator, count: int) -> Floats:
-        medians, sigmas, stds, weights = self._parts()
-        part = rng.choice(len(weights), count, p=weights / weights.sum())
-        noise = rng.standard_normal(count)
-        values = medians[part] * np.exp(sigmas[part] * noise) + stds[part] * noise
-        return np.clip(values, self.low, self.high)
+        # Most draws are of a few values, for which `choice` and `clip` would take most of the time.
+        parts, picks, noise = self._parts(), rng.random(count), rng.standard_normal(count)
+        if parts.shape[1] > 1:
+            ends = parts[3].cumsum()
+            parts = parts[:, ends.searchsorted(picks * ends[-1], "right")]
+        values = parts[0] * np.exp(parts[1] * noise) + parts[2] * noise
+        return np.minimum(np.maximum(values, self.low), self.high)
 
     def counts(self, rng: np.random.Generator, count: int) -> Int64s:
         """Draw whole numbers of 1 or more, rounding up."""
@@ -69,7 +73,7 @@ class Distribution:
 
     def _parts(self) -> Floats:
         fields = (self.median, self.sigma, self.std, self.weights)
-        return _table_of(*(each if np.isscalar(each) else tuple(each) for each in fields))
+        return _table_of(*[each if isinstance(each, _NUMBERS) else tuple(each) for each in fields])
 
 
 @lru_cache(1024)  # A coding agent makes a dozen draws for each conversation.

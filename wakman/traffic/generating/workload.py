@@ -196,7 +196,7 @@ def _defaults_by_name(cls: _Class) -> _Class:
         given = signature.bind(self, *arguments, **keywords).arguments
         name = given.get("name", cls.name)
         fields = {"mixes": [name]} if is_mix(str(name)) else BUILT_IN_WORKLOADS.get(name)
-        init(**deepcopy(fields or {}) | given)
+        init(**deepcopy({key: x for key, x in (fields or {}).items() if key not in given}) | given)
         if fields is None and name not in ADDED_WORKLOADS and given.keys() == {"self", "name"}:
             self._has_only_a_name = True
 
