@@ -78,15 +78,19 @@ class _SpeedLead:
 
     def __init__(self, env: ServingEnv[Any]) -> None:
         env.start(engine := SimEngine())
-        SteeredRun(engine, (rule := the_rule()).step_seconds).finish(rule)
         self._env, self._baseline, self._lead = env, Speeds(engine), 0.0
+        run, self._seen = SteeredRun(engine, (rule := the_rule()).step_seconds), {}
+        while not engine.done:  # Looking back would also show the requests that were on their way.
+            now = run.step(rule.steering_for(run.pressure))
+            self._seen[now] = self._baseline.standing(now)
         self._whole = self._baseline.standing()
 
     def gain(self, reward: float, is_over: bool) -> float:
         now, speeds = math.inf if is_over else self._env.now, self._env.speeds
-        sums = zip(speeds.standing(now), self._whole, self._baseline.standing(now), strict=True)
+        so_far = self._seen.get(now) or self._baseline.standing(now)
+        sums = zip(speeds.standing(now), self._whole, so_far, strict=True)
         # A failure takes back its turn's pause, so the rest of a run can earn less than nothing.
-        ending = Standing(*(own + np.maximum(whole - theirs, 0) for own, whole, theirs in sums))
+        ending = Standing(*(np.maximum(own - theirs + whole, 1.0) for own, whole, theirs in sums))
         before, self._lead = self._lead, speeds.log_speed(ending) - speeds.log_speed(self._whole)
         return self._lead - before
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from wakman.conf.schema import PolicyRunSettings, Train
 from wakman.conf.words import Typed, words_of
-from wakman.display.rows import to_csv
+from wakman.display.rows import rows_csv
 from wakman.errors import WakmanError
 from wakman.experiments.comparison import SHARED_RUNS
 from wakman.experiments.report.page import Report
@@ -249,8 +249,7 @@ def _gather(folder: Path, finished: Sequence[Task], with_page: bool) -> None:
     ]
     if not rows:
         return
-    blank = dict.fromkeys(column for row in rows for column in row)  # Timings differ in these.
-    write_atomically(folder / "results.csv", to_csv(list(blank), (blank | row for row in rows)))
+    write_atomically(folder / "results.csv", rows_csv(rows))
     try:
         report = Report(read_study(folder))
     except WakmanError as error:

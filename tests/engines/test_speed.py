@@ -82,7 +82,7 @@ def test_any_longer_turn_and_any_failure_lowers_the_speed(seed):
 
 
 @pytest.mark.parametrize("shut_out", ["size=30000", "work=8000", "late=5"])
-@pytest.mark.parametrize("max_hold", ["auto", 1e6])
+@pytest.mark.parametrize("max_hold", [600, 1e6])
 def test_to_starve_some_requests_does_not_pay(shut_out, max_hold):
     load_extensions([ROOT / "scripts" / "research" / "starving.py"])
     (scenario,) = (each for each in serving_suite() if each.name == "blend-crowded")

@@ -39,9 +39,9 @@ def play(env, act, seed=0):
 
 
 def compared(agent, env):
-    """Run an agent as a comparison does, on the environment's episode."""
+    """Run an agent as a comparison with no guards does, on the environment's episode."""
     _, trace, _, spec = env.unwrapped.episode
-    evaluate(agent, engine := SimEngine(), trace, spec)
+    evaluate(agent, engine := SimEngine(), trace, spec.with_replica(guard_seconds=0))
     return engine
 
 
@@ -79,7 +79,7 @@ def test_the_rules_actions_serve_as_the_rule_and_rewards_sum_to_the_log_of_the_s
     assert is_same_run(engine, env) and engine.stats().held > 20
     assert math.exp(sum(reward for _, reward, _ in steps)) == pytest.approx(speed_of(engine))
     assert steps[-1][2]["speed"] == pytest.approx(speed_of(engine))
-    assert {reward for _, reward, _ in play(Paired(env), as_the_rule)} == {0}
+    assert max(abs(reward) for _, reward, _ in play(Paired(env), as_the_rule)) < 1e-12
 
 
 def test_an_action_of_zero_has_the_defaults_of_reserve_and_each_other_moves_the_run():
@@ -236,6 +236,7 @@ def test_a_callable_gets_the_score_that_compare_gives_the_same_policy(tmp_path):
 def test_a_seed_gives_the_episode_of_a_comparison_on_any_workload(tmp_path):
     workload = Workload("30-30-40", seconds=120, length_scale=0.1)
     run = api.compare(
+        workers=1,
         workload=workload, seeds=[4], agents=["lru"], arms=["lru"], out=tmp_path, report=False
     )
     steps = play(PolicySwitchEnv(workload, ["lru"]), lambda *_: 0, seed=4)

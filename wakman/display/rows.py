@@ -12,8 +12,14 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")
 
 
 def rows_csv(rows: Sequence[Mapping[str, Any]]) -> str:
-    """Return the rows as CSV, with the first row's columns."""
+    rows = aligned(rows)
     return to_csv(list(rows[0]), rows)
+
+
+def aligned(rows: Sequence[Mapping[str, Any]]) -> list[Row]:
+    """Give each row the columns of all, in one order. Timings and scenarios differ in theirs."""
+    blank = dict.fromkeys(column for row in rows for column in row)
+    return [{**blank, **row} for row in rows]
 
 
 def to_csv(columns: Sequence[str], rows: Iterable[Mapping[str, Any]]) -> str:

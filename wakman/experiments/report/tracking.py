@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from wakman.display.rows import Row
+from wakman.display.rows import Row, aligned
 from wakman.errors import WakmanError, require_extra, unknown
 from wakman.experiments.report.scores import profiles, scenario_table
 from wakman.experiments.report.service import MEASURES, ServiceSummary
@@ -102,6 +102,7 @@ class Tracker:
         self, rows: Sequence[Row], summary: Summary, service: ServiceSummary | None = None
     ) -> None:
         if self._run:
+            rows = aligned(rows)
             data = [list(row.values()) for row in rows]
             self._run.log({"results": import_wandb().Table(columns=list(rows[0]), data=data)})
             if isinstance(service, SpeedSummary):
