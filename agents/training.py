@@ -46,11 +46,11 @@ class Training:
         self,
         settings: LearnerSettings,
         make_env: Callable[[], PolicySwitchEnv | ServingControlEnv],
-        held_out: HeldOutCurve,
         steps: int,
         seed: int,
         provenance: Mapping[str, Any],
         checkpoint_steps: int | None = None,
+        held_out: HeldOutCurve | None = None,
     ) -> None:
         self._settings, self._env, self._seed = settings, make_env(), seed
         self._steps, self.steps_taken, self.rejected = steps, 0, 0
@@ -59,7 +59,7 @@ class Training:
         self._provenance = {**provenance, "learner": settings.name, "seed": seed}
         self._by_turns = self._env.reward in SERVICE_REWARDS
         self._provenance["reward"] = self._env.reward
-        self._held_out = held_out
+        self._held_out = held_out or HeldOutCurve(None, 0)
         counts = (*EPISODE_COUNTS, *SERVICE_COUNTS * self._by_turns)
         self.counts = SPEED_COUNTS if self._env.reward == SPEED else counts
         self.episodes: list[Episode] = []

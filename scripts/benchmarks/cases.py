@@ -116,7 +116,7 @@ class CaseRunner:
         if case == "serving_env":
             return episode.race_serving(rounds), 0.0
         if case == "control_env":
-            return episode.race_control(few), 0.0
+            return episode.race_control(rounds), 0.0
         if case == "fleet":
             return fleet.race(self._selector, few), 0.0
         if case == "long_queue":

@@ -38,7 +38,7 @@ STEPS_OF_A_KIND = 40
 class WatchedEngine(SimEngine):
     """A simulator that takes one step at a time, and notes those that start after a warm-up."""
 
-    finish = Engine.finish
+    serve = Engine.serve  # type: ignore[assignment]
 
     def __init__(self, warm_up_seconds: float) -> None:
         super().__init__()

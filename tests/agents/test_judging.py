@@ -85,7 +85,7 @@ def test_a_selector_that_only_ties_with_auto_on_other_conversations_is_not_advis
     # Each part is 15 turns of each of two chats, whose numbers are their replies' lengths.
     assert [int(row["output_tokens"]) for row in rows] == [15 * n for n in range(63, 80, 4)]
     told = capsys.readouterr().out
-    assert "By goodput on traffic that it did not train on" in told
+    assert "By score on traffic that it did not train on" in told
     assert "Keep auto" in told and "wakman export" not in told
 
 

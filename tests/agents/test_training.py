@@ -152,7 +152,7 @@ def test_training_for_serving_never_draws_from_the_suite(tmp_path, monkeypatch):
     assert main(["train", *words]) == 0
     assert seen and all(name.startswith("random-") for name in seen)
     selector = load_selector(tmp_path / "checkpoint.safetensors")
-    assert selector.provenance["reward"] == "goodput" and selector.reads_load
+    assert selector.provenance["reward"] == "speed" and selector.reads_load
 
 
 @pytest.mark.parametrize("settings", [*SETTINGS, DQN], ids=lambda settings: settings.name)
@@ -235,7 +235,7 @@ def test_train_continue_export_and_compare(agent, tmp_path, monkeypatch, capsys)
         (["export", "run=second", "out=mine.safetensors"], "overwrite=true"),
         (["export", "run=first", "out=first/checkpoint.safetensors", "overwrite=1"], "checkpoint"),
         ([*train, "out=first"], "overwrite=true"),
-        ([*train, "init=mine.safetensors"], "is an export"),
+        ([*train, "init=mine.safetensors", f"agent={other}"], f"has agent={agent}"),
         ([*train, "init=first", "arms=paper"], "has arms=['arc', 'lru']"),
         ([*train, "init=first", f"agent={other}"], f"has agent={agent}"),
     ):

@@ -76,7 +76,7 @@ def test_late_tokens_cost_more():
 def test_a_comparison_stores_and_shows_the_seconds(words, costs, spent, saved, capsys):
     assert main([*COMPARE, *words, "out=run"]) == 0
     row = read_csv(Path("run/results.csv"))[0]
-    assert list(row)[-5 if "turns" in row else -2 :][:2] == COLUMNS
+    assert list(row)[-6 if "turns" in row else -2 :][:2] == COLUMNS
     assert seconds_in(row) == pytest.approx([spent, saved])
     printed, page = capsys.readouterr().out, Path("run/report.html").read_text()
     rate = 100 * float(row["hit_rate"])

@@ -87,7 +87,7 @@ def test_it_draws_the_episode_so_far():
     for action in (0, 3, 3):
         env.step(action)
     later = env.render()
-    assert first.shape == later.shape == (600, 640, 3) and later.dtype == np.uint8
+    assert first.shape == later.shape == (760, 640, 3) and later.dtype == np.uint8
     assert np.mean(first != later) > 0.05
 
 

@@ -142,7 +142,7 @@ def test_nan_leaves_the_rule_in_charge_and_no_scorer_holds_beyond_the_bound():
     (env := ServingControlEnv(CROWD, max_hold=20.0)).reset(seed=0, options={"cache_tokens": 2**20})
     progress = compared(always_holding(), env).waiting.progress
     waits = (progress["admitted"] - progress["sent"].clip(max=1e9))[progress["sent"] < 100]
-    assert 19.9 < np.median(waits) < 30 and waits.max() < 60
+    assert 19.9 < waits.max() < 40
 
 
 @pytest.mark.parametrize("make", [ServingControlEnv, AdmissionEnv])

@@ -133,7 +133,7 @@ def test_an_extension_keeps_a_name_that_a_later_release_has_built_in(example, na
 
 
 def test_no_agent_of_the_first_release_can_be_replaced():
-    later = (*RIVALS, "dither", "threshold")
+    later = (*RIVALS, "dither", "threshold", "tuned", "learned")
     first = [name for name in (*POLICIES, *SELECTORS) if name not in later]
     for name in [*first, *(bound.value for bound in Bound)]:
         with pytest.raises(WakmanError, match="already a policy or selector"):

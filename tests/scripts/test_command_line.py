@@ -216,7 +216,7 @@ def test_help_imports_no_library():
         ("compare out=typo.yaml", "cannot make a folder"),
         ("compare lru", "expected KEY=VALUE"),
         ("compare --fast", "unknown option '--fast'"),
-        ("train agent=sac", "unknown agent 'sac'; choose from: dqn, linucb, ppo"),
+        ("train agent=sac", "unknown agent 'sac'; choose from: cma, dqn, linucb, ppo"),
         ("compare experiment=papr", "unknown experiment 'papr'; choose from: .*paper"),
         ("compare parameters.acr.size=1", "unknown name in parameters 'acr'"),
         ("compare parameters.auto.margn=1", "cannot build auto: .*'margn'"),
@@ -244,7 +244,7 @@ def test_help_imports_no_library():
         ("train hold_out=1", "hold_out must be a share"),
         ("analyze", "trace=PATH"),
         ("convert", "log=PATH"),
-        ("train agent=linucb init=gone", "no folder from `wakman train`"),
+        ("train agent=linucb init=./gone", "no folder from `wakman train`"),
         ("export", "run=DIR"),
     ],
 )

@@ -49,7 +49,7 @@ def test_a_file_of_format_1_opens_whole(tmp_path):
     ("changes", "cause"),
     [
         ({"format": "pt"}, "no selector from"),
-        ({"format_version": "3"}, "format version 3.*upgrade"),
+        ({"format_version": "4"}, "format version 4.*upgrade"),
         ({"arms": json.dumps([{"policy": "os.system", "parameters": {}}])}, "unknown policy"),
         ({"arms": "7"}, "damaged"),
         ({"features": json.dumps(["warmth.v1", "warmth.v9"])}, "no feature 'warmth.v9'"),

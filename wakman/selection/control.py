@@ -52,6 +52,7 @@ class LearnedControl(LearnedSelector):
         scorer: The weights with which it scores single requests, as in `Admission-v0`, or None.
     """
 
+    step_seconds: float = CONTROL_SECONDS
     scorer: Floats | None = field(default=None, kw_only=True)
     reads_features = False
     reason = "the trained controller steers it"

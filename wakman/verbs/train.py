@@ -185,8 +185,8 @@ def _training(
         training = Evolution(agent, episodes, curve, settings.step_seconds, workers=workers, **run)
     else:
         curve = HeldOutCurve(held_out, settings.steps * settings.step_seconds / _EPISODE_SECONDS)
-        stage = settings.checkpoint_steps
-        training = Training(agent, partial(make_env, traffic), curve, checkpoint_steps=stage, **run)
+        run |= {"checkpoint_steps": settings.checkpoint_steps, "held_out": curve}
+        training = Training(agent, partial(make_env, traffic), **run)
     if settings.init:
         training.continue_from(find_selector(settings.init))
     return training
