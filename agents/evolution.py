@@ -164,6 +164,8 @@ class Evolution:
             raise WakmanError(
                 f"{checkpoint} switches policies, so {self._settings.name} cannot use it"
             )
+        if (theirs := earlier.step_seconds) != (ours := self._start.step_seconds):
+            raise WakmanError(f"{checkpoint} has step_seconds={theirs}, but this run has {ours}")
         self._provenance["continues"] = earlier.provenance
         self._begin(earlier, self._settings.sigma or 0.15)
 
@@ -188,13 +190,13 @@ class Evolution:
             Parallel(self._workers, prefer="threads") as parallel,
             tqdm(total=total, initial=self.steps_taken, unit="run", mininterval=1) as bar,
         ):
-            is_on = len(self._means) < self._generations
-            while is_on:
+            while not self._provenance.get("has_ended"):
                 self._evolve(parallel)
                 for episode in self.episodes[-settings.episodes :]:
                     on_episode(episode)
                 bar.update(self.steps_taken - bar.n)
                 is_on = len(self._means) < self._generations and time.monotonic() < deadline
+                self._provenance["has_ended"] = not is_on
                 if not (is_on and len(self._means) % stage):
                     bar.set_postfix_str(self._held_out.add(self.steps_taken, self.selector()))
                 state = {"scores": np.array(self._scores), "pools": np.array(self._pools)}

@@ -66,7 +66,8 @@ class Paired(gymnasium.Wrapper[Float32s, Any, Float32s, Any]):
 
     def step(self, action: Any) -> tuple[Float32s, SupportsFloat, bool, bool, dict[str, Any]]:
         observation, reward, terminated, truncated, info = self.env.step(action)
-        lead = self._lead.gain(float(reward), truncated)
+        # A wrapper's time limit also truncates, and then the traffic has not ended.
+        lead = self._lead.gain(float(reward), truncated and self.get_wrapper_attr("engine").done)
         return observation, lead, terminated, truncated, info | self._lead.sums()
 
 

@@ -3,6 +3,7 @@
 Each job is a process of its own, so that no crash takes another with it.
 """
 
+import os
 import re
 import subprocess
 import sys
@@ -16,6 +17,7 @@ from typing import NamedTuple
 from tqdm import tqdm
 
 from wakman.display.plain_text import printable
+from wakman.experiments.comparison import SHARED_RUNS, SHARED_RUNS_VARIABLE
 from wakman.experiments.runs.locks import locked
 from wakman.experiments.runs.record import record_in
 from wakman.scripts.hydra_bridge.composition import Composition
@@ -65,7 +67,8 @@ def _run_task(task: Task) -> int:
             return 0
     with (task.folder / LOG).open("a") as log:
         command = [sys.executable, "-P", "-m", "wakman.scripts.main", *task.arguments]
-        status = subprocess.call(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+        env = os.environ | {SHARED_RUNS_VARIABLE: str(task.folder.parent / SHARED_RUNS)}
+        status = subprocess.call(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=env)
         if status < 0:
             log.write(f"\nkilled by signal {-status}\n")
     return status

@@ -144,7 +144,9 @@ def _implied_choices(request: Request, defaults: Mapping[str, Any]) -> dict[str,
     if request.verb != "train":
         return {}
     keys, learner = request.keys, _learner_of_controller(request.keys.get("init"))
-    is_evolved = keys.get("agent", learner) in [each.name for each in EVOLVED]
+    agent = str(keys.get("agent", learner))
+    bases = _read_yaml(Path(agent)).get("defaults") if agent.endswith(_YAML) else [agent]
+    is_evolved = any(each.name in (bases or ()) for each in EVOLVED)
     if learner or is_evolved or keys.get("env") in (STEERING, ADMITTING):
         return {"arms": "serving", **({"agent": learner} if learner else {})} | _batched(
             request, defaults
@@ -225,7 +227,7 @@ def _fill_learners_defaults(config: DictConfig) -> None:
     for key, value in SERVING_DEFAULTS[learner.name if learner in LEARNERS else "ppo"].items():
         node, schema = (config.agent, learner) if "." in key else (config, Train)
         if OmegaConf.is_missing(node, name := key.removeprefix("agent.")):
-            node[name] = value if admits else getattr(schema, name)
+            node[name] = value if admits or learner in EVOLVED else getattr(schema, name)
 
 
 def _set(config: DictConfig, key: str, value: Any) -> None:

@@ -58,6 +58,15 @@ def test_a_resumed_run_on_two_workers_ends_as_an_unbroken_one(agent, size, monke
     assert Path("whole/episodes.csv").read_text() == Path("broken/episodes.csv").read_text()
 
 
+def test_a_run_whose_time_was_up_trains_no_more_when_it_resumes():
+    words = ["train", "agent=tuned", "steps=16", "agent.minutes=1e-9", *QUICK, "out=run"]
+    for _ in range(2):
+        assert main(words) == 0
+        record = json.loads((path := Path("run/run.json")).read_text())
+        assert record["steps"] == 4
+        path.write_text(json.dumps(record | {"finished": False}))
+
+
 def test_evolution_climbs_the_score_on_episodes_of_its_own(monkeypatch):
     target, seeds = np.linspace(-0.5, 0.5, 7), set()
 
@@ -137,7 +146,8 @@ def test_ppo_goes_on_from_a_shipped_selector():
 
 
 def test_a_controller_implies_its_learner_its_timing_and_its_traffic():
-    for words in (["init=learned"], ["agent=scorer"]):
+    Path("mine.yaml").write_text("defaults: [scorer]")
+    for words in (["init=learned"], ["agent=scorer"], ["agent=mine.yaml"]):
         settings = invocation_of("train", words).settings
         assert (settings.agent.name, settings.steps, settings.timing.name) == (
             "scorer",
@@ -157,6 +167,7 @@ def test_a_controller_implies_its_learner_its_timing_and_its_traffic():
         (["agent=cma", "engine=vllm"], "needs engine=sim"),
         (["agent=cma", "agent.population=5"], "must be even"),
         (["agent=cma", "init=ppo-serving"], "switches policies"),
+        (["init=learned", "step_seconds=10"], "has step_seconds=60"),
         (["init=learnt"], "learned"),
         (["init=learned", "agent=ppo"], "agent=scorer"),
         (["agent=linucb", "init=linucb-all"], "lacks a bandit's evidence"),

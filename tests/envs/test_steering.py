@@ -82,6 +82,12 @@ def test_the_rules_actions_serve_as_the_rule_and_rewards_sum_to_the_log_of_the_s
     assert max(abs(reward) for _, reward, _ in play(Paired(env), as_the_rule)) < 1e-12
 
 
+@pytest.mark.parametrize(("name", "limit"), zip(IDS, (3, 300), strict=True))
+def test_a_time_limit_costs_the_rule_no_paired_reward(name, limit):
+    steps = play(Paired(gymnasium.make(name, traffic=CROWD, max_episode_steps=limit)), as_the_rule)
+    assert len(steps) == limit and steps[-1][2]["lead_speed"] == pytest.approx(0, abs=1e-9)
+
+
 def test_an_action_of_zero_has_the_defaults_of_reserve_and_each_other_moves_the_run():
     assert settings_for(ZERO, Pressure()) == pytest.approx((30, 0.85, 0.33, 0.01, 0.84, 0.36, 5))
     env, runs = ServingControlEnv(CROWD), set()
@@ -202,6 +208,7 @@ def test_no_thread_outlives_its_episode_and_an_error_reaches_the_caller(monkeypa
         (lambda: api.score(lambda _: ZERO, scenarios=["agents-9"]), "agents-8.*sessions-24"),
         (lambda: api.score(lambda _: ZERO, scenarios=["sessions-8"]), "wakman fetch"),
         (lambda: api.score(lambda _: ZERO, seeds=[]), "one seed"),
+        (lambda: api.score(lambda _: 0, "PolicySwitch-v0", reward="goodput"), "leave out reward"),
     ],
 )
 def test_bad_input_is_named(act, cause, tmp_path, monkeypatch):
@@ -237,7 +244,12 @@ def test_a_seed_gives_the_episode_of_a_comparison_on_any_workload(tmp_path):
     workload = Workload("30-30-40", seconds=120, length_scale=0.1)
     run = api.compare(
         workers=1,
-        workload=workload, seeds=[4], agents=["lru"], arms=["lru"], out=tmp_path, report=False
+        workload=workload,
+        seeds=[4],
+        agents=["lru"],
+        arms=["lru"],
+        out=tmp_path,
+        report=False,
     )
     steps = play(PolicySwitchEnv(workload, ["lru"]), lambda *_: 0, seed=4)
     assert steps[-1][2]["hit_tokens"] == run.table()[0]["hit_tokens"] > 0

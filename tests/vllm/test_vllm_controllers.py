@@ -60,6 +60,10 @@ class TestPlugin:
                 0.85 * 2 ** controller.act(seen)[1], rel=0.01
             )
             assert policy.settings[1] != first[1] and status["switches"] == 0
+            command(plugin, policy="return_time+steered")
+            plugin.worker.catch_up()
+            command(plugin)
+            assert policy.settings[1] == 0.85 and not policy.weights.any()
 
     def test_a_scorer_that_holds_everything_is_under_the_bound(self, vllm, tmp_path):
         file = self.file_of(always_holding(), tmp_path)

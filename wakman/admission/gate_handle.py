@@ -59,7 +59,7 @@ class Gate:
         compiled.reconsider()
         self.is_stock = policy is None
 
-    def steer(self, steering: Steering) -> None:
+    def steer(self, steering: Steering | None) -> None:
         """Pass a controller's settings on, unless a guard or a pin has put another policy in."""
         if isinstance(self.policy, Steered):
             self.policy.steer(steering)

@@ -61,7 +61,7 @@ class Source(Protocol):
 
     def switch(self, policy: PolicyFactory, warm: bool = True) -> None: ...
 
-    def steer(self, steering: Steering) -> None: ...
+    def steer(self, steering: Steering | None) -> None: ...
 
 
 def start_listeners(source: Source, arms: Sequence[Arm], first: Arm) -> None:
@@ -192,7 +192,7 @@ class Controller:
                 start_listeners(source, self._command.selector.arms, arm)
             source.switch(arm, warm or is_first)
             self.switches += not is_first
-        if steering:
+        if arm.admission:
             source.steer(steering)
 
     def obey(self, command: OperatorCommand) -> None:
@@ -247,7 +247,9 @@ class Controller:
 
     def _decide(self, arm: Arm, reason: str, warm: bool = True) -> None:
         arm = arm if self._command.admits else arm.eviction
-        self.decision = Decision(self._command, arm, reason, warm, self._command.selector.steering)
+        # A pin lifts the guards, so no controller may steer under it.
+        steering = None if self._command.pinned else self._command.selector.steering
+        self.decision = Decision(self._command, arm, reason, warm, steering)
 
     def _decide_guarded(self, arm: Arm, reason: str, warm: bool = True) -> None:
         """Each guard overrules its own half of the arm."""

@@ -163,5 +163,5 @@ class _Batch:
     def switch(self, policy: PolicyFactory, warm: bool = True) -> None:
         """Do nothing: the scheduler's thread reads the decision, and makes the switch itself."""
 
-    def steer(self, steering: Steering) -> None:
+    def steer(self, steering: Steering | None) -> None:
         """Do nothing, as for `switch`."""

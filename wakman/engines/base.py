@@ -113,13 +113,14 @@ class Engine(ABC):
     def switch(self, policy: PolicyFactory, warm: bool = True) -> None:
         """Hand the pool to a new policy or arm. Unless `warm`, clear its ghosts and use counts."""
 
-    def steer(self, steering: Steering) -> None:
-        if not self.gate:
+    def steer(self, steering: Steering | None) -> None:
+        if self.gate:
+            self.gate.steer(steering)
+        elif steering:
             raise WakmanError(
                 "a trained controller cannot steer a server from outside; start the server with "
                 "WAKMAN_SELECTOR set to it"
             )
-        self.gate.steer(steering)
 
     def close(self) -> None:  # noqa: B027
         """Free what the engine holds. A later `reset` starts it again."""

@@ -129,6 +129,6 @@ class _ReplicaSource:
     def switch(self, policy: PolicyFactory, warm: bool = True) -> None:
         self._engine.switch_replica(self._replica, policy, warm)
 
-    def steer(self, steering: Steering) -> None:
+    def steer(self, steering: Steering | None) -> None:
         if gate := self._engine.replicas[self._replica].gate:
             gate.steer(steering)

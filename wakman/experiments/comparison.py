@@ -33,8 +33,8 @@ from wakman.traffic.generating.workload import KINDS, Workload
 from wakman.traffic.prefill import modelled_prefill
 from wakman.traffic.scenario import Scenario
 
-SHARED_RUNS = ".shared"
-"""While a sweep runs, its jobs keep the results of the fixed arms in this folder beside them."""
+SHARED_RUNS, SHARED_RUNS_VARIABLE = ".shared", "_WAKMAN_SHARED_RUNS"
+"""While a sweep runs, it has this folder for the fixed arms' results, and names it to its jobs."""
 
 _OBSERVATIONS = 600  # A learned selector keeps about this many, over all of its runs.
 

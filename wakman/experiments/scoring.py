@@ -62,6 +62,8 @@ def score(
     """
     if (name := env.removeprefix("wakman.envs:")) not in ENVS:
         raise unknown("env", env, ENVS)
+    if "reward" in arguments:
+        raise WakmanError("a score is the reward speed, so leave out reward")
     if not callable(policy):
         raise WakmanError(f"a policy must be a function of an observation, not {policy!r:.200}")
     seeds = list(dict.fromkeys(whole_number("a seed", seed) for seed in seeds))

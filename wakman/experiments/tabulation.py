@@ -1,6 +1,7 @@
 """Runs a comparison into the tables of a run's folder, and resumes an unfinished one."""
 
 import json
+import os
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -12,7 +13,7 @@ from tqdm import tqdm
 from wakman.display.rows import Row, rows_csv
 from wakman.envs.policy_switch import SERVICE_REWARDS
 from wakman.errors import WakmanError
-from wakman.experiments.comparison import SHARED_RUNS, Comparison, Job, JobResult
+from wakman.experiments.comparison import SHARED_RUNS_VARIABLE, Comparison, Job, JobResult
 from wakman.experiments.drivers import changed_shares
 from wakman.experiments.oracle import Oracle
 from wakman.experiments.report.cautions import costs_facts, costs_name
@@ -123,8 +124,8 @@ class Tabulation:
         heading = folder.invocation.fingerprint  # A release with other keys starts a new journal.
         lines = _whole_lines(path, heading) if folder.resumes else []
         write_atomically(path, "".join([f"{heading}\n", *lines]))
-        shared = folder.path.parent / SHARED_RUNS
-        comparison = replace(self._comparison, shared=shared if shared.is_dir() else None)
+        shared = os.environ.get(SHARED_RUNS_VARIABLE)
+        comparison = replace(self._comparison, shared=Path(shared) if shared else None)
         remaining = comparison.run(jobs[len(lines) :], workers)
         counts = {"total": len(jobs), "initial": len(lines)}
         for outcome in tqdm(remaining, **counts, unit="run", mininterval=1, leave=False):

@@ -83,6 +83,8 @@ def run(invocation: Invocation[Train]) -> Path:
     settings = invocation.settings
     traffic, judged = _split_traffic(invocation, whole)
     training = _training(invocation, traffic, arms, judged)
+    # The run may overwrite its own `init`, so that is read now.
+    init = load_selector(find_selector(settings.init)) if settings.init else None
     with (
         resumable_folder(invocation, [CHECKPOINT, EPISODES, _UPDATES, *OUTPUTS]) as folder,
         tracking(settings.wandb, folder.path, "train", invocation.values) as tracker,
@@ -108,7 +110,7 @@ def run(invocation: Invocation[Train]) -> Path:
         tracker.log_selector(selector)
         longest = 0 if settings.engine.keeps_own_time else training.longest_tokens
         if judged:
-            tabulation = _judging(settings, selector, arms, judged)
+            tabulation = _judging(settings, selector, init, arms, judged)
             tabulation.run(folder, settings.workers or cpu_count())
             if isinstance(whole, LoadedTraffic):
                 facts |= {"held_out": settings.hold_out, "assumed": _assumed(invocation, whole)}
@@ -233,13 +235,17 @@ def _is_of(checkpoint: Path, folder: RunFolder) -> bool:
 
 
 def _judging(
-    settings: Train, selector: LearnedSelector, choices: tuple[Arm, ...], judged: _Judged
+    settings: Train,
+    selector: LearnedSelector,
+    init: LearnedSelector | None,
+    choices: tuple[Arm, ...],
+    judged: _Judged,
 ) -> Tabulation:
     """Set the selector against `auto` and its arms, on traffic that episodes never draw."""
     arms = {arm.name: arm for arm in ([LRU] if settings.steers else choices)}
     agents: dict[str, Agent] = {settings.agent.name: selector, "auto": Auto(choices), **arms}
-    if settings.steers and settings.init:
-        agents["init"] = load_selector(find_selector(settings.init))
+    if settings.steers and init:
+        agents["init"] = init
     comparison = Comparison(
         next(iter(judged.values())),
         list(judged),

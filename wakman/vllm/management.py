@@ -144,7 +144,7 @@ class Management:
         self.arm = arm
 
     def steer(self, steering: Steering | None) -> None:
-        if steering and self.admission_hooks:
+        if self.admission_hooks:
             self.admission_hooks.gate.steer(steering)
 
     def stats(self) -> AdmissionStats | None:

@@ -94,18 +94,23 @@ class Steering(NamedTuple):
     weights: Floats | None = None
 
 
+_DEFAULTS = Steering(Settings._make(getattr(Reserve(), name) for name in Settings._fields))
+
+
 class Steered(CompiledAdmissionPolicy):
     """Until it is steered, this policy acts as `reserve` does with its defaults."""
 
     def __init__(self) -> None:
         self.rule, self.weights = Reserve(), np.zeros(len(WEIGHTS))
-        self.settings = np.array([getattr(self.rule, name) for name in Settings._fields])
+        self.settings = np.array(_DEFAULTS.settings)
         self.seconds, self.scores = self.rule.seconds, np.zeros(1, bool)
         self.slate = np.zeros((SLATE, _HOLD), np.float32)
         self.engine, self.places = np.zeros(_PACE - _HOLD, np.float32), np.zeros(SLATE, np.int64)
         """The features of the last `describe`, and the place in the queue of each row."""
 
-    def steer(self, steering: Steering) -> None:
+    def steer(self, steering: Steering | None) -> None:
+        """Take a controller's settings and weights, or with None go back to the defaults."""
+        steering = steering or _DEFAULTS
         self.seconds, self.settings[:] = steering.settings.seconds, steering.settings
         self.weights[:] = 0.0 if steering.weights is None else steering.weights
         self.scores[0] = steering.weights is not None
