@@ -64,7 +64,7 @@ def race_control(rounds: int) -> Race:
 
     The peer is handed the traffic that the resets drew, and serves it under `reserve` in one call.
     """
-    env, action, episodes = ServingControlEnv(), np.zeros(len(ACTIONS)), []
+    env, action, episodes = ServingControlEnv(), np.zeros(len(ACTIONS), np.float32), []
 
     def play(seed: int) -> int:
         env.reset(seed=seed)

@@ -82,7 +82,7 @@ def test_the_rules_actions_serve_as_the_rule_and_rewards_sum_to_the_log_of_the_s
     assert max(abs(reward) for _, reward, _ in play(Paired(env), as_the_rule)) < 1e-12
 
 
-@pytest.mark.parametrize(("name", "limit"), zip(IDS, (3, 300), strict=True))
+@pytest.mark.parametrize(("name", "limit"), [(IDS[0], 3), (IDS[1], 300)])
 def test_a_time_limit_costs_the_rule_no_paired_reward(name, limit):
     steps = play(Paired(gymnasium.make(name, traffic=CROWD, max_episode_steps=limit)), as_the_rule)
     assert len(steps) == limit and steps[-1][2]["lead_speed"] == pytest.approx(0, abs=1e-9)
