@@ -93,10 +93,11 @@ OTHER_SEEDS := $(foreach arms,classic all,ppo-$(arms)-1 ppo-$(arms)-2)
 # The controllers. docs/benchmark.md tells how the shipped seeds were chosen.
 SHIPPED += tuned learned
 OTHER_SEEDS += learned-1 learned-2 learned-3 learned-4 cma ppo-control
-CONTROL_tuned := agent=tuned
+CONTROL_tuned := agent=tuned seed=1
 CONTROL_cma := agent=cma
 CONTROL_ppo-control := agent=ppo env=ServingControl-v0 steps=122880
-CONTROL_learned := agent=scorer seed=0
+CONTROL_learned := agent=scorer
+$(foreach seed,1 2 3 4,$(eval CONTROL_learned-$(seed) := agent=scorer seed=$(seed)))
 train: $(SHIPPED:%=runs/shipped/%.safetensors) $(OTHER_SEEDS:%=runs/shipped/%.safetensors)
 	cp $(SHIPPED:%=runs/shipped/%.safetensors) wakman/selection/shipped/
 	cp $(OTHER_SEEDS:%=runs/shipped/%.safetensors) results/selectors/
