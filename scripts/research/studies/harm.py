@@ -1,7 +1,7 @@
 """Searches for a server on which `auto` with admission does worse than stock vLLM.
 
-Run it as `python -m wakman.scripts.research.studies.harm FIRST COUNT` for other seeds than those
-reported.
+Run it as `python -m wakman.scripts.research.studies.harm FIRST COUNT [AGENT]` for other seeds than
+those reported, or for another agent.
 """
 
 import sys
@@ -27,7 +27,7 @@ JOBS = range(300)
 LEAST_WORK, LEAST_GOOD_TURNS = 0.98, 0.97
 """No harm means at least these shares of stock's, and a `tail` of 1 at most."""
 
-_AGENTS, _REPEATS = ("auto", "lru"), 5
+_REPEATS = 5
 
 
 class Outcome(NamedTuple):
@@ -72,8 +72,8 @@ def is_harmed(row: Row) -> bool:
     return row["work"] < LEAST_WORK or row["good_turns"] < LEAST_GOOD_TURNS or row["tail"] > 1
 
 
-def race(server: RandomServer) -> tuple[Outcome, Outcome]:
-    ours, stock = (serve(server, make_agent(name, parse_arms("serving"))) for name in _AGENTS)
+def race(server: RandomServer, agent: str = "auto") -> tuple[Outcome, Outcome]:
+    ours, stock = (serve(server, make_agent(name, parse_arms("serving"))) for name in (agent, "lru"))
     return ours, stock
 
 
@@ -84,11 +84,11 @@ def mean_of(outcomes: Sequence[Outcome]) -> Outcome:
     return Outcome(fmean(turns), fmean(good_turns), by_kind)
 
 
-def run(seed: int) -> Row:
+def run(seed: int, agent: str = "auto") -> Row:
     """Compare on one server. If that shows harm, the figures are means over more of its traffic."""
-    races = [race(server := draw_server(seed))]
+    races = [race(server := draw_server(seed), agent)]
     if is_harmed(compared(*races[0])):
-        races += [race(draw_server(seed, repeat)) for repeat in range(1, _REPEATS)]
+        races += [race(draw_server(seed, repeat), agent) for repeat in range(1, _REPEATS)]
     ours, stock = map(mean_of, zip(*races, strict=True))
     sizes = {"cache_tokens": server.cache_tokens, "cpu_tokens": server.cpu_tokens}
     return {
@@ -100,8 +100,9 @@ def run(seed: int) -> Row:
     }
 
 
-def main(first: str, count: str) -> None:
-    rows = Parallel(-1)(map(delayed(run), range(int(first), int(first) + int(count))))
+def main(first: str, count: str, agent: str = "auto") -> None:
+    seeds = range(int(first), int(first) + int(count))
+    rows = Parallel(-1)(delayed(run)(seed, agent) for seed in seeds)
     print(tabulate(filter(is_harmed, rows), "keys", floatfmt=".3f") or "No server is harmed.")
 
 
