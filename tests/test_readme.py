@@ -32,17 +32,19 @@ def stored_rows():
     rows = {row["agent"]: row for row in first_table(RESULTS, "Deployment: the 20 mixes")}
     lru, auto, arc = (rows[agent]["hit rate"] for agent in ("lru", "auto", "arc"))
     yield lru, auto, rows["auto"]["gain on lru"], arc
-    rows = {row["agent"]: row for row in first_table(RESULTS, "The serving benchmark")}
-    scores = (
-        rows[agent]["score"] for agent in ("lru", "auto", "ppo", "return_time+reserve(seconds=30)")
+    suite, real = (
+        {row["agent"]: row for row in first_table(RESULTS, f"The serving benchmark{part}")}
+        for part in ("", ", on real traffic")
     )
-    yield *scores, rows["lru"]["TTFT p99, s"], rows["auto"]["TTFT p99, s"]
+    for agent in ("learned", "ppo-control", "auto", "linucb", "wakman", "lru"):
+        yield suite[agent]["over tuned's"], real[agent]["over tuned's"], suite[agent]["TTFT p99, s"]
 
 
 def test_each_figure_is_a_stored_result():
     readme = (ROOT / "README.md").read_text()
     second = re.sub(r"\| Users.*?\n\n", "", readme, flags=re.S)
-    table = first_table(readme, "Results") + first_table(second, "Results")
+    third = re.sub(r"\| Measure.*?\n\n", "", second, flags=re.S)
+    table = [row for text in (readme, second, third) for row in first_table(text, "Results")]
     for row, stored in zip(table, stored_rows(), strict=True):
         measure, *cells = row.values()
         for told, exact in zip(figures(*cells), figures(*stored), strict=True):

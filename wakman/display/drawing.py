@@ -55,7 +55,7 @@ def line_style(index: int) -> dict[str, Any]:
 
 def label_of(name: str) -> str:
     """Shorten a name for an axis, and spell out the control characters that SVG cannot hold."""
-    text = printable(name)
+    text = printable(name).removesuffix(".safetensors")
     if len(text) > _MAX_LABEL_LENGTH:
         text = f"{text[:10]}…{text[11 - _MAX_LABEL_LENGTH :]}"
     return f" {text}" if text.startswith("_") else text  # A legend would skip a leading "_".

@@ -73,7 +73,9 @@ def is_harmed(row: Row) -> bool:
 
 
 def race(server: RandomServer, agent: str = "auto") -> tuple[Outcome, Outcome]:
-    ours, stock = (serve(server, make_agent(name, parse_arms("serving"))) for name in (agent, "lru"))
+    ours, stock = (
+        serve(server, make_agent(name, parse_arms("serving"))) for name in (agent, "lru")
+    )
     return ours, stock
 
 

@@ -155,13 +155,18 @@ def curves_figure(rows: Sequence[Row]) -> bytes:
             for row in panels[key]:
                 curves[row["agent"], row["run"]][row["steps"]] = row[key]
             axes.axhline(0, color="0.6", linewidth=0.8, zorder=0)
-            lines = {
-                label_of(agent): axes.plot(
-                    list(curve), list(curve.values()), **line_style(agents.index(agent))
-                )[0]
-                for (agent, _), curve in curves.items()
-            }
-            axes.set(xlabel="Steps of training", ylabel=_LEADS[key], xlim=(0, None))
+            # A step of CMA-ES is a whole run, so held-out curves meet on a share of their training.
+            own, lines, is_share = (
+                [*dict.fromkeys(name for name, _ in curves)],
+                {},
+                key == "held_out",
+            )
+            for (agent, _), curve in curves.items():
+                steps = np.array(list(curve)) / (max(*curve, 1) / 100 if is_share else 1)
+                style = line_style(own.index(agent))
+                lines[label_of(agent)] = axes.plot(steps, list(curve.values()), **style)[0]
+            across = "Training, %" if is_share else "Steps of training"
+            axes.set(xlabel=across, ylabel=_LEADS[key], xlim=(0, None))
             axes.xaxis.set_major_formatter(EngFormatter(sep=""))
             axes.legend(lines.values(), lines, loc="upper left", bbox_to_anchor=(1, 1))
         return svg_of(figure)
