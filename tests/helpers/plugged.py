@@ -137,7 +137,7 @@ def assert_all_blocks_are_free(vllm, plugin=None):
         check_integrity(table)
         cached = [block.block_id - 1 for block in free if block.block_hash is not None]
         # A chain in mid copy reaches our table once its copy ends, so a tier changes the order.
-        arranged = sorted if plugin.tier else list
+        arranged = sorted if getattr(plugin, "tier", None) else list
         assert arranged(cached) == arranged(evictable_blocks(table).tolist())
         assert not table.refs.any()
         assert np.count_nonzero(table.content == NONE) == table.counts[EMPTY]
