@@ -166,5 +166,9 @@ def test_refusals_reach_the_clients_and_do_not_trip_the_breaker(servers, tmp_pat
         before = counts()
         assert set(threads.map(call, range(60))) == {(200, False), (429, True)}
         assert np.all(((after := counts()) - before)[:, 1] > 10)  # The breaker opens at ten.
-        assert set(threads.map(call, range(100, 102))) == {(200, False)}
-        assert (counts() - after).tolist() == [[1, 0], [1, 0]]
+        # Two calls at once may go to one replica. An open breaker would outlast all these tries.
+        for first in range(100, 116, 2):
+            assert set(threads.map(call, [first, first + 1])) <= {(200, False), (429, True)}
+            if (started := (counts() - after)[:, 0]).all():
+                break
+        assert started.all()
