@@ -165,7 +165,8 @@ def test_refusals_reach_the_clients_and_do_not_trip_the_breaker(servers, tmp_pat
                 server.complete(f"{length}{options}".rjust(length), 3)
         before = counts()
         assert set(threads.map(call, range(60))) == {(200, False), (429, True)}
-        assert np.all(((after := counts()) - before)[:, 1] > 10)  # The breaker opens at ten.
+        after = counts()
+        assert np.all((after - before)[:, 1] > 10)  # The breaker opens at ten.
         # Two calls at once may go to one replica. An open breaker would outlast all these tries.
         for first in range(100, 116, 2):
             assert set(threads.map(call, [first, first + 1])) <= {(200, False), (429, True)}
