@@ -1,6 +1,5 @@
 """`Admission-v0`, the Gymnasium environment in which an agent picks the request to start."""
 
-import math
 import weakref
 from typing import Any
 
@@ -15,7 +14,7 @@ from wakman.envs.base import ServingEnv, Transition
 from wakman.envs.episodes import Episodes, Traffic
 from wakman.envs.questions import Questions
 from wakman.envs.steering import steered_spec
-from wakman.errors import require_type, unknown
+from wakman.errors import require_type
 from wakman.names import DEFAULT_CACHE_TOKENS
 from wakman.selection.control import LearnedControl, the_rule
 from wakman.traffic import Workload
@@ -114,11 +113,8 @@ class AdmissionEnv(ServingEnv[np.int64]):
             WakmanError: If the action is out of range, or no episode has begun.
         """
         self._check_ready()
-        is_plain = type(action) in (int, np.int64) and 0 <= action <= SLATE
-        if not (is_plain or self.action_space.contains(action)):  # The space's test is slow.
-            raise unknown("action", action, map(str, range(SLATE + 1)))
-        self._is_ready = False
-        question = self._questions.answer(int(action))
+        row, self._is_ready = self._index_in(action, SLATE + 1), False
+        question = self._questions.answer(row)
         self.now, self._is_ready = question.now, True
         reward = self._gain_in_speed()
         return question.observation, reward, False, self._questions.is_over, self._info()
@@ -135,11 +131,5 @@ class AdmissionEnv(ServingEnv[np.int64]):
 
     def _info(self) -> dict[str, Any]:
         question = self._questions.current
-        return {
-            "seconds": self.now,
-            "speed": math.exp(self._log_speed),
-            "cache_tokens": self.engine.config.cache_tokens,
-            "scenario": self.episode.scenario,
-            "action_mask": question.mask,
-            "rules_action": question.rules_action,
-        }
+        actions = {"action_mask": question.mask, "rules_action": question.rules_action}
+        return super()._info() | actions

@@ -1,15 +1,17 @@
 """What the three environments share: their episodes, their engine and their users' speed."""
 
+import math
 from typing import Any, TypeVar
 
 import gymnasium
+import numpy as np
 
 from wakman.arrays import Float32s
 from wakman.engines.base import Engine
 from wakman.engines.settings import EngineSettings, make_engine
 from wakman.engines.speed import Speeds
 from wakman.envs.episodes import Episodes
-from wakman.errors import WakmanError
+from wakman.errors import WakmanError, unknown
 
 SPEED = "speed"
 
@@ -58,6 +60,21 @@ class ServingEnv(gymnasium.Env[Float32s, Action]):
         """Return the change in the logarithm of the episode's speed, since the last call."""
         before, self._log_speed = self._log_speed, self.speeds.log_speed_at(self.now)
         return self._log_speed - before
+
+    def _info(self) -> dict[str, Any]:
+        info = {
+            "seconds": self.now,
+            "cache_tokens": self.engine.config.cache_tokens,
+            "scenario": self.episode.scenario,
+        }
+        return info | {SPEED: math.exp(self._log_speed)} if self.reward == SPEED else info
+
+    def _index_in(self, action: Any, count: int) -> int:
+        """Return an action of a discrete space that has this many."""
+        is_plain = type(action) in (int, np.int64) and 0 <= action < count
+        if not (is_plain or self.action_space.contains(action)):  # The space's test is slow.
+            raise unknown("action", action, map(str, range(count)))
+        return int(action)
 
     def _check_ready(self) -> None:
         if not self._is_ready:

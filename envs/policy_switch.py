@@ -1,6 +1,5 @@
 """`PolicySwitch-v0`, the Gymnasium environment in which an agent switches an engine's policies."""
 
-import math
 from bisect import bisect_left
 from collections.abc import Sequence
 from typing import Any
@@ -311,10 +310,7 @@ class PolicySwitchEnv(ServingEnv[np.int64]):
                     f"{self.run_spec.fleet.replicas} replicas, not {action!r:.200}"
                 )
             return np.asarray(action).tolist()
-        is_plain = type(action) in (int, np.int64) and 0 <= action < len(self.arms)
-        if not (is_plain or self.action_space.contains(action)):  # The space's test is slow.
-            raise unknown("action", action, map(str, range(len(self.arms))))
-        return [int(action)]
+        return [self._index_in(action, len(self.arms))]
 
     def _earned(self) -> float:
         """Return the rewards so far. Outside batched timing, they are still in tokens."""
@@ -331,20 +327,15 @@ class PolicySwitchEnv(ServingEnv[np.int64]):
 
     def _info(self) -> dict[str, Any]:
         prompt_tokens, progress = self._prompt_tokens(), self._progress
-        info = {
-            "seconds": len(self.actions) * self.step_seconds,
+        info = super()._info() | {
             "prompt_tokens": prompt_tokens,
             "hit_tokens": self._tokens["hit_rate"],
             "hit_rate": self._tokens["hit_rate"] / max(prompt_tokens, 1),
             "switches": self._control.switches,
             "lead_tokens": self._tokens["lead"],
             "lead_on_best_tokens": self._tokens["lead_on_best"],
-            "cache_tokens": self.engine.config.cache_tokens,
             "rejected": progress.rejected if self.engine.waiting else self.engine.clients.rejected,
-            "scenario": self.episode.scenario,
         }
-        if self.reward == SPEED:
-            info["speed"] = math.exp(self._log_speed)
         if self.engine.config.tier:
             info["cpu_hit_tokens"] = int(self.engine.cpu_hit_tokens.sum())
         if self.engine.waiting:

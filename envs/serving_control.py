@@ -1,6 +1,5 @@
 """`ServingControl-v0`, the Gymnasium environment in which an agent steers a scheduler."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -121,11 +120,3 @@ class ServingControlEnv(ServingEnv[Float32s]):
         """Return the controller that acts in a server as this network does here."""
         parts = ARMS, LOAD_FEATURES, *network, self.step_seconds
         return LearnedControl(*parts, provenance=provenance)
-
-    def _info(self) -> dict[str, Any]:
-        return {
-            "seconds": self.now,
-            "speed": math.exp(self._log_speed),
-            "cache_tokens": self.engine.config.cache_tokens,
-            "scenario": self.episode.scenario,
-        }
