@@ -16,7 +16,7 @@ from wakman.admission.stats import AdmissionStats
 from wakman.admission_config import AdmissionConfig
 from wakman.arrays import NONE, Int64s
 from wakman.cache.pool import CompiledPool
-from wakman.cache.tier import Tier
+from wakman.cache.tier_handle import Tier
 from wakman.jit import gil_kernel
 from wakman.jit.structs import Struct
 from wakman.names import STEP_TOKENS

@@ -16,6 +16,7 @@ from wakman.jit.prefetch import prefetch
 MAX_USES = 2**30
 """Use counts saturate here, so that they cannot overflow."""
 
+FORGOTTEN, FRESH = range(2)
 _LOOK_AHEAD = 32
 CACHED_ROWS = 16_384
 """A history up to this long stays in the processor's cache, so prefetching would not pay."""
@@ -38,10 +39,9 @@ class History(NamedTuple):
     ghost_slot: Int32s
     buckets: Int32s
     link: Int32s
-    """The next content in the same bucket."""
-    unused: Int32s
-    """A stack of free content ids."""
-    unused_count: Int64s
+    """The next content in the same bucket. For a forgotten id, the one forgotten before it."""
+    unused: Int64s
+    """Two numbers: the id that was forgotten last or NONE, and the first that was never used."""
 
 
 def create(blocks: int, ghosts: int) -> History:
@@ -60,8 +60,7 @@ def create(blocks: int, ghosts: int) -> History:
         ghost_slot=ghost_slot,
         buckets=np.full(buckets, NONE, np.int32),
         link=link,
-        unused=np.arange(ids - 1, -1, -1, dtype=np.int32),
-        unused_count=np.array([ids], np.int64),
+        unused=np.array([NONE, 0], np.int64),
     )
 
 
@@ -97,8 +96,12 @@ def store(history: History, key: int, block: int) -> tuple[int, int]:
     """Count a use. Return the content's id, and the block that already holds it or NONE."""
     content = find(history, key)
     if content == NONE:
-        history.unused_count[0] = top = history.unused_count[0] - 1
-        content, bucket = history.unused[top], _bucket(history, key)
+        content, bucket = history.unused[FORGOTTEN], _bucket(history, key)
+        if content == NONE:
+            content = history.unused[FRESH]
+            history.unused[FRESH] += 1
+        else:
+            history.unused[FORGOTTEN] = history.link[content]
         history.link[content] = history.buckets[bucket]
         history.buckets[bucket] = content
         history.key[content], history.uses[content], history.block[content] = key, 1, block
@@ -119,7 +122,7 @@ def count_use(history: History, content: int) -> None:
 @jitable
 def add_ghosts(history: History, contents: Int32s) -> None:
     """Add contents whose last copy is gone to the ghost list, and forget its oldest."""
-    ghosts, unused = history.ghosts, history.unused_count[0]
+    ghosts, unused = history.ghosts, history.unused[FORGOTTEN]
     slot = history.evictions[0] % len(ghosts)
     for content in contents:
         prefetch(history.key, ghosts[min(slot + _LOOK_AHEAD, len(ghosts) - 1)])
@@ -128,22 +131,21 @@ def add_ghosts(history: History, contents: Int32s) -> None:
         ghosts[slot], history.ghost_slot[content] = content, slot
         slot = slot + 1 if slot + 1 < len(ghosts) else 0
     history.evictions[0] += len(contents)
-    history.unused_count[0] = unused
+    history.unused[FORGOTTEN] = unused
 
 
 @jitable
 def forget_ghosts(history: History) -> None:
     for slot in range(len(history.ghosts)):
         if history.ghosts[slot] != NONE:
-            history.unused_count[0] = _forget(
-                history, history.ghosts[slot], history.unused_count[0]
-            )
+            last = history.unused[FORGOTTEN]
+            history.unused[FORGOTTEN] = _forget(history, history.ghosts[slot], last)
             history.ghosts[slot] = NONE
 
 
 @jitable
 def _forget(history: History, content: int, unused: int) -> int:
-    """Unlink a ghost, push its id onto a stack of `unused` ids, and return the stack's size."""
+    """Unlink a ghost, put its id before the list of `unused` ids, and return it."""
     bucket = _bucket(history, history.key[content])
     ahead = history.buckets[bucket]
     if ahead == content:
@@ -152,5 +154,5 @@ def _forget(history: History, content: int, unused: int) -> int:
         while history.link[ahead] != content:
             ahead = history.link[ahead]
         history.link[ahead] = history.link[content]
-    history.unused[unused] = content
-    return unused + 1
+    history.link[content] = unused
+    return content

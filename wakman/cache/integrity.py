@@ -3,6 +3,7 @@
 import numpy as np
 
 from wakman.arrays import NONE
+from wakman.cache.history import FORGOTTEN, FRESH
 from wakman.cache.table import EMPTY, EVICTABLE, BlockTable
 from wakman.errors import WakmanError
 
@@ -36,9 +37,13 @@ def check_integrity(table: BlockTable) -> None:
     require(history.block[ghosts] == NONE, "no ghost is cached")
     require(history.ghosts[history.ghost_slot[ghosts]] == ghosts, "a ghost knows its slot")
     known = np.concatenate([np.unique(contents), ghosts])
-    ids = np.concatenate([known, history.unused[: history.unused_count[0]]])
+    forgotten, fresh = [], history.unused[FRESH]
+    content = history.unused[FORGOTTEN]
+    while 0 <= content < fresh and len(forgotten) <= fresh:
+        forgotten.append(content)
+        content = history.link[content]
     require(
-        np.array_equal(np.sort(ids), np.arange(len(history.key))),
+        np.array_equal(np.sort(np.concatenate([known, forgotten])), np.arange(fresh)),
         "each content's id is cached, a ghost or unused",
     )
     linked = np.concatenate([history.buckets, history.link[known]])

@@ -8,7 +8,7 @@ from wakman.cache.events import ADMIT, Events, no_events
 from wakman.cache.layout import group_count
 from wakman.cache.pool import PolicyFactory, Pool
 from wakman.cache.table import GHOST_POOLS
-from wakman.cache.tier import Tier
+from wakman.cache.tier_handle import Tier
 from wakman.engines.base import Engine
 from wakman.engines.spec import ReplicaConfig, RunSpec
 from wakman.errors import WakmanError

@@ -1,6 +1,5 @@
 """Prepares events for shadows, by sampling their chains and tying each release to its admission."""
 
-import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -86,14 +85,11 @@ def _fill(
     feed.counts[NUMBER] = earlier.counts[NUMBER] + 1
     feed.counts[EVENTS], feed.counts[CARRIED] = len(records), count
 
-    bits = int(math.log2(stride))
     for index in range(len(records)):
         event, length = records[index], (offsets[index + 1] - offsets[index]) // stride
         feed.records[index] = event
         feed.offsets[index + 1] = feed.offsets[index] + length
-        chain, thinned = hashes[offsets[index] :], feed.hashes[feed.offsets[index] :]
-        for place in range(length):
-            thinned[place] = _rotated(chain[(place + 1) * stride - 1], bits)
+        thin(hashes[offsets[index] :], stride, feed.hashes[feed.offsets[index] :][:length])
         slot = _slot(feed, event["request"])
         own = feed.by_request[slot]
         if own == NONE:  # A release has no owner if its request began before the shadows did.
@@ -120,6 +116,14 @@ def _slot(feed: Feed, request: int) -> int:
 
 
 @jitable
-def _rotated(block_hash: int, bits: int) -> int:
-    """Rename a hash, so that those that a trace numbered in order stay consecutive when thinned."""
-    return (block_hash >> bits & ~(-1 << 63 - bits << 1)) | block_hash << 63 - bits << 1
+def thin(chain: Int64s, stride: int, out: Int64s) -> None:
+    """Fill `out` with every `stride`-th hash of a chain.
+
+    Each hash is rotated, so that those that a trace numbered in order stay consecutive.
+    """
+    bits = 0
+    while stride >> bits + 1:
+        bits += 1
+    for place in range(len(out)):
+        kept = chain[(place + 1) * stride - 1]
+        out[place] = (kept >> bits & ~(-1 << 63 - bits << 1)) | kept << 63 - bits << 1

@@ -23,7 +23,8 @@ from wakman.cache.pool import CompiledPool, Pool
 from wakman.cache.request_blocks import REQUEST_BLOCKS
 from wakman.cache.specs import blocks_for
 from wakman.cache.table import BlockTable
-from wakman.cache.tier import CompiledTier, Tier
+from wakman.cache.tier import CompiledTier
+from wakman.cache.tier_handle import Tier
 from wakman.errors import InterruptedRunError
 from wakman.jit import jitable, kernel, subroutine
 from wakman.jit.structs import Struct

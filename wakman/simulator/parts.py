@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from wakman.admission.gate_handle import Gate
 from wakman.cache.pool import PolicyFactory, Pool
-from wakman.cache.tier import Tier
+from wakman.cache.tier_handle import Tier
 from wakman.errors import WakmanError
 from wakman.policies.registry import Arm
 

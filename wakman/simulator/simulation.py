@@ -11,7 +11,7 @@ from wakman.admission.gate import CompiledGate
 from wakman.admission_config import AdmissionConfig
 from wakman.arrays import NONE, Floats, Int64s, Records
 from wakman.cache.indexed_heap import IndexedHeap
-from wakman.cache.tier import Tier
+from wakman.cache.tier_handle import Tier
 from wakman.jit import jitable, kernel
 from wakman.jit.ahead import compile_elsewhere, wait_for
 from wakman.jit.structs import Struct, idle, struct_at

@@ -19,7 +19,7 @@ from wakman.admission_config import AdmissionConfig
 from wakman.arrays import NONE
 from wakman.cache.events import ADMIT, PREEMPT
 from wakman.cache.pool import CompiledPool
-from wakman.cache.tier import Tier
+from wakman.cache.tier_handle import Tier
 from wakman.jit import gil_kernel
 from wakman.jit.structs import Struct
 from wakman.traffic.recording.tenants import NO_TENANT

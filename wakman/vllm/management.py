@@ -10,7 +10,8 @@ from wakman.admission.readings import waits_in
 from wakman.admission.stats import AdmissionStats
 from wakman.admission_config import AdmissionConfig, hold_in_words
 from wakman.arrays import Floats, Int64s, Records
-from wakman.cache.tier import NO_TIER, Tier, TierShape
+from wakman.cache.tier import NO_TIER, TierShape
+from wakman.cache.tier_handle import Tier
 from wakman.control.log import describe, logger, wall_time
 from wakman.control.registry import Registry
 from wakman.errors import WakmanError

@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any
 
 from wakman.admission_config import admission_of
-from wakman.cache.tier import Tier
+from wakman.cache.tier_handle import Tier
 from wakman.control.controller import Decision, OperatorCommand
 from wakman.control.live_settings import LIVE_KEYS, LiveSettings
 from wakman.control.log import describe, logger

@@ -12,7 +12,7 @@ import numpy as np
 
 from wakman.cache.events import FINISH
 from wakman.cache.pool import PolicyFactory
-from wakman.cache.tier import Tier, TierPrompt
+from wakman.cache.tier_handle import Tier, TierPrompt
 from wakman.policies.lru import Lru
 from wakman.vllm.blocks import GROUP_BYTES
 from wakman.vllm.internals import tier_policy_of

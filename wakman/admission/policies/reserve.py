@@ -10,6 +10,7 @@ is due. That share sets the pace. It also starts cold requests early, one by one
 not fall due in a burst that flushes the pool.
 """
 
+import math
 from typing import Any
 
 import numpy as np
@@ -152,7 +153,7 @@ class Reserve(CompiledAdmissionPolicy):
         for request in waiting:
             if not self._is_prompt(request, server, 1.0):
                 time_left, work = request["due"] - server.now, seconds_of(request, server)
-                place = int((_BINS - 1) * np.sqrt(time_left / longest))
+                place = int((_BINS - 1) * math.sqrt(time_left / longest))
                 self.work[place] += work
                 self.time_left[place] = max(self.time_left[place], time_left)
                 share = max(share, (ahead + work) / time_left)

@@ -34,6 +34,7 @@ _STRETCH_SECONDS = 300.0
 _STANDING_REQUESTS, _STANDING_SECONDS, _STANDING_WAIT = 30, 10.0, 2.0
 _FEWEST_REQUESTS, _LEAST_SHARE = 5, 0.01
 _MAX_STEPS = 20_000
+_LONGEST_QUEUE = 10_000  # A policy reads the whole queue for each choice, so a longer one is slow.
 
 
 class ServerSetup(NamedTuple):
@@ -46,6 +47,8 @@ class ServerSetup(NamedTuple):
     cost_error: float = 0.0
     is_managed: bool = True
     """A model that wakman leaves stock has no other way to run."""
+    is_exact: bool = False
+    """Whether to compare the ways on the whole log, however long its queue grows."""
 
 
 def backlog_of(sent: Floats, started: Floats, requests: int = _STANDING_REQUESTS) -> Backlog | None:
@@ -118,7 +121,7 @@ def check_load(replicas: Sequence[ReplicaTrace], found: Survey, server: ServerSe
     )
     stock = trial.run(LRU)
     if check.backlog:
-        return replace(check, served=_ways(trial, stock, server.is_managed))
+        return _with_ways(check, trial, stock, server)
     # A few users who wait make no long queue, even where the log's pace is out of reach.
     requests = _FEWEST_REQUESTS if check.outruns_costs else _STANDING_REQUESTS
     backlog = _simulated_backlog(stock, requests)
@@ -149,7 +152,7 @@ def check_load(replicas: Sequence[ReplicaTrace], found: Survey, server: ServerSe
         alone = [name for name in unknowns if overturned(name)]
         check = replace(check, depends_on=tuple(alone or unknowns))
     queuing = (trial, stock) if backlog else other_case
-    return replace(check, served=_ways(*queuing, server.is_managed)) if queuing else check
+    return _with_ways(check, *queuing, server) if queuing else check
 
 
 class _Trial(NamedTuple):
@@ -167,12 +170,24 @@ class _Trial(NamedTuple):
         return engine
 
 
-def _ways(trial: _Trial, stock: SimEngine, is_managed: bool) -> dict[str, Served]:
+def _with_ways(check: LoadCheck, trial: _Trial, stock: SimEngine, server: ServerSetup) -> LoadCheck:
+    """Add what users get from each way to run the server."""
+    if not server.is_exact and (end := _time_of_longest_queue(stock)) < trial.trace.arrival[-1]:
+        trial = trial._replace(trace=trial.trace.select(trial.trace.arrival <= end))
+        check, stock = replace(check, served_seconds=end - trial.trace.arrival[0]), trial.run(LRU)
     engines, step = {STOCK: stock}, max(STEP_SECONDS, stock.now / _MAX_STEPS)
-    if is_managed:
+    if server.is_managed:
         engines[EVICTION] = trial.run(Auto(step_seconds=step))
         engines[ADMISSION] = trial.run(Auto("serving", step_seconds=step))
-    return {way: _served(engine) for way, engine in engines.items()}
+    return replace(check, served={way: _served(engine) for way, engine in engines.items()})
+
+
+def _time_of_longest_queue(engine: SimEngine) -> float:
+    """Return when more requests first waited than a comparison can afford, or infinity."""
+    assert engine.waiting
+    progress = engine.waiting.progress[engine.waiting.fits]
+    sent, admitted = np.sort(progress["sent"])[_LONGEST_QUEUE:], np.sort(progress["admitted"])
+    return float(sent[sent < admitted[: len(sent)]].min(initial=np.inf))
 
 
 def _served(engine: SimEngine) -> Served:

@@ -81,6 +81,8 @@ class LoadCheck:
     """With these unknowns the other way, the simulation would end the other way."""
     served: Mapping[str, Served] = field(default_factory=dict)
     """The ways to run the server are simulated where there are costs, and a case with a backlog."""
+    served_seconds: float | None = None
+    """Where a queue grows without end, the ways are compared on this much of the log's start."""
 
     @property
     def admission_helps(self) -> bool:

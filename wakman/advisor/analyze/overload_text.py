@@ -147,6 +147,8 @@ class OverloadText:
         header = ["", "turns a minute", f"within {Slo.ttft:g} s", "hit rate"]
         header += ["median", "p90", "p99", "longest"]
         title = "Simulated times to first token, for users who wait for their replies"
+        if self.check.served_seconds is not None:
+            title += f", in the log's first {duration(self.check.served_seconds)}"
         title += ", if it is overloaded" * bool(self.check.depends_on)
         return Table(header, rows, title) if rows else None
 

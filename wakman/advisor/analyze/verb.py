@@ -151,7 +151,8 @@ def _load(
     first, obstacle = traffic.replicas[0], plan.reason if plan else ""
     if open_clock(traffic) or (first.cache_tokens and first.hit_tokens is None):
         return None
-    server = ServerSetup(pools, settings.cache.layout(), settings.timing, is_managed=not obstacle)
+    server = ServerSetup(pools, settings.cache.layout(), settings.timing)
+    server = server._replace(is_managed=not obstacle, is_exact=settings.exact)
     if costs:
         server = server._replace(costs=costs.costs, cost_error=costs.margin)
     return OverloadText(
