@@ -178,7 +178,7 @@ def test_a_full_queue_sheds_whole_requests_and_pauses_the_guard(vllm, monkeypatc
         for tokens in pairs(clock, plugin, 60):
             serve(vllm, tokens)
         status = command(plugin)
-        assert not plugin.worker.control.controller.savings.shadow.pools[0].table.refs.any()
+        assert not plugin.worker.control.controller.stock.shadows.pools[0].table.refs.any()
     assert (status["shed_requests"], status["requests"]) == (40, 288)
     assert (status["policy"], status["guard"]["state"]) == ("newest_first", "paused")
     recording = read_recording(tmp_path / "r")

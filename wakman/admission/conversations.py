@@ -165,6 +165,7 @@ class Conversations:
         self.returning = self.returning_blocks = self.gauge_blocks = 0.0
         self.counted_at, self.stamp = now, self.stamp + 1
         self.pausing_count = self.recent_blocks = 0
+        counted_key = NO_KEY  # Most conversations share a prefix with the one before them.
         for serial in earlier:
             if not self.forecasts.is_awaited(serial):
                 continue
@@ -173,17 +174,19 @@ class Conversations:
                 turn["chance"] = turn["gauge_chance"] = turn["is_recent"] = 0
                 continue
             self._count(serial, now)
-            last = cached_block(table, turn["prefix_key"], 0) if turn["prefix"] else NONE
+            if not turn["prefix"] or turn["prefix_key"] == counted_key:
+                continue
+            counted_key = turn["prefix_key"]
+            last = cached_block(table, counted_key, 0)
             if last != NONE and not table.refs[last] and self.stamps[last] != self.stamp:
                 self.stamps[last], shared = self.stamp, turn["prefix"] * pool.groups.full_lanes
                 self.returning_blocks += turn["chance"] * shared
                 self.gauge_blocks += turn["gauge_chance"] * shared
 
-    @subroutine
     def _count(self, serial: int, now: float) -> None:
         turn = self.last_turns[self.forecasts.row_of(serial)]
-        turn["chance"] = self.forecasts.chance(serial, now, self.seconds)
-        turn["gauge_chance"] = self.forecasts.chance(serial, now, GAUGE_SECONDS)
+        chances = self.forecasts.chances(serial, now, self.seconds, GAUGE_SECONDS)
+        turn["chance"], turn["gauge_chance"] = chances
         turn["is_recent"] = now - self.forecasts.began[self.forecasts.row_of(serial)] < self.seconds
         self._add(turn, 1)
         self.pausing[self.pausing_count] = serial

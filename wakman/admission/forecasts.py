@@ -59,11 +59,13 @@ class Forecasts:
         self.lasted[row] = now - self.began[row]
         return self.lasted[row]
 
-    def chance(self, serial: int, now: float, seconds: float) -> float:
-        """Return the chance that a pause which has lasted until now ends within these seconds."""
+    def chances(self, serial: int, now: float, near: float, far: float) -> tuple[float, float]:
+        """Return the chances that a pause which has lasted until now ends within two horizons."""
         row = self.row_of(serial)
         age = now - self.began[row]
-        return 1 - self._survival(row, age + seconds) / max(self._survival(row, age), 1e-30)
+        lasting = max(self._survival(row, age), 1e-30)
+        ends = self._survival(row, age + near), self._survival(row, age + far)
+        return 1 - ends[0] / lasting, 1 - ends[1] / lasting
 
     def _survival(self, row: int, age: float) -> float:
         place, survival = _bin(age), self.survival[row]

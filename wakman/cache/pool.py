@@ -162,6 +162,11 @@ class Pool:
         self._bound, self._kept, self._factory = bound, kept, policy
         self.run(_start, self.struct, tables.evictable_blocks(self.table), float(now))
 
+    def drop_spares(self) -> None:
+        """Free the memory of the policies that do not govern, and would start anew in any case."""
+        kept = self._kept.items()
+        self._kept = {key: own for key, own in kept if own is self._bound or own.policy.resumes}
+
     def discard(self, blocks: Int32s) -> None:
         """Drop contents that no policy chose, in time that grows with their number alone."""
         cached = np.unique(blocks[self.table.content[blocks] != NONE])

@@ -21,6 +21,7 @@ from wakman.control.guard import Guard
 from wakman.control.hold_guard import HoldGuard
 from wakman.control.samples import Notes
 from wakman.control.savings import Savings
+from wakman.control.stock_shadow import StockShadow
 from wakman.errors import WakmanError
 from wakman.jit.user_code import is_library
 from wakman.policies.registry import LRU, Arm, evictions_of, listens
@@ -129,6 +130,10 @@ class Controller:
         self._ample_blocks, self._model = ample_blocks, model
         self._tier_blocks = tier.blocks if tier and tier.is_governed else 0
         self._command, self.monitor = command, self._new_monitor(command.selector)
+        self.stock: StockShadow | None = None
+        """None if nothing is compared with stock, or if the monitor's LRU shadows are as good."""
+        if is_compared and not self._monitors_stock(tier):
+            self.stock = StockShadow(shape, tier.blocks if tier else 0)
         self._governing: Arm | None = None
         self._steps = self._quiet_steps = 0
         self._begin()
@@ -214,15 +219,22 @@ class Controller:
     def clear_shadows(self) -> None:
         """Follow a reset of the live pool."""
         self.monitor.shadows.clear(self.now)
-        if self.savings:
-            self.savings.shadow.clear(self.now)
+        if self.stock:
+            self.stock.shadows.clear(self.now)
 
     def clear_tier_shadows(self) -> None:
         """Follow a reset of the live CPU tier."""
         for shadow in self.monitor.tier_shadows:
             shadow.clear(self.now)
-        if self.savings:
-            self.savings.clear_tier(self.now)
+        if self.stock and self.stock.tier:
+            self.stock.tier.clear(self.now)
+
+    def _monitors_stock(self, tier: TierShape | None) -> bool:
+        """Tell whether the monitor has stock's very pool and tier. A server may replace it."""
+        table = self.monitor.shadows.pools[0].table
+        is_whole = (table.capacity, table.block_size) == self._shape[:2]
+        is_whole &= self._tier_blocks == (tier.blocks if tier else 0)
+        return is_whole and self._command.selector.reads_features and not self._accounts
 
     def _new_monitor(self, selector: Selector) -> Monitor:
         sizes = (self._shape.cache_tokens, self._shape.block_size, selector.shadow_tokens)
@@ -287,7 +299,11 @@ class Controller:
             self._quiet_steps = -1
         if self.savings and ((notes := source.notes()) or len(events.records)):
             self.guard.follow(events.records)
-            self.guard.note(*self.savings.count(events, by_arm, notes, source.loads))
+            if self.stock:
+                stock = self.stock.follow(events, notes.progress if notes else events)
+            else:
+                stock = self.monitor.under_lru()
+            self.guard.note(*self.savings.count(events, stock, by_arm, notes, source.loads))
 
     def _judge(self) -> None:
         if not self.guard.patience:

@@ -1,12 +1,12 @@
 """The guard: it holds a pool to LRU for a while, when its hit rate stays behind a shadow LRU's."""
 
 import math
-
-import numpy as np
+from operator import mul
 
 from wakman.arrays import Floats, Records
 from wakman.cache.events import ADMIT
 from wakman.errors import check_patience
+from wakman.jit import gil_kernel
 from wakman.names import GUARD_SECONDS
 from wakman.selection.forgetting import POOLS, half_lives
 
@@ -14,6 +14,7 @@ _MARGIN = 0.005
 _STANDARD_ERRORS = 2
 _FIRST_HOLD, _LONGEST_HOLD = 5, 60  # These are in units of the patience.
 _PERIODS_A_PATIENCE = 4
+_NO_EVIDENCE = (0.0, 0.0, 0.0)  # The sums of leads, of their squares and of prompt tokens.
 
 
 class Guard:
@@ -47,12 +48,12 @@ class Guard:
     def stand_by(self) -> None:
         """Forget the evidence so far."""
         self._lead = self._variance = self._prompt_tokens = 0.0
-        self._new = np.zeros(3)
+        self._new = _NO_EVIDENCE
         self._behind_since: float | None = None
 
     def next_time(self, quiet_until: float) -> float:
         """Return when `judge` is next due, given that no request comes before `quiet_until`."""
-        if self.patience and not self._new.any():
+        if self.patience and self._new == _NO_EVIDENCE:
             period = max(self.patience / _PERIODS_A_PATIENCE, math.ulp(1.0))
             end = (
                 quiet_until - math.fmod(quiet_until, period) + period
@@ -64,20 +65,20 @@ class Guard:
 
     def note(self, leads: Floats, prompt_tokens: float) -> None:
         """`leads` has each new request's hit tokens, less those that it got in the shadow."""
-        self._new += np.array([leads.sum(), leads @ leads, prompt_tokens])
+        (lead, variance, tokens), each = self._new, leads.tolist()
+        self._new = lead + sum(each), variance + sum(map(mul, each, each)), tokens + prompt_tokens
 
     def follow(self, records: Records) -> None:
         """Count the traffic of these events."""
         if self._follows_traffic:
-            admitted = records["kind"] == ADMIT
-            missed = int(records["prompt_tokens"] @ admitted - records["hit_tokens"].sum())
-            self._requests += int(admitted.sum())
+            requests, missed = _count_misses(records)
+            self._requests += requests
             self._missed += missed
             self._to_miss -= missed
 
     def judge(self, now: float) -> bool:
         """Weigh the evidence, if that is due. Return whether a hold begins."""
-        if now < self._due or not self._new.any():
+        if now < self._due or self._new == _NO_EVIDENCE:
             return False
         seconds, missed = now - self._judged, max(self._missed, 0)
         by_traffic = half_lives(self._requests, missed, self._pool_tokens)
@@ -85,8 +86,7 @@ class Guard:
         self._judged, self._requests, self._missed = now, 0, 0
         self._recent_seconds = kept * self._recent_seconds + seconds
         self._recent_missed = kept * self._recent_missed + missed
-        lead, variance, prompt_tokens = self._new.tolist()
-        self._new[:] = 0
+        (lead, variance, prompt_tokens), self._new = self._new, _NO_EVIDENCE
         self._lead = kept * self._lead + lead
         self._variance = kept**2 * self._variance + variance
         self._prompt_tokens = kept * self._prompt_tokens + prompt_tokens
@@ -116,3 +116,13 @@ class Guard:
         )
         self.trips += 1
         self.stand_by()
+
+
+@gil_kernel
+def _count_misses(records: Records) -> tuple[int, int]:
+    """Return how many requests these events admit, and the prompt tokens that those miss."""
+    requests = missed = 0
+    for event in records:
+        requests += event["kind"] == ADMIT
+        missed += event["prompt_tokens"] * (event["kind"] == ADMIT) - event["hit_tokens"]
+    return requests, missed

@@ -7,31 +7,21 @@ from typing import Any
 import numpy as np
 
 from wakman.arrays import Floats, Int64s, Records
-from wakman.cache.events import ADMIT, PROGRESS, Events
-from wakman.cache.pool import Pool
+from wakman.cache.events import ADMIT, Events
 from wakman.cache.size import Shape
 from wakman.control.breakdown import Breakdown
 from wakman.control.prefill_account import PrefillAccount
 from wakman.control.samples import Notes
-from wakman.policies.lru import Lru
-from wakman.selection.feed import Feeder
-from wakman.selection.shadow import Shadows
-from wakman.selection.tier_shadow import TierShadow
 
 
 class Savings:
-    """Its LRU shadow keeps every hash. A thinned one rounds hits down, which would flatter us.
-
-    Stock has a CPU tier of `cpu_blocks` too. None stands for one that we cannot model.
-    """
+    """The sums, where stock has a CPU tier of `cpu_blocks` too, or with None an unknown one."""
 
     def __init__(
         self, shape: Shape, breakdown: Breakdown | None = None, cpu_blocks: int | None = 0
     ) -> None:
-        self._tier = TierShadow(shape._replace(capacity=cpu_blocks)) if cpu_blocks else None
-        pool = Pool(shape.capacity, shape.block_size, Lru, 0, shape.layout)
-        self.shadow = Shadows(pool, tiers=[self._tier.tier] if self._tier else [])
-        self._feeder, self._breakdown = Feeder(), breakdown
+        self._tier = shape._replace(capacity=cpu_blocks) if cpu_blocks else None
+        self._breakdown = breakdown
         self._prompt_tokens = self._hit_tokens = self._lru_hit_tokens = 0
         self._by_arm: dict[str, Counter[str]] = {}
         self.prefill: PrefillAccount | None = None
@@ -42,20 +32,20 @@ class Savings:
     def count(
         self,
         events: Events,
+        stock: tuple[Int64s, Int64s],
         lookups: Mapping[str, Records],
         notes: Notes | None,
         loads_of: Callable[[Events], Int64s],
     ) -> tuple[Floats, int]:
-        """Count the comparable admissions. Return their leads on stock, in both tiers together,
-        and their prompt tokens."""
-        comparable, progress = (notes.comparable, notes.progress) if notes else (True, events)
+        """Count the comparable admissions, given the hits and the loads that `stock` has for them.
+
+        Return their leads on stock, in both tiers together, and their prompt tokens.
+        """
+        comparable, (lru_hits, lru_loads) = notes.comparable if notes else True, stock
         counted = comparable & (events.records["kind"] == ADMIT)
-        lru_hits = self.shadow.follow(self._feeder.feed(progress))["hit_tokens"][0]
-        lru_hits = lru_hits[progress.records["kind"] != PROGRESS]
-        loads = lru_loads = np.zeros_like(lru_hits)
+        loads = lru_loads
         if self._tier:
-            loads = loads_of(events) * counted
-            lru_loads = self._tier.follow(events, lru_hits) * counted
+            loads, lru_loads = loads_of(events) * counted, lru_loads * counted
             self._loaded_tokens += int(loads.sum())
             self._lru_loaded_tokens += int(lru_loads.sum())
         lru_hits = lru_hits * comparable
@@ -82,10 +72,6 @@ class Savings:
             leads = np.bincount(np.unique(events.records["request"], return_inverse=True)[1], leads)
         return leads, prompt_tokens
 
-    def clear_tier(self, now: float) -> None:
-        if self._tier:
-            self._tier.clear(now)
-
     def report(self) -> dict[str, Any]:
         hits, loads = (
             self._hit_tokens - self._lru_hit_tokens,
@@ -97,7 +83,7 @@ class Savings:
             "loaded_tokens_saved": loads if self._is_known else None,
             "cpu_tier": self._tier
             and {
-                "tokens": self._tier.tokens,
+                "tokens": self._tier.cache_tokens,
                 "hit_tokens": self._loaded_tokens,
                 "lru_hit_tokens": self._lru_loaded_tokens,
             },

@@ -15,6 +15,7 @@ last, so an untrained model ranks as LRU does.
 """
 
 import math
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -60,8 +61,7 @@ class HazardModel:
     def __init__(self, rows: int) -> None:
         self.embeddings = aligned_zeros((rows, _WIDTH), np.float32)
         """A row has the inputs of the hidden layer, and then direct terms of the outputs."""
-        shape = (rows, _HIDDEN)
-        self.embeddings[:, :_HIDDEN] = np.random.default_rng(0).normal(0, 0.03, shape)
+        self.embeddings[:, :_HIDDEN] = _first_weights(rows)
         self.outputs = aligned_zeros((_HIDDEN, _KNOTS), np.float32)
         self.outputs_by_knot = aligned_zeros((_KNOTS, _HIDDEN), np.float32)
         """The same weights transposed, so that both passes read whole rows."""
@@ -201,6 +201,11 @@ class HazardModel:
     def _rate(self, row: int, squared: np.float32, base: float) -> np.float32:
         self.squared_gradients[row] = _DECAY * self.squared_gradients[row] + squared
         return np.float32(base / lanes.sqrt(self.squared_gradients[row] + 1))
+
+
+@cache
+def _first_weights(rows: int) -> Float32s:
+    return np.random.default_rng(0).normal(0, 0.03, (rows, _HIDDEN)).astype(np.float32)
 
 
 @jitable

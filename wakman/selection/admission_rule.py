@@ -25,6 +25,7 @@ class AdmissionRule:
     def __init__(self, choices: Sequence[Admission | None]) -> None:
         self.choices = tuple(choices)
         self._horizons = {choice: _horizon_of(choice) for choice in choices}
+        self._in_order = [self._horizons[choice] for choice in choices]
 
     def best(self, pressure: Pressure, current: Admission | None) -> tuple[Admission | None, str]:
         distances, reason = self.distances(pressure, current)
@@ -38,12 +39,13 @@ class AdmissionRule:
         # With no evidence yet, assume a crowd. That is safe, since an empty pool holds nothing.
         is_crowded = demand > _CROWDED_DEMAND or wait > _CROWDED_WAIT or not refill
         wanted = horizon_for(pressure)
+        held = self._horizons.get(current)
 
-        def distance_of(choice: Admission | None) -> float:
-            if not (is_crowded and (horizon := self._horizons[choice])):
+        def distance_of(choice: Admission | None, horizon: float | None) -> float:
+            if not (is_crowded and horizon):
                 return _OTHER if choice else _STOCK * is_crowded
             distance = abs(math.log(max(wanted, _ORDER_ALONE) / horizon))
-            return distance - _HYSTERESIS * (horizon == self._horizons.get(current))
+            return distance - _HYSTERESIS * (horizon == held)
 
         reason = (
             f"requests need {demand:.0%} of the pool and wait {wait:.1f} s, "
@@ -51,7 +53,7 @@ class AdmissionRule:
             if refill
             else "no load has been measured yet, and an empty pool holds no request back"
         )
-        return list(map(distance_of, self.choices)), reason
+        return list(map(distance_of, self.choices, self._in_order)), reason
 
 
 def horizon_for(pressure: Pressure) -> float:

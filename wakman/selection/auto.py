@@ -57,10 +57,9 @@ class Auto(Selector):
         current = self.arms[monitor.arm or 0].admission
         distances, reason = self._rule.distances(monitor.pressure, current)
         eviction = self.arms[leader].eviction
-        best = min(
-            range(len(self.arms)),
-            key=lambda at: (distances[at], self.arms[at].eviction != eviction),
-        )
+        least = min(distances)
+        nearest = (at for at, distance in enumerate(distances) if distance == least)
+        best = min(nearest, key=lambda at: self.arms[at].eviction != eviction)
         if self.arms[best].admission != self.arms[leader].admission:
             self.reason = reason
         return best

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from wakman.admission_config import AdmissionConfig
-from wakman.arrays import NONE, Float32s, Floats, Records
+from wakman.arrays import NONE, Float32s, Floats, Int64s, Records
 from wakman.cache.events import Events
 from wakman.cache.layout import FULL, Layout, group_count
 from wakman.cache.pool import Pool
@@ -54,9 +54,9 @@ class Evidence(NamedTuple):
             The hit rate of `arm` less that of `over`, as a share of prompt tokens, and the standard
             error of that difference.
         """
-        products, prompts = self.products, max(self.prompt_tokens, 1.0)
-        variance = products[arm, arm] + products[over, over] - 2 * products[arm, over]
-        return (self.hits[arm] - self.hits[over]) / prompts, math.sqrt(max(variance, 0)) / prompts
+        hits, product, prompts = self.hits.item, self.products.item, max(self.prompt_tokens, 1.0)
+        variance = product(arm, arm) + product(over, over) - 2 * product(arm, over)
+        return (hits(arm) - hits(over)) / prompts, math.sqrt(max(variance, 0)) / prompts
 
 
 class EngineModel(NamedTuple):
@@ -125,7 +125,8 @@ class Monitor:
             *(Pool(blocks, block_size * stride, arm, layout=layout) for arm in shadowed),
             tiers=[each.tier for each in self.tier_shadows],
         )
-        self._no_lookups = np.empty((len(shadowed), 0), LOOKUP)
+        self._no_lookups = self._lookups = np.empty((len(shadowed), 0), LOOKUP)
+        self._lru_loads = np.zeros(0, np.int64)
         self._shadow_of = np.array([shadowed.index(arm.eviction) for arm in arms])
         self._step = np.zeros(TOTALS + len(arms))
         self._sums = np.zeros((len(_WINDOWS), len(self._step)))
@@ -146,13 +147,14 @@ class Monitor:
         """Take in some of the current step. Return the lookup results of each of `shadow_names`."""
         lookups = self._no_lookups
         if len(events.records):
-            lookups = self.shadows.follow(self._feeder.feed(events))
+            lookups = self._lookups = self.shadows.follow(self._feeder.feed(events))
             features.add_up(events.records, lookups[0], group_count(self.layout), self._step)
             products = self._step_products
             if self.tier_shadows:
                 both = lookups.copy()
                 for shadow, hits in zip(self.tier_shadows, both["hit_tokens"], strict=True):
                     hits[:] += shadow.follow(events, hits)
+                self._lru_loads = both["hit_tokens"][0] - lookups["hit_tokens"][0]
                 features.add_hits(both, self._shadow_of, self._step_both, products)
                 products = np.zeros_like(products)  # Only the evidence has a use for products.
             features.add_hits(lookups, self._shadow_of, self._step, products)
@@ -162,6 +164,11 @@ class Monitor:
                 raise WakmanError(f"the feature {name} must return two finite numbers")
             self._step_added[2 * index : 2 * index + 2] += sums
         return lookups
+
+    def under_lru(self) -> tuple[Int64s, Int64s]:
+        """Return the hits and the loads in the LRU shadows, for each of the last events."""
+        hits = self._lookups["hit_tokens"][0]
+        return hits, self._lru_loads if self.tier_shadows else np.zeros(len(hits), np.int64)
 
     def end_step(self, now: float, arm: int | None) -> tuple[Totals, list[float]]:
         """Close a step that `arm` governed. Return its sums, and the hits of each arm's shadow."""
@@ -208,7 +215,7 @@ class Monitor:
         index = _WINDOWS[window]
         hits = (self._sums_both if self.tier_shadows else self._sums)[index, TOTALS:].copy()
         products = self._products[index].copy().reshape(len(self.arms), -1)
-        return Evidence(self._sums[index, _PROMPT_TOKENS], hits, products)
+        return Evidence(self._sums.item(index, _PROMPT_TOKENS), hits, products)
 
     def totals(self) -> Totals:
         """Return the sums of the fast window, as of the last step's end."""

@@ -98,7 +98,6 @@ class TierShadow:
     def __init__(self, shape: Shape, policy: PolicyFactory = Lru, stride: int = 1) -> None:
         size, self._stride = shape.block_size * stride, stride
         self.tier = Tier(shape.capacity // stride, size, Lru, policy, shape.layout)
-        self.tokens = shape.cache_tokens
         holders, counts = np.zeros(_MAX_HOLDERS, _HOLDER), np.zeros(3, np.int64)
         self._prompts: Any = Struct(
             _Prompts(holders, counts, np.empty(0, np.int64), np.empty(0, np.int32))

@@ -32,6 +32,7 @@ class PacedReplica(Replica):
         self.queues = Queues(len(requests.records), 2)
         self.decoding = IndexedHeap(len(requests.records))
         """The running requests, by the time at which each next needs a block, or finishes."""
+        self.decoding.places = requests.heap_places
 
     def submit(self, id_: int, now: float) -> None:
         self.now = now

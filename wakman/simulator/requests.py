@@ -28,6 +28,7 @@ REQUEST = np.dtype(
         ("priority", np.int64),
         ("rank", np.float64),  # That of its priority among the trace's, which a float keeps exact.
         ("arrival", np.int64),  # Batched, its last attempt's place in the order of arrival.
+        ("heap", np.int64),  # Batched, which of its replica's heaps it waits in, or 0 for none.
     ]
 )
 
@@ -39,6 +40,8 @@ class Requests(NamedTuple):
     chains: Int32s
     """The blocks that those records refer to."""
     tier_chains: Int32s
+    heap_places: Int32s
+    """A request is in one heap of one replica at a time, so all of those can share this."""
     prefill_seconds: float
     by_priority: bool
     """Whether a batched replica serves as under vLLM's `--scheduling-policy priority`."""
@@ -63,6 +66,5 @@ def requests_of(trace: Trace, timing: Timing, lanes: int, has_tier: bool = False
         width = len(trace.hashes) + len(trace)
     chains = np.empty(lanes * width, np.int32)
     tier_chains = np.full(has_tier * lanes * width, NONE, np.int32)
-    return Requests(
-        records, blocks_of, trace.hashes, chains, tier_chains, prefill_seconds, by_priority
-    )
+    arrays = records, blocks_of, trace.hashes, chains, tier_chains, np.empty(len(trace), np.int32)
+    return Requests(*arrays, prefill_seconds, by_priority)

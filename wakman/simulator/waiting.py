@@ -4,8 +4,6 @@ First come, first served, a preempted request goes to the very front. By priorit
 has its place by its priority and then by its arrival, and a preempted one goes back to that place.
 """
 
-import numpy as np
-
 from wakman.cache.indexed_heap import IndexedHeap
 from wakman.jit import jitable, subroutine
 from wakman.simulator.requests import Requests
@@ -17,10 +15,11 @@ class WaitingRequests:
     def __init__(self, requests: Requests) -> None:
         self.requests, ids = requests, len(requests.records)
         self.new, self.preempted = IndexedHeap(ids), IndexedHeap(ids)
-        self.heap_of, self.count, self.pushes = np.zeros(ids, np.int8), 0, 0
+        self.new.places = self.preempted.places = requests.heap_places
+        self.count = self.pushes = 0
 
     def has(self, id_: int) -> bool:
-        return self.heap_of[id_] != _AWAY
+        return self.requests.records[id_]["heap"] != _AWAY
 
     @subroutine
     def add(self, id_: int, is_preempted: bool) -> None:
@@ -29,13 +28,14 @@ class WaitingRequests:
         if not is_preempted:
             record["arrival"] = self.pushes
         tie = -self.pushes if is_preempted and not self.requests.by_priority else record["arrival"]
-        self.heap_of[id_] = _PREEMPTED if is_preempted else _NEW
+        record["heap"] = _PREEMPTED if is_preempted else _NEW
         (self.preempted if is_preempted else self.new).push(id_, record["rank"], tie)
 
     @subroutine
     def remove(self, id_: int) -> None:
-        (self.preempted if self.heap_of[id_] == _PREEMPTED else self.new).remove(id_)
-        self.heap_of[id_], self.count = _AWAY, self.count - 1
+        record = self.requests.records[id_]
+        (self.preempted if record["heap"] == _PREEMPTED else self.new).remove(id_)
+        record["heap"], self.count = _AWAY, self.count - 1
 
     def front(self, resumes_first: bool) -> int:
         """Return the first id. With `resumes_first`, the preempted lead their own priority."""

@@ -58,7 +58,9 @@ class Costs(NamedTuple):
 
     def floor(self, tokens: int) -> float:
         """Return the time of a step with this many tokens, without attention."""
-        reading = self.weights + self.experts * (1.0 - (1.0 - self.expert_share) ** float(tokens))
+        reading = self.weights
+        if self.experts:
+            reading += self.experts * (1.0 - (1.0 - self.expert_share) ** float(tokens))
         longer = max(reading, self.per_token * tokens)
         if self.contention and longer:
             ratio = min(reading, self.per_token * tokens) / longer

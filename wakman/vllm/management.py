@@ -73,8 +73,10 @@ class Management:
             pinned = LRU if keeps_lru(scheduler.vllm_config) else None
             self.tier_hooks = TierHooks(scheduler, requests, pinned, self._on_fault)
         self._evict_by(LRU, warm=False)
-        for arm in [*evictions_of(arms.values()), LRU]:  # Each keeps its memory.
+        for arm in [*evictions_of(arms.values()), LRU]:
             self._evict_by(arm)
+        for part in filter(None, (self.pool_hooks, self.tier)):
+            part.pool.drop_spares()
         if self._needs_gate():
             self._attach_gate()
 
