@@ -8,6 +8,7 @@ import numpy as np
 
 from wakman.arrays import Float32s
 from wakman.engines.base import Engine
+from wakman.engines.first_run import start_compiling
 from wakman.engines.settings import EngineSettings, make_engine
 from wakman.engines.sim_engine import SimEngine
 from wakman.engines.speed import Speeds
@@ -55,7 +56,7 @@ class ServingEnv(gymnasium.Env[Float32s, Action]):
         self.episode = self.episodes.draw(self.np_random, seed, options)
         self.start(self.engine)
         if isinstance(self.engine, SimEngine):
-            self.engine.compile_ahead()
+            start_compiling(self.engine.config.timing.name)
         if self.reward == SPEED:
             self.speeds = Speeds(self.engine)
 

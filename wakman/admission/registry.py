@@ -27,7 +27,7 @@ ADMISSIONS: dict[str, type[AdmissionPolicy]] = {
     "aimd": Aimd,
     "thunder_agent": ThunderAgent,
 }
-_BUILT_IN = tuple(ADMISSIONS)
+BUILT_IN_ADMISSIONS = tuple(ADMISSIONS)
 
 
 def register_admission(name: str) -> Callable[[AdmissionClass], AdmissionClass]:
@@ -46,7 +46,7 @@ def register_admission(name: str) -> Callable[[AdmissionClass], AdmissionClass]:
     def register(policy_class: AdmissionClass) -> AdmissionClass:
         if not (isinstance(policy_class, type) and issubclass(policy_class, AdmissionPolicy)):
             raise WakmanError(f"the admission policy {name} must be a subclass of AdmissionPolicy")
-        claim_name("admission policy", name, _BUILT_IN)
+        claim_name("admission policy", name, BUILT_IN_ADMISSIONS)
         ADMISSIONS[name] = policy_class
         return policy_class
 

@@ -37,7 +37,7 @@ def check_integrity(table: BlockTable) -> None:
     require(history.block[ghosts] == NONE, "no ghost is cached")
     require(history.ghosts[history.ghost_slot[ghosts]] == ghosts, "a ghost knows its slot")
     known = np.concatenate([np.unique(contents), ghosts])
-    forgotten, fresh = [], history.unused[FRESH]
+    forgotten, fresh = list[int](), history.unused[FRESH]
     content = history.unused[FORGOTTEN]
     while 0 <= content < fresh and len(forgotten) <= fresh:
         forgotten.append(content)

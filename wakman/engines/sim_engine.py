@@ -10,13 +10,10 @@ from wakman.cache.pool import PolicyFactory, Pool
 from wakman.cache.table import GHOST_POOLS
 from wakman.cache.tier_handle import Tier
 from wakman.engines.base import Engine
-from wakman.engines.spec import ReplicaConfig, RunSpec
 from wakman.errors import WakmanError
 from wakman.policies.lru import Lru
 from wakman.simulator.parts import ReplicaParts
 from wakman.simulator.simulation import Simulator
-from wakman.traffic.timing import Timing
-from wakman.traffic.trace import Trace
 
 
 class SimEngine(Engine):
@@ -69,10 +66,8 @@ class SimEngine(Engine):
         """The time of the last thing that has happened."""
         return float(self._simulator.clocks.max())
 
-    def compile_ahead(self) -> None:
-        """In a first run, let another core compile the loop while the caller builds policies."""
-        call = f"{_run_one_request.__name__}({self.config.timing.name!r})"
-        self._simulator.compile_ahead(f"import {__name__} as engine; engine.{call}")
+    def compile_ahead(self, program: str) -> bool:
+        return self._simulator.compile_ahead(program)
 
     def constants(self) -> list[object]:
         """Return the large things that no step changes, which a snapshot need not copy."""
@@ -119,10 +114,3 @@ class SimEngine(Engine):
         if len(self.replicas) > 1:
             raise WakmanError("each replica of a fleet has its own events; use a FleetControl")
         return self.events_of(0, self._simulator.advance(until)[0])
-
-
-def _run_one_request(timing: str) -> None:
-    engine, one = SimEngine(), np.ones(1, np.int64)
-    trace = Trace(np.zeros(1), one, one, one[:0], 16)
-    engine.reset(trace, RunSpec(ReplicaConfig(timing=Timing(timing))))
-    engine.finish()

@@ -14,12 +14,11 @@ import numpy as np
 from filelock import FileLock
 from joblib import Parallel, delayed
 
-from wakman.admission.gate_handle import Gate
 from wakman.admission_config import AUTO
-from wakman.cache.pool import Pool
 from wakman.display.rows import Row
 from wakman.display.timeline import timeline_rows
 from wakman.engines.base import Engine
+from wakman.engines.first_run import compile_for
 from wakman.engines.settings import EngineSettings, make_engine
 from wakman.engines.spec import RunSpec
 from wakman.engines.speed import speed_of
@@ -28,6 +27,7 @@ from wakman.experiments.runs.tables import Result
 from wakman.experiments.service import patience_of, service_of, tenants_served
 from wakman.extensions import load_extensions, registrations
 from wakman.files import write_atomically
+from wakman.jit.ahead import wait_for_all
 from wakman.policies.registry import Arm
 from wakman.selection.features import ADDED_FEATURES
 from wakman.selection.learned import LearnedSelector
@@ -42,7 +42,6 @@ SHARED_RUNS, SHARED_RUNS_VARIABLE = ".shared", "_WAKMAN_SHARED_RUNS"
 
 _OBSERVATIONS = 600  # A learned selector keeps about this many, over all of its runs.
 _GROUPS_A_WORKER = 4  # With fewer, one worker would idle for long at the end.
-_TINY_POOL = 16
 
 
 class Job(NamedTuple):
@@ -93,6 +92,9 @@ class Comparison:
         # The jobs of a group share one draw of their traffic.
         groups = [list(group) for _, group in groupby(jobs, lambda x: (id(x.scenario), x.seed))]
         if self.engine.name == "sim" and min(workers, len(jobs)) > 1 and None not in files:
+            replica = self.spec.replica
+            compile_for(self._arms(), replica.timing.name, has_tier=bool(replica.tier))
+            wait_for_all()
             parallel = Parallel(
                 min(workers, len(jobs)),
                 return_as="generator",
@@ -104,7 +106,7 @@ class Comparison:
             if len(groups) < _GROUPS_A_WORKER * workers:
                 groups = [[job] for job in jobs]
             tasks = [delayed(light._run_together)(group) for group in groups]
-            yield from chain.from_iterable(parallel([delayed(light._compile_policies)(), *tasks]))
+            yield from chain.from_iterable(parallel(tasks))
         else:
             with closing(make_engine(self.engine)) as engine:
                 digests: dict[int, str] = {}
@@ -112,14 +114,8 @@ class Comparison:
                     draw = cache(partial(self._draw, group[0]))
                     yield from (self._run_once(job, engine, draw, digests) for job in group)
 
-    def _compile_policies(self) -> list[JobResult]:
-        """Build each policy. In a first run, another worker compiles the simulator meanwhile."""
-        arms = dict.fromkeys(arm for agent in self.agents.values() for arm in arms_of(agent))
-        for arm in reversed(arms):
-            pool = Pool(_TINY_POOL, _TINY_POOL, arm.eviction)
-            if arm.admission:
-                Gate(pool.compiled, 1, self.spec.replica.admission).switch(arm.admission)
-        return []
+    def _arms(self) -> list[Arm]:
+        return [arm for agent in self.agents.values() for arm in arms_of(agent)]
 
     def _draw(self, job: Job) -> Drawn:
         return job.scenario.draw(job.seed, self.spec.replica.timing, self.spec.load)
@@ -151,8 +147,7 @@ class Comparison:
 
     def _needed_files(self) -> list[Path | None]:
         """Return the files that workers must load, with None for a name registered in no file."""
-        arms = [arm for agent in self.agents.values() for arm in arms_of(agent)]
-        tier = self.spec.replica.tier
+        arms, tier = self._arms(), self.spec.replica.tier
         arms += [tier.policy] if tier and isinstance(tier.policy, Arm) else []
         used = {arm.policy for arm in arms} | {
             arm.admission.policy for arm in arms if arm.admission

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from contextlib import suppress
 from itertools import count
+from subprocess import DEVNULL
 from typing import Any
 
 import numba
@@ -17,23 +18,32 @@ _TELL_SECONDS = 5
 _children: dict[Any, subprocess.Popen[bytes]] = {}
 
 
-def compile_elsewhere(kernel: Any, arguments: tuple[Any, ...], program: str) -> None:
+def compile_elsewhere(kernel: Any, arguments: tuple[Any, ...], program: str) -> bool:
     """Run a program that calls the kernel with arguments of these types, unless it is compiled.
 
-    A worker process leaves this out, since its siblings have the other cores.
+    Return whether the program was started. A worker process starts none, since its siblings have
+    the other cores.
     """
     if kernel.overloads or kernel in _children or multiprocessing.parent_process():
-        return
+        return False
     if (os.cpu_count() or 1) > 1 and is_to_be_stored(kernel, tuple(map(numba.typeof, arguments))):
         # A program that fails only leaves the work to this process, which then tells the error.
         command = [sys.executable, "-P", "-c", program]
-        _children[kernel] = subprocess.Popen(command, stderr=subprocess.DEVNULL)
+        _children[kernel] = subprocess.Popen(command, stdout=DEVNULL, stderr=DEVNULL)
+    return kernel in _children
+
+
+def wait_for_all() -> None:
+    for kernel in list(_children):
+        wait_for(kernel)
 
 
 def wait_for(kernel: Any) -> None:
-    if child := _children.pop(kernel, None):
+    """Wait until the program for a kernel has ended. Several threads may do so at once."""
+    if child := _children.get(kernel):
         for seconds in count(_TELL_SECONDS, _TELL_SECONDS):
             with suppress(subprocess.TimeoutExpired):
                 child.wait(_TELL_SECONDS)
+                _children.pop(kernel, None)
                 return
             tell_compiling(seconds)

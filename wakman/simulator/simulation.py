@@ -88,9 +88,9 @@ class Simulator:
         )
         self._run: Callable[..., float] = run_batched if load else run_paced
 
-    def compile_ahead(self, program: str) -> None:
-        """Have a program that runs the same loop compile it, if that is still to be done."""
-        compile_elsewhere(self._run, (self._parts, self._replicas[0], 0.0), program)
+    def compile_ahead(self, program: str) -> bool:
+        """Have a program that runs the same loop compile it, and tell whether that was needed."""
+        return compile_elsewhere(self._run, (self._parts, self._replicas[0], 0.0), program)
 
     def advance(self, until: float) -> list[Records]:
         """Run all that begins before `until`. Each replica's events last until the next call."""

@@ -75,8 +75,9 @@ class Management:
         self._evict_by(LRU, warm=False)
         for arm in [*evictions_of(arms.values()), LRU]:
             self._evict_by(arm)
-        for part in filter(None, (self.pool_hooks, self.tier)):
-            part.pool.drop_spares()
+        self.pool_hooks.pool.drop_spares()
+        if self.tier:
+            self.tier.pool.drop_spares()
         if self._needs_gate():
             self._attach_gate()
 

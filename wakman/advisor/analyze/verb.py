@@ -21,6 +21,7 @@ from wakman.cache.size import replayed_block_size, shape_of
 from wakman.conf.traffic_schema import Analyze
 from wakman.display.plain_text import printable
 from wakman.display.wording import served_name
+from wakman.engines.first_run import compile_for
 from wakman.errors import WakmanError
 from wakman.experiments.report.cautions import costs_facts, extrapolations, warn
 from wakman.experiments.runs.folder import remove_files, run_folder
@@ -30,6 +31,7 @@ from wakman.inputs.context import within_context
 from wakman.inputs.pool import is_pool_given, model_plan, settle_pool
 from wakman.inputs.traffic import check_pool, chosen_trace, open_clock
 from wakman.models.plan import Plan
+from wakman.policies.registry import BUILT_IN_POLICIES, Arm
 from wakman.traffic.reading.reader import LoadedTraffic, read_traffic
 from wakman.traffic.timing import Timing
 from wakman.traffic.trace import REPLIES
@@ -56,6 +58,9 @@ def run(invocation: Invocation[Analyze]) -> Path:
     token_bytes, obstacle = (plan.token_bytes, plan.reason) if plan else (None, "")
     written = ["report.html", "analysis.csv", _PREDICTOR]
     with run_folder(invocation, written) as folder:
+        if settings.workers != 1:
+            timings = {settings.timing.name, *["batched"] * bool(costs and pools)}
+            compile_for(map(Arm, BUILT_IN_POLICIES), *timings)
         advice: SurveyText[Survey]
         if pools:
             loads: list[Callable[[], OverloadText | None]] = []

@@ -24,6 +24,7 @@ from wakman.conf.schema import Planning
 from wakman.conf.words import words_of
 from wakman.display.plain_text import printable
 from wakman.display.wording import served_name
+from wakman.engines.first_run import compile_for
 from wakman.engines.spec import ReplicaConfig, RunSpec
 from wakman.errors import WakmanError
 from wakman.experiments.report.cautions import costs_facts, extrapolations
@@ -33,6 +34,9 @@ from wakman.experiments.runs.provenance import provenance
 from wakman.inputs.context import REJECTED
 from wakman.inputs.pool import is_pool_given, model_plan, settle_pool
 from wakman.inputs.traffic import check_pool, chosen_trace, open_clock
+from wakman.jit.ahead import wait_for_all
+from wakman.names import DEFAULT_ARMS
+from wakman.policies.registry import parse_arms
 from wakman.traffic import Trace
 from wakman.traffic.conversations import with_turns
 from wakman.traffic.costs import REFERENCE, costs_json
@@ -97,7 +101,11 @@ def run(invocation: Invocation[Planning]) -> Path:
             token_bytes=model.token_bytes if model else None,
             cpu_token_bytes=model.cpu_token_bytes if model else None,
         )
-        # Threads would queue for the GIL, since `auto` spends a third of its time in Python.
+        if settings.workers != 1:
+            arms = [*parse_arms(DEFAULT_ARMS), *parse_arms("serving")]
+            compile_for(arms, timing.name, has_tier=bool(has_tier))
+            wait_for_all()
+        # Threads would queue for the GIL, since `auto` spends a fifth of its time in Python.
         searching = working(settings.workers, "searches", in_processes=True)
         plan: PlanText | PoolsText
         if has_pool:
