@@ -4,6 +4,7 @@ An engine answers only between its steps, and a step of a long prefill can take 
 """
 
 import asyncio
+import time
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
@@ -16,6 +17,7 @@ from wakman.vllm.status import HOLDS, Status
 
 POLL_SECONDS = 1.0
 _FIRST_ANSWER_SECONDS = 5.0
+_HURRY_SECONDS = 5.0  # Each round of the shadows delays a step, and a router scrapes all the time.
 
 
 class StatusPoller:
@@ -61,15 +63,18 @@ class StatusPoller:
         return sum(each["admission"][key] for each in self._statuses if each.get("admission"))
 
     async def _poll(self) -> None:
+        rests_until = 0.0
         while True:
             # The shadows' thread shares the GIL with the model, so it is woken only for a reader.
-            is_scraped = self._scraped.is_set()
-            self._scraped.clear()
+            if hurry := self._scraped.is_set() and time.monotonic() >= rests_until:
+                rests_until = time.monotonic() + _HURRY_SECONDS
+                self._scraped.clear()
             try:
-                await self.ask({}, hurry=is_scraped)
+                await self.ask({}, hurry)
             except Exception as error:
                 logger.debug("wakman has no status: %s.", describe(error))
                 self._tried.set()
+                self._scraped.clear()
                 await self._scraped.wait()  # vLLM logs each call that fails.
             self._tried.set()
             await asyncio.sleep(POLL_SECONDS)
