@@ -1,6 +1,7 @@
 """Chooses the scenario of each episode, and draws its traffic and its pool."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -8,7 +9,7 @@ import numpy as np
 
 from wakman.arrays import Int64s
 from wakman.engines.spec import RunSpec
-from wakman.errors import WakmanError, require_positive, unknown
+from wakman.errors import NoRequestError, WakmanError, require_positive, unknown
 from wakman.names import DEFAULT_CACHE_TOKENS
 from wakman.traffic import Trace, Workload
 from wakman.traffic.load import USERS_SECONDS
@@ -20,6 +21,7 @@ from wakman.traffic.timing import Timing
 Traffic = Workload | Trace | Scenario | Sequence[Workload | Trace | Scenario]
 
 _EPISODE_SEEDS = (2**32, 2**62)  # Far from the small seeds that comparisons use.
+_REDRAWS = 100
 _OPTIONS = ("traffic", "cache_tokens", "scenario")
 
 
@@ -62,13 +64,22 @@ class Episodes:
             raise unknown("option of reset", name, _OPTIONS)
         traffic = self._checked(given["traffic"]) if "traffic" in given else self.traffic
         scenario = _choose_scenario(traffic, given.get("scenario"), rng)
-        seed = draw_seed(rng) if seed is None else seed
-        drawn = self._drawn(scenario, seed, rng)
+        if seed is None:
+            seed, drawn = self._drawn_anew(scenario, rng)
+        else:
+            drawn = self._drawn(scenario, seed, rng)
         sizes = given.get("cache_tokens", scenario.cache_tokens or self._sizes)
         low, high = _checked_sizes(sizes).tolist()
         scenario = scenario._replace(cache_tokens=round(low * (high / low) ** rng.random()))
         spec = self.spec.for_scenario(scenario, drawn, seed)
         return Episode(drawn.name, drawn.trace, drawn.kinds, spec)
+
+    def _drawn_anew(self, scenario: Scenario, rng: np.random.Generator) -> tuple[int, Drawn]:
+        """Draw a seed and its traffic. A draw with no request must not end a training run."""
+        for _ in range(_REDRAWS):
+            with suppress(NoRequestError):
+                return (seed := draw_seed(rng)), self._drawn(scenario, seed, rng)
+        return (seed := draw_seed(rng)), self._drawn(scenario, seed, rng)
 
     def _drawn(self, scenario: Scenario, seed: int, rng: np.random.Generator) -> Drawn:
         """Draw a scenario's traffic. A trace longer than `seconds` gives a stretch that long."""

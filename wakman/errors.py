@@ -13,6 +13,10 @@ class WakmanError(ValueError):
     """
 
 
+class NoRequestError(WakmanError):
+    """A draw of a workload has come out empty, which a short one may do by chance."""
+
+
 class PolicyError(WakmanError):
     """A policy broke its contract."""
 

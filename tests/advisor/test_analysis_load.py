@@ -10,6 +10,7 @@ from analyses import LLAMA_8B, analyzed
 from logs import lines, save
 from support import spec_of
 
+from wakman.advisor.analyze import overload
 from wakman.advisor.analyze.overload import backlog_of
 from wakman.advisor.analyze.overload_findings import Backlog, LoadCheck, Served, Stretch
 from wakman.api import Run
@@ -54,6 +55,21 @@ def test_several_workers_make_the_same_analysis(capsys):
     assert main(["analyze", *TIMED, "workers=4", "out=run", "overwrite=true"]) == 0
     printed = " ".join(capsys.readouterr().out.split())
     assert (printed, Path("run/analysis.csv").read_text()) == alone
+
+
+def test_the_ways_are_compared_until_stocks_queue_is_too_long_unless_exact(capsys, monkeypatch):
+    write_log(0.25 * np.arange(401))  # The queue grows by three requests a second.
+    monkeypatch.setattr(overload, "_LONGEST_QUEUE", 150)
+    printed, _ = analyzed(capsys, *TIMED)
+    seconds = int(re.search(r"their replies, in the log's first (\d+) s", printed)[1])
+    assert 50 <= seconds <= 54
+    assert Run("run").record["served"]["stock"]["ttft_max"] == pytest.approx(
+        3.1 * seconds, rel=0.03
+    )
+
+    printed, _ = analyzed(capsys, *TIMED, "exact=true")
+    assert "the log's first" not in printed
+    assert Run("run").record["served"]["stock"]["ttft_max"] == pytest.approx(310, rel=0.03)
 
 
 def test_overload_comes_first_with_the_figures_that_compare_gives(capsys):

@@ -344,6 +344,16 @@ class TestEnvironment:
     def test_it_keeps_gymnasiums_contract(self):
         check_env(self.make(), skip_render_check=True)
 
+    def test_an_episode_with_no_seed_draws_again_until_it_has_requests(self):
+        thin = Workload("coding-agents", length_scale=0.05, seconds=100)  # Most draws are empty.
+        env = PolicySwitchEnv(thin, "paper", 32_768, "batched")
+        env.np_random = np.random.default_rng(0)
+        for _ in range(8):
+            env.reset()
+            assert len(env.engine.trace)
+        with pytest.raises(WakmanError, match="made no request"):
+            env.reset(options={"traffic": Workload("coding-agents", seconds=1e-6)})
+
     def test_rewards_sum_to_the_hit_rate_and_the_episode_ends_with_the_load(self):
         env = self.make(render_mode="rgb_array")
         env.reset(seed=0)

@@ -27,6 +27,7 @@ from support import POLICIES
 
 from wakman import api
 from wakman.control import worker
+from wakman.policies import Arm
 from wakman.rig.in_process import InProcessVllm
 from wakman.traffic.costs import REFERENCE, costs_json
 from wakman.traffic.reading.recordings import read_recording
@@ -65,6 +66,14 @@ def test_observing_leaves_the_hits_stock_and_tells_what_an_arm_would_gain(vllm):
         assert "observe" in command(plugin, policy="arc")["error"]
     assert (status["mode"], status["policy"], status["tokens_saved"]) == ("observing", "stock", 0)
     assert status["shadows"]["s3fifo_drain"]["tokens_saved"] == gain
+
+
+def test_the_live_pool_has_memory_only_for_the_policies_that_have_governed(vllm):
+    with plugged(vllm, selector="auto") as plugin:
+        kept = [{arm.name for arm in plugin.pool_hooks.pool._kept if isinstance(arm, Arm)}]
+        assert command(plugin, policy="arc")["policy"] == "arc"
+        kept.append({arm.name for arm in plugin.pool_hooks.pool._kept if isinstance(arm, Arm)})
+    assert kept == [{"lru", "return_time"}, {"lru", "return_time", "arc"}]
 
 
 def test_the_seconds_saved_are_modelled_with_the_costs_that_were_named(vllm, tmp_path):

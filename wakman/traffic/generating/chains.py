@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from wakman.arrays import Floats, Int64s, offsets_of
-from wakman.errors import WakmanError
+from wakman.errors import NoRequestError
 from wakman.jit import kernel
 from wakman.traffic.generating.workload import Workload
 from wakman.traffic.timing import Timing
@@ -40,7 +40,7 @@ def trace_of(requests: DrawnRequests, turns: Turns, workload: Workload, timing: 
     """
     kept = timing.batched | (requests.arrival < workload.seconds)
     if not kept.any():
-        raise WakmanError("the workload made no request; give it more seconds or a higher rate")
+        raise NoRequestError("the workload made no request; give it more seconds or a higher rate")
     requests = requests.take(np.flatnonzero(kept))
     if workload.replies == "intact":
         requests = requests._replace(reply_hash=requests.conversation_hash)
