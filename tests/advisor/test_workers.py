@@ -1,14 +1,17 @@
 """The workers of `analyze` and `plan`, and the progress that they show."""
 
 import math
+import sys
 import time
 from functools import partial
 from threading import Event
 
 import pytest
 
+from wakman import progress
 from wakman.advisor.workers import working
-from wakman.display import progress
+from wakman.api import replay
+from wakman.traffic import read_trace
 
 KINDS = pytest.mark.parametrize(("count", "in_processes"), [(1, False), (2, False), (2, True)])
 
@@ -53,3 +56,15 @@ def test_the_clock_runs_with_no_terminal_and_while_no_job_ends(monkeypatch):
     monkeypatch.setattr("sys.stderr", Log())
     with working(1, "runs"):
         assert drawn.wait(60)
+
+
+def test_a_notebook_sees_that_a_long_read_or_replay_goes_on(monkeypatch, tmp_path, capsys):
+    path = tmp_path / "log.jsonl"
+    path.write_text('{"timestamp": 0, "input_length": 32, "output_length": 1, "hash_ids": [1, 2]}')
+    monkeypatch.setattr(progress, "_QUIET_SECONDS", 0)
+    replay(read_trace(path))
+    assert not capsys.readouterr().err
+    monkeypatch.setitem(sys.modules, "ipykernel", None)
+    replay(read_trace(path))
+    told = capsys.readouterr().err
+    assert "Reading the trace [00:00]" in told and "Replaying [00:00]" in told

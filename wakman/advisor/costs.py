@@ -9,7 +9,6 @@ from wakman.advisor.calibrate.replay import Deployment
 from wakman.advisor.calibrate.request_logs import requests_of_recording
 from wakman.advisor.calibrate.verdict import facts_of, is_poor
 from wakman.display.plain_text import printable
-from wakman.display.progress import progress
 from wakman.errors import WakmanError
 from wakman.experiments.report.cautions import costs_name, measured_error
 from wakman.experiments.runs.invocation import Invocation
@@ -20,6 +19,7 @@ from wakman.models.architecture import read_architecture
 from wakman.models.config import find_config
 from wakman.models.gpus import gpu_named
 from wakman.models.roofline import preset_for, roofline, roofline_error
+from wakman.progress import progress
 from wakman.traffic import Workload
 from wakman.traffic.costs import NAME, Costs, load_costs, preset_names
 from wakman.traffic.reading.reader import LoadedTraffic

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 from joblib import effective_n_jobs
 from joblib.externals.loky import ProcessPoolExecutor
 
-from wakman.display.progress import progress
+from wakman.progress import progress
 
 Key = TypeVar("Key")
 Result = TypeVar("Result")

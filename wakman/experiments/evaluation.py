@@ -18,6 +18,7 @@ from wakman.experiments.oracle import Oracle
 from wakman.names import DEFAULT_ARMS, DEFAULT_CACHE_TOKENS
 from wakman.policies.belady import Belady
 from wakman.policies.registry import POLICIES, Arm, ArmSpec, names_admission, parse_arms
+from wakman.progress import progress
 from wakman.selection.base import Selector, needs_gate
 from wakman.selection.monitor import Monitor
 from wakman.selection.registry import SELECTORS, Parameters, arm_named, make_selector, names_a_file
@@ -89,7 +90,8 @@ def replay(
     )
     is_made, engine = isinstance(agent, Arm | Selector), SimEngine()
     chosen: Any = agent if is_made else make_agent(str(agent), parse_arms(arms))
-    evaluate(chosen, engine, trace, RunSpec(replica))
+    with progress("Replaying"):
+        evaluate(chosen, engine, trace, RunSpec(replica))
     return engine.hit_tokens
 
 

@@ -11,7 +11,6 @@ from wakman.cache.layout import Layout, PlannedLayout
 from wakman.cache.size import pool_blocks, replayed_block_size
 from wakman.conf.schema import PolicyRunSettings
 from wakman.conf.traffic_schema import ModelSettings, TraceSettings, TrafficSettings
-from wakman.display.progress import progress
 from wakman.engines.server_engine import ServerEngine
 from wakman.errors import WakmanError
 from wakman.experiments.runs.invocation import Invocation
@@ -114,8 +113,7 @@ def chosen_trace(invocation: Invocation[Any]) -> tuple[Invocation[Any], LoadedTr
     if settings.trace is None:
         raise WakmanError("name a file or a folder of traffic, as trace=PATH")
     if invocation.trace is None:
-        with progress("Reading the trace"):
-            traffic = read_traffic(settings.trace, ReadOptions(**options))
+        traffic = read_traffic(settings.trace, ReadOptions(**options))
     elif options:
         raise WakmanError(f"{min(options)} applies to a file, and not to a Trace")
     elif not len(invocation.trace):

@@ -20,6 +20,7 @@ from wakman.experiments.runs.invocation import Invocation
 from wakman.inputs.pool import is_pool_given, model_plan, settle_pool, with_pool
 from wakman.inputs.telling import tell
 from wakman.inputs.traffic import with_step_limits
+from wakman.progress import progress
 from wakman.traffic.costs import costs_json
 from wakman.traffic.fleet import Fleet
 from wakman.traffic.reading.recordings import is_recording, read_recording
@@ -47,7 +48,8 @@ def run(invocation: Invocation[Calibrate]) -> Path:
         for finding in dict.fromkeys(findings):
             tell(finding)
     with run_folder(invocation, ["costs.json", "calibration.csv"]) as folder:
-        calibration = split.calibrate(invocation.settings.experts)
+        with progress("Fitting the costs"):
+            calibration = split.calibrate(invocation.settings.experts)
         if (fleet := split.deployment.fleet).replicas > 1:
             tell(f"Fitted as {fleet.replicas} engines behind fleet.router={fleet.router}")
         facts = {"source": source, **facts_of(calibration)}

@@ -10,6 +10,7 @@ import numpy as np
 
 from wakman.arrays import NONE, Bools, Int64s
 from wakman.errors import WakmanError, require_positive, unknown
+from wakman.progress import progress
 from wakman.traffic.reading import agent_logs, clocks, inference, limits
 from wakman.traffic.reading.agent_formats import AGENT_FORMATS
 from wakman.traffic.reading.bad_rows import SKIP_HINT
@@ -117,6 +118,7 @@ def read_trace(path: str | Path, skip_bad_rows: bool = False, **options: Any) ->
     return replicas[0].trace
 
 
+@progress("Reading the trace")
 def read_traffic(path: str | Path, options: ReadOptions | None = None) -> LoadedTraffic:
     path, options = Path(path), options or ReadOptions()
     findings: list[str] = []
