@@ -6,8 +6,8 @@ holes must be closed now and then, which costs amortised O(1) for each id.
 
 import numpy as np
 
-from wakman.arrays import NONE, Int32s
-from wakman.jit import subroutine
+from wakman.arrays import NONE, Int8s, Int32s
+from wakman.jit import jitable, subroutine
 
 
 class Rings:
@@ -39,6 +39,21 @@ class Rings:
         for item in items:
             self.slots[self.places[item]] = NONE
         self.sizes[queue] -= len(items)
+
+    def push_each(self, queues: Int8s, items: Int32s) -> None:
+        """Put each id at the back of the queue `queues[id]`."""
+        first = 0
+        while first < len(items):
+            end = _end_of_run(queues, items, first)
+            self.push_all(int(queues[items[first]]), items[first:end])
+            first = end
+
+    def remove_each(self, queues: Int8s, items: Int32s) -> None:
+        first = 0
+        while first < len(items):
+            end = _end_of_run(queues, items, first)
+            self.remove_all(int(queues[items[first]]), items[first:end])
+            first = end
 
     def pop_into(self, queue: int, out: Int32s) -> None:
         """Fill `out` from the front of a queue."""
@@ -77,3 +92,12 @@ class Rings:
             if item != NONE:
                 back = self.put(queue, back, item)
         self.backs[queue] = back
+
+
+@jitable
+def _end_of_run(queues: Int8s, items: Int32s, first: int) -> int:
+    """Return the end of the ids from `first` on that have the same queue."""
+    end, queue = first + 1, queues[items[first]]
+    while end < len(items) and queues[items[end]] == queue:
+        end += 1
+    return end

@@ -12,23 +12,31 @@ its rule that breaks a tie by the incoming content is left out.
 import numpy as np
 
 from wakman.arrays import NONE, Int32s
-from wakman.cache.policy import Request
+from wakman.cache.policy import CompiledPolicy, Request
+from wakman.cache.rings import Rings
 from wakman.cache.table import BlockTable
 from wakman.policies.ghosts import GhostLists
-from wakman.policies.queued import QueuedPolicy
 
 T1, T2 = B1, B2 = 0, 1
 
 
-class Arc(QueuedPolicy):
+class Arc(CompiledPolicy):
     is_reusable = True
 
     def __init__(self, table: BlockTable) -> None:
-        super().__init__(table)
+        self.evictable = Rings(table.capacity, 2, table.capacity)
+        self.home = np.zeros(table.capacity, np.int8)
+        """Each block's list, which it leaves while in use, and rejoins at the back on release."""
         self.ghosts = GhostLists(table)
         self.sizes = np.zeros(2, np.int64)
         """|T1| and |T2|, blocks in use included."""
         self.c, self.p = table.capacity, 0.0
+
+    def on_release(self, table: BlockTable, blocks: Int32s, request: Request) -> None:
+        self.evictable.push_each(self.home, blocks)
+
+    def on_claim(self, table: BlockTable, blocks: Int32s) -> None:
+        self.evictable.remove_each(self.home, blocks)
 
     def on_hit(self, table: BlockTable, blocks: Int32s, request: Request) -> None:
         """Case I: a block that is hit moves to T2."""
@@ -61,8 +69,8 @@ class Arc(QueuedPolicy):
     def evict(self, table: BlockTable, victims: Int32s, now: float) -> None:
         """REPLACE: T1 gives what it has beyond p, and then T2 gives. Blocks in use cannot go."""
         beyond = max(self.sizes[T1] - int(self.p), 0)
-        first = min(beyond, self.evictable.size(T1), len(victims))
-        second = min(first + self.evictable.size(T2), len(victims))
+        first = min(beyond, self.evictable.sizes[T1], len(victims))
+        second = min(first + self.evictable.sizes[T2], len(victims))
         for source, start, end in ((T1, 0, first), (T2, first, second), (T1, second, len(victims))):
             if end > start:
                 self.evictable.pop_into(source, victims[start:end])
