@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -30,9 +31,10 @@ def _lines(path: Path, rows: Iterable[Keys]) -> str:
     return str(path)
 
 
-def _log(folder: Path, size: float) -> str:
-    """Write about 12,000 requests for each unit of size."""
-    workload = Workload("20-40-40", seconds=5 * _HOUR * size, rate=0.55, block_size=256)
+def _log(folder: Path, size: float, haste: int = 1) -> Keys:
+    """Write about 12,000 requests for each unit of size, which come `haste` times as often."""
+    seconds, rate = 5 * _HOUR * size / haste, 0.55 * haste
+    workload = Workload("20-40-40", seconds=seconds, rate=rate, block_size=256)
     trace = generate(workload, _SEED)
     times, firsts = (1000 * trace.arrival).astype(int), trace.offsets[:-1]
     columns = np.array([times, trace.prompt_tokens, trace.output_tokens, firsts])
@@ -41,7 +43,7 @@ def _log(folder: Path, size: float) -> str:
         | {"hash_ids": trace.hashes[first : first + prompt // trace.block_size].tolist()}
         for time, prompt, output, first in columns.T.tolist()
     )
-    return _lines(folder / "log.jsonl", rows)
+    return {"trace": _lines(folder / f"log-{haste}.jsonl", rows), "block_size": 256, **_SERVER}
 
 
 def _latencies(folder: Path, size: float) -> str:
@@ -63,9 +65,16 @@ def _chats(folder: Path, size: float) -> str:
     return _lines(folder / "chats.jsonl", map(chat, range(round(2000 * size))))
 
 
+def _fleet(_: Path, size: float) -> Keys:
+    replicas = max(round(4 * size), 1)
+    load = {"fleet.replicas": replicas, "load.users": 24 * replicas, "load.seconds": _HOUR}
+    return _AGENTS | _SERVER | load | {"agents": ["auto"], "seeds": [_SEED]}
+
+
 JOBS: dict[str, Callable[[Path, float], Keys]] = {
-    "analyze": lambda folder, size: {"trace": _log(folder, size), "block_size": 256, **_SERVER},
-    "plan": lambda folder, size: {"trace": _log(folder, size), "block_size": 256, **_SERVER},
+    "analyze": _log,
+    "analyze overloaded": partial(_log, haste=10),
+    "plan": _log,
     "calibrate": lambda folder, size: {"log": _latencies(folder, size)},
     "convert": lambda folder, size: (
         {"log": _chats(folder, size), "model": str(WEIGHTLESS_MODEL), "renderer": "transformers"}
@@ -80,6 +89,7 @@ JOBS: dict[str, Callable[[Path, float], Keys]] = {
         | _SERVER
         | {"load.seconds": 2 * _HOUR * size, "agents": ["lru", "auto"], "seeds": [_SEED]}
     ),
+    "compare fleet": _fleet,
     "report": lambda folder, _: {"runs": str(folder / "compare")},
     "train": lambda _, size: {"agent": "linucb", "steps": round(3000 * size), "judge_seeds": []},
     "export": lambda folder, _: {"run": str(folder / "train")},
