@@ -124,6 +124,7 @@ def test_gates_that_share_their_slots_serve_as_they_do_with_their_own(seed, monk
     shared = served()
     first, _, last = (parts.gate.compiled for parts in shared.replicas)
     assert first.queue.tickets is last.queue.tickets and shared.waiting.progress["timeouts"].any()
+    assert first.stages is not last.stages  # The gauge of demand counts a gate's own.
     monkeypatch.setattr(Gate, "share_slots", lambda *_: None)
     assert served().waiting.progress.tobytes() == shared.waiting.progress.tobytes()
 

@@ -51,7 +51,7 @@ class Gate:
         A request is at one gate at a time, and a fleet would else take memory for every pair.
         """
         own, theirs = self.compiled, other.compiled
-        own.turns, own.stages, own.staged_at = theirs.turns, theirs.stages, theirs.staged_at
+        own.turns, own.staged_at = theirs.turns, theirs.staged_at
         own.paced.lacking = theirs.paced.lacking
         for name in ("entries", "tickets", "probe_blocks", "probe_keys", "depths"):
             setattr(own.queue, name, getattr(theirs.queue, name))

@@ -164,8 +164,11 @@ class Pool:
 
     def drop_spares(self) -> None:
         """Free the memory of the policies that do not govern, and would start anew in any case."""
-        kept = self._kept.items()
-        self._kept = {key: own for key, own in kept if own is self._bound or own.policy.resumes}
+        self._kept = {
+            factory: bound
+            for factory, bound in self._kept.items()
+            if bound is self._bound or bound.policy.resumes or bound.listener
+        }
 
     def discard(self, blocks: Int32s) -> None:
         """Drop contents that no policy chose, in time that grows with their number alone."""

@@ -290,7 +290,7 @@ class Controller:
         by_arm = {}
         if self._accounts:
             by_arm = dict(zip(self.monitor.shadow_names, self.monitor.follow(events), strict=True))
-        elif selector.reads_features:
+        elif selector.reads_features or (self.savings and not self.stock):
             self.monitor.follow(events)
         if stats := source.stats():
             self._stats = stats

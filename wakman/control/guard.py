@@ -70,11 +70,10 @@ class Guard:
 
     def follow(self, records: Records) -> None:
         """Count the traffic of these events."""
-        if self._follows_traffic:
-            requests, missed = _count_misses(records)
-            self._requests += requests
-            self._missed += missed
-            self._to_miss -= missed
+        requests, missed = _count_misses(records)
+        self._requests += requests
+        self._missed += missed
+        self._to_miss -= missed
 
     def judge(self, now: float) -> bool:
         """Weigh the evidence, if that is due. Return whether a hold begins."""

@@ -1,5 +1,6 @@
 """Has another process compile a kernel into the cache on disk, while this one compiles others."""
 
+import atexit
 import multiprocessing
 import os
 import subprocess
@@ -31,6 +32,14 @@ def compile_elsewhere(kernel: Any, arguments: tuple[Any, ...], program: str) -> 
         command = [sys.executable, "-P", "-c", program]
         _children[kernel] = subprocess.Popen(command, stdout=DEVNULL, stderr=DEVNULL)
     return kernel in _children
+
+
+@atexit.register
+def _end_all() -> None:
+    """A command that has failed, or never needed a kernel, must leave no compiler behind."""
+    for child in _children.values():
+        child.kill()
+        child.wait()
 
 
 def wait_for_all() -> None:

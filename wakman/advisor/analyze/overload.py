@@ -172,9 +172,10 @@ class _Trial(NamedTuple):
 
 def _with_ways(check: LoadCheck, trial: _Trial, stock: SimEngine, server: ServerSetup) -> LoadCheck:
     """Add what users get from each way to run the server."""
-    if not server.is_exact and (end := _time_of_longest_queue(stock)) < trial.trace.arrival[-1]:
-        trial = trial._replace(trace=trial.trace.select(trial.trace.arrival <= end))
-        check, stock = replace(check, served_seconds=end - trial.trace.arrival[0]), trial.run(LRU)
+    sent, end = _sent(trial.trace), _time_of_longest_queue(stock)
+    if end < sent.max() and not server.is_exact:
+        trial = trial._replace(trace=trial.trace.select(sent <= end))
+        check, stock = replace(check, served_seconds=end - sent.min()), trial.run(LRU)
     engines, step = {STOCK: stock}, max(STEP_SECONDS, stock.now / _MAX_STEPS)
     if server.is_managed:
         engines[EVICTION] = trial.run(Auto(step_seconds=step))
