@@ -10,7 +10,6 @@ is due. That share sets the pace. It also starts cold requests early, one by one
 not fall due in a burst that flushes the pool.
 """
 
-import math
 from typing import Any
 
 import numpy as np
@@ -20,7 +19,7 @@ from wakman.admission.policy import CompiledAdmissionPolicy, Server
 from wakman.admission.stats import LATE_SECONDS
 from wakman.arrays import NONE, Records
 from wakman.errors import require_positive, require_share
-from wakman.jit import jitable, subroutine
+from wakman.jit import jitable, lanes, subroutine
 
 _BINS = 64
 _GRAIN = 16  # A chunk is a multiple of this, so that the noise in measured times seldom moves it.
@@ -153,7 +152,7 @@ class Reserve(CompiledAdmissionPolicy):
         for request in waiting:
             if not self._is_prompt(request, server, 1.0):
                 time_left, work = request["due"] - server.now, seconds_of(request, server)
-                place = int((_BINS - 1) * math.sqrt(time_left / longest))
+                place = int((_BINS - 1) * lanes.sqrt(time_left / longest))
                 self.work[place] += work
                 self.time_left[place] = max(self.time_left[place], time_left)
                 share = max(share, (ahead + work) / time_left)
