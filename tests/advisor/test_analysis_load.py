@@ -62,7 +62,7 @@ def test_the_ways_are_compared_until_stocks_queue_is_too_long_unless_exact(capsy
     monkeypatch.setattr(overload, "_LONGEST_QUEUE", 150)
     printed, _ = analyzed(capsys, *TIMED)
     seconds = int(re.search(r"their replies, in the log's first (\d+) s", printed)[1])
-    assert 50 <= seconds <= 54
+    assert 50 <= seconds <= 54 and f"These figures cover the log's first {seconds} s" in printed
     assert Run("run").record["served"]["stock"]["ttft_max"] == pytest.approx(
         3.1 * seconds, rel=0.03
     )

@@ -123,6 +123,11 @@ class OverloadText:
             effect += f" The held requests pay: the slowest hundredth wait {tail}"
         else:
             effect += f" The slowest hundredth wait {tail}"
+        if check.served_seconds is not None:
+            effect += (
+                f" These figures cover the log's first {duration(check.served_seconds)}, "
+                "and exact=true simulates all of it."
+            )
         if not check.admission_helps:
             does = "do harm" if stock.beats(ours) else "not help much"
             does = "help no more than eviction alone" if ours.beats(stock) else does
